@@ -1,0 +1,90 @@
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_boostres._checks import check_number
+from keras_boostres._typing import Config, Shape, Tensor
+
+
+class Interval(keras.constraints.Constraint):
+    """Projects a variable onto [low, high] after each update."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self.low, self.high = low, high
+
+    def __call__(self, w: Tensor) -> Tensor:
+        return ops.clip(w, self.low, self.high)
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class ShrinkageAdd(keras.layers.Layer):
+    """A residual addition that learns to shrink its skip connection.
+
+    Computes `(1 - theta) * skip + eta * branch`. The scalar weight `theta` starts at 0, where
+    the layer with `eta=1` is an ordinary addition.
+
+    Args:
+        eta: The branch's step size, in (0, 1].
+        theta_bounds: The `(low, high)` interval, around 0, that the optimizer keeps `theta` in.
+            Defaults to `(0, eta)`.
+
+    Shapes: `[skip, branch]` of any one shape, which is also the output's.
+
+    Example:
+        >>> ones = np.ones((2, 3))
+        >>> float(kb.layers.ShrinkageAdd(eta=0.5)([ones, ones])[0, 0])
+        1.5
+    """
+
+    def __init__(
+        self, eta: float = 1.0, *, theta_bounds: Sequence[float] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        check_number("eta", eta, 0, 1, ends="(]")
+        if theta_bounds is not None and not (
+            len(theta_bounds) == 2 and theta_bounds[0] <= 0 <= theta_bounds[1]
+        ):
+            raise ValueError(
+                "`theta_bounds` must be a pair (low, high) with low <= 0 <= high. "
+                f"Received: theta_bounds={theta_bounds!r}."
+            )
+        self.eta = eta
+        self.theta_bounds = None if theta_bounds is None else tuple(theta_bounds)
+        self.supports_masking = True
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        self.compute_output_shape(input_shape)
+        # A constraint, not a clip in `call`, so that a theta on its bound still gets a gradient.
+        self.theta = self.add_weight(
+            name="theta",
+            shape=(),
+            initializer="zeros",
+            constraint=Interval(*(self.theta_bounds or (0, self.eta))),
+            aggregation="only_first_replica",  # every replica applies the constraint
+        )
+
+    def call(self, inputs: Sequence[Tensor]) -> Tensor:
+        skip, branch = inputs
+        if self.eta != 1:  # saves a pass over the activations in each direction
+            branch = branch * self.eta
+        return skip * (1 - self.theta) + branch
+
+    def compute_mask(self, inputs: Sequence[Tensor], previous_mask: Any) -> Tensor:
+        return keras.layers.Add().compute_mask(inputs, previous_mask)
+
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> Shape:
+        if len(input_shape) == 2 and all(isinstance(s, tuple | list) for s in input_shape):
+            skip, branch = input_shape
+            if len(skip) == len(branch) and all(
+                a == b or None in (a, b) for a, b in zip(skip, branch, strict=True)
+            ):
+                return tuple(skip)
+        raise ValueError(
+            "ShrinkageAdd takes [skip, branch], two tensors of one shape; project the skip if "
+            f"they differ. Received shapes: {input_shape}."
+        )
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "eta": self.eta, "theta_bounds": self.theta_bounds}

@@ -1,0 +1,65 @@
+"""What every layer must do, on every backend, for dense, sequence and image tensors."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_boostres as kb
+
+pytestmark = pytest.mark.backends
+
+# name: (a maker, how many tensors it takes)
+LAYERS = {
+    "ShrinkageAdd": (lambda: kb.layers.ShrinkageAdd(0.5, theta_bounds=(-1, 1)), 2),
+    "MaxNormResidual": (lambda: kb.layers.MaxNormResidual(keras.layers.Dense(3), 1.0), 1),
+    "SharedHead": (lambda: kb.layers.SharedHead(3), 3),
+}
+SHAPES = {"dense": (4,), "sequence": (5, 4), "image": (3, 3, 4)}
+
+
+def test_every_public_layer_is_listed():
+    assert set(LAYERS) == set(kb.layers.__all__)
+
+
+def model_around(name, shape):
+    make, count = LAYERS[name]
+    inputs = [keras.Input(shape) for _ in range(count)]
+    values = [np.random.normal(size=(6, *shape)).astype("float32") for _ in range(count)]
+    if count == 1:
+        inputs, values = inputs[0], values[0]
+    layer = make()
+    return layer, keras.Model(inputs, layer(inputs)), values
+
+
+def as_array(tensor):
+    return ops.convert_to_numpy(ops.cast(tensor, "float32"))
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer(name, shape, tmp_path, policy):
+    layer, model, x = model_around(name, shape)
+    first = as_array(layer(x))
+    assert first.shape[1:] == model.output_shape[1:]
+
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    before = layer.get_weights()
+    model.train_on_batch(x, np.ones_like(first))
+    assert all((old != new).any() for old, new in zip(before, layer.get_weights(), strict=True))
+    trained = as_array(layer(x))
+
+    twin = type(layer).from_config(layer.get_config())
+    assert twin.get_config() == layer.get_config()
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(as_array(loaded(x)), trained, atol=1e-6)
+
+    for half in ("float16", "bfloat16"):
+        policy(f"mixed_{half}")
+        mixed, mixed_model, _ = model_around(name, shape)
+        mixed.set_weights(layer.get_weights())
+        output = mixed_model(x)
+        assert keras.backend.standardize_dtype(output.dtype) == half
+        assert {weight.dtype for weight in mixed.trainable_weights} == {"float32"}
+        np.testing.assert_allclose(as_array(output), trained, atol=0.06)
