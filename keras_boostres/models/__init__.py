@@ -1,0 +1,1 @@
+"""Models with a training procedure of their own."""

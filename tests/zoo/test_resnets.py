@@ -1,0 +1,115 @@
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from scipy.special import log_softmax
+
+import keras_boostres as kb
+from keras_boostres.zoo.batch_norm import FusedBatchNorm
+
+SMALL = {"input_shape": (8, 8, 1), "num_classes": 3}
+X = np.random.default_rng(0).uniform(0, 255, (6, 8, 8, 1)).astype("float32")
+Y = np.array([0, 1, 2, 0, 1, 2])
+
+
+def test_shrinkage_at_zero_is_the_keras_sample():
+    plain, shrinkage = kb.zoo.resnet20(), kb.zoo.resnet20_shrinkage()
+    assert (plain.count_params(), shrinkage.count_params()) == (274_442, 274_451)
+    for layer in plain.layers:
+        if layer.weights:
+            shrinkage.get_layer(layer.name).set_weights(layer.get_weights())
+    images = np.random.uniform(0, 255, (2, 32, 32, 3))
+    np.testing.assert_array_equal(plain(images), shrinkage(images))
+
+
+def test_version_2_has_the_size_of_the_keras_sample():
+    assert kb.zoo.resnet(56, 2, "plain").count_params() == 1_673_738
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize(("depth", "version"), [(8, 1), (11, 2)])
+def test_shared_loss_is_the_weighted_mean_over_read_outs(depth, version):
+    model = kb.zoo.resnet(depth, version, "shared", module_weights=[1, 2, 5], l2=0, **SMALL)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    logits = ops.convert_to_numpy(keras.Model(model.input, model.get_layer("head").output)(X))
+    losses = -log_softmax(logits, -1)[np.arange(6), :, Y]
+    if keras.backend.backend() != "tensorflow":  # the others clip probabilities
+        losses = np.minimum(losses, -np.log(1e-7))
+    weights = np.arange(6, dtype="float32")
+    expected = np.mean(weights * (losses @ [1 / 8, 2 / 8, 5 / 8]))
+    assert model.test_on_batch(X, Y, weights) == pytest.approx(expected, 1e-3)
+
+
+@pytest.mark.backends
+def test_options_train_together_and_reload(tmp_path):
+    def block(x, filters, strides):
+        return keras.layers.Conv2D(filters, 3, strides, padding="same")(x)
+
+    options = {"block": block, "max_norm": 2.0, "kernel_max_norm": 0.5, "frozen_head": True}
+    model = kb.zoo.resnet(8, 1, "shared", eta=0.5, theta_bounds=(-1, 1), **options, **SMALL)
+    head = model.get_layer("head").get_weights()[0]
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(X, Y, verbose=0)
+    np.testing.assert_array_equal(model.get_layer("head").get_weights()[0], head)
+    assert model.get_layer("stack2_block1_add").theta.numpy() != 0
+    stem = model.get_layer("stem_conv").get_weights()[0]
+    assert np.sqrt((stem**2).sum((0, 1, 2))).max() <= 0.5 + 1e-6
+
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.test_on_batch(X, Y) == pytest.approx(model.test_on_batch(X, Y))
+
+
+def test_nested_shared_model_is_scored_on_its_last_read_out():
+    inner = kb.zoo.resnet(8, variant="shared", l2=0, **SMALL)
+    outer = keras.Sequential([inner])
+    outer.compile("sgd", "sparse_categorical_crossentropy")
+    expected = -np.log(inner(X).numpy()[np.arange(6), Y]).mean()
+    assert outer.test_on_batch(X, Y) == pytest.approx(expected, 1e-4)
+
+
+def test_any_image_size_works_when_the_shape_is_free():
+    model = kb.zoo.resnet(8, variant="shared", input_shape=(None, None, 2))
+    assert model(np.ones((1, 5, 11, 2))).shape == (1, 10)
+
+
+def test_fused_batch_norm_equals_the_stock_layer():
+    fused, stock = FusedBatchNorm(momentum=0.5), keras.layers.BatchNormalization(momentum=0.5)
+    x = X[:2, :2, :2]
+    np.testing.assert_allclose(fused(x, training=True), stock(x, training=True), atol=1e-5)
+    np.testing.assert_allclose(fused.get_weights(), stock.get_weights(), rtol=1e-5)
+
+
+def test_weights_load_from_a_path(tmp_path):
+    source = kb.zoo.resnet(8, **SMALL)
+    source.save_weights(tmp_path / "own.weights.h5")
+    copy = kb.zoo.resnet(8, weights=tmp_path / "own.weights.h5", **SMALL)
+    np.testing.assert_array_equal(copy(X), source(X))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"depth": 21}, r"6n \+ 2.*20.*depth=21"),
+        ({"depth": 14, "version": 2}, r"9n \+ 2.*depth=14"),
+        ({"variant": "shrink"}, "Did you mean 'shrinkage'"),
+        ({"input_shape": (28, 28)}, r"\(height, width, channels\).*\(28, 28\)"),
+        ({"num_classes": 1}, "at least 2.*num_classes=1"),
+        ({"eta": 2}, r"\(0, 1\].*eta=2"),
+        ({"max_nrom": 1}, "Did you mean 'max_norm'"),
+        ({"variant": "plain", "eta": 0.5}, "needs a variant"),
+        ({"variant": "shared", "module_weights": [1, 2]}, "9 non-negative"),
+        ({"block": lambda x, filters, strides: x}, r"16, 16, 32\).*32, 32, 16\)"),
+        ({"weights": "imagenet"}, "'cifar10'.*'imagenet'"),
+    ],
+)
+def test_wrong_options_say_what_would_work(options, message):
+    with pytest.raises(ValueError, match=message):
+        kb.zoo.resnet(**options)
+
+
+def test_registry_suggests_and_guards_names():
+    with pytest.raises(ValueError, match="Did you mean 'resnet20'"):
+        kb.zoo.create("resnet_20")
+    with pytest.raises(ValueError, match="already"):
+        kb.zoo.register(kb.zoo.resnet20)
