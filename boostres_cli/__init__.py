@@ -1,0 +1,1 @@
+"""The `boostres` command. Commands import the library, and so TensorFlow, only as they run."""

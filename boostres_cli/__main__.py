@@ -1,0 +1,3 @@
+from boostres_cli.main import main
+
+main()

@@ -1,0 +1,22 @@
+"""The entry point."""
+
+import sys
+
+import typer
+
+from boostres_cli import zoo
+
+app = typer.Typer(
+    help="Boosting for Keras 3.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(zoo.app, name="zoo")
+
+
+def main() -> None:
+    try:
+        app(prog_name="boostres")
+    except (ValueError, OSError, FloatingPointError) as error:  # the library's refusals
+        sys.exit(f"Error: {' '.join(str(error).split())}")

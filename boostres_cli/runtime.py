@@ -1,0 +1,73 @@
+"""Starts TensorFlow for a command."""
+
+import contextlib
+import enum
+import importlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+
+class Strategy(enum.StrEnum):
+    auto = "auto"
+    tpu = "tpu"
+    multi_worker = "multi_worker"
+    mirrored = "mirrored"
+    one_device = "one_device"
+
+
+class Precision(enum.StrEnum):
+    float32 = "float32"
+    mixed_bfloat16 = "mixed_bfloat16"
+    mixed_float16 = "mixed_float16"
+
+
+StrategyOption = Annotated[Strategy, typer.Option(help="How to spread training over devices.")]
+PrecisionOption = Annotated[Precision | None, typer.Option(help="The dtype policy to train with.")]
+
+
+@contextlib.contextmanager
+def library() -> Iterator[None]:
+    """Load the library quietly, and send whatever it prints to standard error."""
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on some CPUs
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with _native_logs_muted():
+        importlib.import_module("keras_boostres")
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+@contextlib.contextmanager
+def training(strategy: Strategy) -> Iterator[None]:
+    """As `library`, inside the strategy's scope, after naming the devices."""
+    with library():
+        import keras
+
+        from keras_boostres import distribute
+
+        is_tensorflow = keras.backend.backend() == "tensorflow"
+        if not is_tensorflow and strategy not in (Strategy.auto, Strategy.one_device):
+            raise ValueError(f"--strategy {strategy} needs KERAS_BACKEND=tensorflow.")
+        with distribute.get_strategy(strategy).scope() if is_tensorflow else contextlib.ExitStack():
+            print("Devices:", ", ".join(distribute.devices()))
+            yield
+
+
+@contextlib.contextmanager
+def _native_logs_muted() -> Iterator[None]:
+    """TensorFlow writes to the descriptor as it loads, before it reads its log level."""
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,73 @@
+"""`boostres zoo`: image recipes."""
+
+import statistics
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import boostres_recipes
+import typer
+
+from boostres_cli import runtime
+
+app = typer.Typer(help="Train image models from recipes.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_recipes() -> None:
+    """List the recipes that ship with the package."""
+    for name, path in boostres_recipes.paths().items():
+        print(f"{name:<16}{tomllib.loads(path.read_text())['description']}")
+
+
+@app.command()
+def run(
+    recipe: Annotated[str, typer.Argument(help="A name from `zoo list`, or a TOML file.")],
+    data: Annotated[
+        str | None,
+        typer.Option(help="Parquet files, class folders or a tensorflow-datasets name."),
+    ] = None,
+    data_dir: Annotated[
+        str | None, typer.Option(help="Where tensorflow-datasets keeps its sets.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Another model of the zoo.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Another length for the schedule.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The first seed.")] = 0,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run.")] = 1,
+    out: Annotated[Path, typer.Option(help="Runs go in OUT/RECIPE/MODEL/seed-N.")] = Path("runs"),
+    export: Annotated[
+        Path | None, typer.Option(help="Export the first seed's model, as in saved_models/NAME.")
+    ] = None,
+    strategy: runtime.StrategyOption = runtime.Strategy.auto,
+    precision: runtime.PrecisionOption = None,
+) -> None:
+    """Train a recipe. Run it again to resume after an interruption."""
+    with runtime.training(strategy):
+        import keras_boostres as kb
+
+        settings = kb.experiments.read_recipe(
+            recipe,
+            model=_given(name=model),
+            data=_given(source=data, data_dir=data_dir),
+            training=_given(epochs=epochs, precision=precision and precision.value),
+        )
+        folders = {
+            each: out / settings.name / settings.model["name"] / f"seed-{each}"
+            for each in range(seed, seed + seeds)
+        }
+        results = [kb.experiments.run_recipe(settings, f, seed=s) for s, f in folders.items()]
+
+    for split in results[0]["accuracy"]:
+        values = [result["accuracy"][split] for result in results]
+        spread = f" ± {statistics.stdev(values):.4f} over {seeds} seeds" if seeds > 1 else ""
+        print(f"{split} accuracy: {statistics.mean(values):.4f}{spread}")
+    print(f"results: {folders[seed].parent}")
+    if export is not None and kb.distribute.is_chief():
+        import keras
+
+        trained = keras.saving.load_model(folders[seed] / "model.keras", compile=False)
+        print(f"export: {kb.export(trained, export, class_names=results[0]['class_names'])}")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,115 @@
+"""Labelled images in memory, and their augmented batches."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.model_selection import train_test_split
+
+from keras_boostres._checks import check_integer, check_number
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+class Images:
+    """Images of one size, each with a class.
+
+    Args:
+        pixels: `(images, height, width, channels)` in 0-255; grey images may omit the last axis.
+        labels: Each image's class number, from 0.
+        class_names: Defaults to the class numbers.
+
+    Example:
+        >>> images = kb.data.Images(np.zeros((6, 8, 8)), [0, 1, 0, 1, 0, 1])
+        >>> len(images.batches(4, shuffle=True, shift=2, flip=True))
+        2
+    """
+
+    def __init__(
+        self, pixels: ArrayLike, labels: ArrayLike, class_names: Sequence[str] | None = None
+    ) -> None:
+        self.pixels, self.labels = np.asarray(pixels), np.asarray(labels).ravel()
+        if self.pixels.ndim == 3:
+            self.pixels = self.pixels[..., None]
+        if self.pixels.ndim != 4 or not 0 < len(self.pixels) == len(self.labels):
+            raise ValueError(
+                "Images takes (images, height, width, channels) pixels and one label an image. "
+                f"Received shapes: {self.pixels.shape} and {self.labels.shape}."
+            )
+        if self.labels.dtype.kind not in "iu" or self.labels.min() < 0:
+            raise ValueError(
+                f"`labels` must be class numbers from 0. Received: {np.unique(self.labels)}."
+            )
+        self.class_names = list(class_names or map(str, range(int(self.labels.max()) + 1)))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def split(self, fraction: float, *, seed: int = 0) -> tuple["Images", "Images"]:
+        """Hold out `fraction` of each class: returns (the rest, the held-out images)."""
+        check_number("fraction", fraction, 0, 1)
+        rest, held_out = (
+            Images(self.pixels[rows], self.labels[rows], self.class_names)
+            for rows in train_test_split(
+                np.arange(len(self)), test_size=fraction, stratify=self.labels, random_state=seed
+            )
+        )
+        return rest, held_out
+
+    def batches(
+        self,
+        batch_size: int = 128,
+        *,
+        shuffle: bool = False,
+        shift: int = 0,
+        flip: bool = False,
+        seed: int = 0,
+        epoch: int | None = None,
+    ) -> "tf.data.Dataset":
+        """A dataset of (float32 pixels, labels) batches, drawn afresh on each pass.
+
+        Args:
+            batch_size: Images a batch; the last batch may be smaller.
+            shuffle: Whether to draw a random order.
+            shift: Move each image by up to this many pixels each way, reflecting its border.
+            flip: Mirror half of the images left to right. Never flip digits or text.
+            seed: Decides all the passes.
+            epoch: Give that one pass every time, as a resumed run needs.
+        """
+        import tensorflow as tf
+
+        check_integer("batch_size", batch_size)
+        check_integer("shift", shift, 0, min(self.pixels.shape[1:3]) - 1)
+        epochs = itertools.count() if epoch is None else itertools.repeat(epoch)
+
+        def one_pass() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            rng = np.random.default_rng([seed, next(epochs)])
+            order = rng.permutation(len(self)) if shuffle else np.arange(len(self))
+            for start in range(0, len(self), batch_size):
+                rows = order[start : start + batch_size]
+                yield _augment(self.pixels[rows], shift, flip, rng), self.labels[rows]
+
+        signature = (
+            tf.TensorSpec((None, *self.pixels.shape[1:]), tf.float32),
+            tf.TensorSpec((None,), tf.int32),
+        )
+        dataset = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+        steps = math.ceil(len(self) / batch_size)
+        return dataset.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2)
+
+
+def _augment(pixels: np.ndarray, shift: int, flip: bool, rng: np.random.Generator) -> np.ndarray:
+    count, height, width, _ = pixels.shape
+    if shift:
+        padded = np.pad(pixels, [(0, 0), (shift, shift), (shift, shift), (0, 0)], "reflect")
+        corners = rng.integers(0, 2 * shift + 1, (count, 2))
+        pixels = np.stack(
+            [padded[i, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)]
+        )
+    if flip:
+        pixels = np.where(rng.random((count, 1, 1, 1)) < 0.5, pixels[:, :, ::-1], pixels)
+    return pixels.astype("float32")

@@ -1,0 +1,84 @@
+"""tf.distribute strategies from the environment."""
+
+import functools
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from keras_boostres._checks import check_choice
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+__all__ = ["devices", "get_strategy", "is_chief"]
+
+
+def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
+    """A strategy to build and compile models under. Call it before any other use of TensorFlow.
+
+    Args:
+        kind: "tpu", "multi_worker", "mirrored", "one_device", or "auto", which takes the first
+            that applies: `TPU_NAME` is set; `TF_CONFIG` names several tasks; there are several
+            GPUs. Only "tpu" contacts anything outside the cluster.
+
+    Example:
+        >>> with kb.distribute.get_strategy().scope():
+        ...     model = kb.zoo.resnet(8)
+    """
+    import tensorflow as tf
+
+    check_choice("kind", kind, ["auto", "tpu", "multi_worker", "mirrored", "one_device"])
+    if kind == "tpu" or (kind == "auto" and os.environ.get("TPU_NAME")):
+        name = os.environ.get("TPU_NAME") or "local"
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(name)
+        return tf.distribute.TPUStrategy(resolver)
+    tasks = sum(map(len, _tf_config().get("cluster", {}).values()))
+    if kind == "multi_worker" or (kind == "auto" and tasks > 1):
+        return _multi_worker_class()()
+    gpus = tf.config.list_logical_devices("GPU")
+    if kind == "mirrored" or (kind == "auto" and len(gpus) > 1):
+        return tf.distribute.MirroredStrategy(gpus or tf.config.list_logical_devices("CPU"))
+    return tf.distribute.get_strategy()
+
+
+def devices() -> list[str]:
+    """The devices that this process trains on, in the current scope."""
+    if keras.backend.backend() != "tensorflow":
+        return keras.distribution.list_devices()
+    import tensorflow as tf
+
+    if tf.distribute.has_strategy():
+        return list(tf.distribute.get_strategy().extended.worker_devices)
+    return [(tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices())[0].name]
+
+
+def is_chief() -> bool:
+    """Whether this process is the one that writes files."""
+    config = _tf_config()
+    task = config.get("task", {})
+    first = "chief" if "chief" in config.get("cluster", {}) else "worker"
+    return task.get("type", first) == first and task.get("index", 0) == 0
+
+
+def _tf_config() -> dict[str, Any]:
+    return json.loads(os.environ.get("TF_CONFIG") or "{}")
+
+
+@functools.cache
+def _multi_worker_class() -> type:
+    import tensorflow as tf
+
+    class KerasMultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+        """Keras asks `reduce` for a nested batch, and for scalars along axis 0; this copes."""
+
+        def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
+            def reduce_leaf(leaf: Any) -> Any:
+                is_scalar = self.experimental_local_results(leaf)[0].shape.rank == 0
+                return stock_reduce(reduce_op, leaf, None if is_scalar else axis)
+
+            stock_reduce = super().reduce
+            return tf.nest.map_structure(reduce_leaf, value)
+
+    return KerasMultiWorkerStrategy

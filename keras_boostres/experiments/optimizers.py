@@ -1,0 +1,26 @@
+"""A recipe's optimizer and learning-rate schedule."""
+
+import keras
+from keras.optimizers import schedules
+
+from keras_boostres.experiments.recipe import Training
+
+# The Keras sample's drops: (share of the run, factor on the first rate).
+_PAPER_DROPS = [(0.4, 1e-1), (0.6, 1e-2), (0.8, 1e-3), (0.9, 5e-4)]
+
+
+def make_optimizer(training: Training, steps_per_epoch: int) -> keras.Optimizer:
+    steps, rate = training.epochs * steps_per_epoch, training.learning_rate
+    if training.schedule == "paper":
+        schedule = schedules.PiecewiseConstantDecay(
+            [round(share * steps) - 1 for share, _ in _PAPER_DROPS],
+            [rate, *(rate * factor for _, factor in _PAPER_DROPS)],
+        )
+    else:
+        warmup = int(training.warmup * steps)
+        schedule = schedules.CosineDecay(
+            0.0, steps - warmup, warmup_target=rate, warmup_steps=warmup
+        )
+    if training.optimizer == "adam":
+        return keras.optimizers.Adam(schedule)
+    return keras.optimizers.SGD(schedule, momentum=0.9, nesterov=True)

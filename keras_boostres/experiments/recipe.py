@@ -1,0 +1,90 @@
+"""Recipes: what to train, on which images, and how."""
+
+import dataclasses
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import boostres_recipes
+
+from keras_boostres._checks import check_choice, check_integer, check_keys, check_number
+from keras_boostres._typing import PathLike
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    source: str = "digits"
+    data_dir: str | None = None
+    size: list[int] | None = None
+    validation_fraction: float = 0.0
+    shift: int = 0
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        check_number("validation_fraction", self.validation_fraction, 0, 1, ends="[)")
+        check_choice("flip", self.flip, [True, False])
+        if self.size is not None and not (isinstance(self.size, list) and len(self.size) == 2):
+            raise ValueError(f"`size` must be [height, width]. Received: size={self.size!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    epochs: int = 8
+    batch_size: int = 128
+    optimizer: str = "sgd"
+    learning_rate: float = 0.2
+    schedule: str = "one_cycle"
+    warmup: float = 0.2
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        check_integer("epochs", self.epochs)
+        check_integer("batch_size", self.batch_size)
+        check_choice("optimizer", self.optimizer, ["sgd", "adam"])
+        check_number("learning_rate", self.learning_rate)
+        check_choice("schedule", self.schedule, ["one_cycle", "paper"])
+        check_number("warmup", self.warmup, 0, 1, ends="[)")
+        check_choice("precision", self.precision, ["float32", "mixed_bfloat16", "mixed_float16"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """`model` holds a zoo `name` and that builder's options."""
+
+    name: str
+    model: dict[str, Any]
+    data: Data
+    training: Training
+
+
+def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:
+    """Read a shipped recipe by name, or a TOML file.
+
+    Args:
+        recipe: A name from `boostres zoo list`, or a path.
+        overrides: Values that replace the file's, by table: `training={"epochs": 2}`.
+    """
+    path = Path(recipe)
+    if path.suffix.lower() != ".toml":
+        shipped = boostres_recipes.paths()
+        check_choice("recipe", str(recipe), shipped)
+        path = shipped[str(recipe)]
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not TOML in UTF-8: {error}") from error
+    check_keys("recipe key", [*document, *overrides], ["description", "model", "data", "training"])
+
+    def table(name: str, schema: type | None = None) -> dict[str, Any]:
+        if not isinstance(document.get(name, {}), dict):
+            raise ValueError(f"`{name}` must be a [{name}] table. Received: {document[name]!r}.")
+        values = document.get(name, {}) | overrides.get(name, {})
+        if schema is not None:
+            check_keys(f"[{name}] key", values, [f.name for f in dataclasses.fields(schema)])
+        return values
+
+    model = table("model")
+    if "name" not in model:
+        raise ValueError(f"{path} needs a zoo `name` in [model]. It has the keys {list(model)}.")
+    data, training = Data(**table("data", Data)), Training(**table("training", Training))
+    return Recipe(path.stem, model, data, training)

@@ -1,0 +1,135 @@
+"""Runs a recipe and records its result."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import math
+import platform
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_boostres import distribute, zoo
+from keras_boostres._files import staged
+from keras_boostres._typing import PathLike
+from keras_boostres.data import Images, read_images
+from keras_boostres.experiments.checkpoint import Checkpoint, History
+from keras_boostres.experiments.optimizers import make_optimizer
+from keras_boostres.experiments.recipe import Data, Recipe
+
+
+def run_recipe(
+    recipe: Recipe, folder: PathLike, *, seed: int = 0, verbose: int = 1
+) -> dict[str, Any]:
+    """Train a recipe's model, resuming from `folder` if an earlier run stopped there.
+
+    Writes `checkpoint.npz` after each epoch, then `model.keras` and `result.json`. Call it in a
+    strategy's scope to distribute it; then only the chief writes.
+
+    Returns:
+        What `result.json` holds: the recipe, seed, versions, devices, history and accuracies.
+    """
+    folder = Path(folder)
+    splits = _read_splits(recipe.data, seed)
+    model = _compiled_model(recipe, splits["train"], seed)
+    settings = {"recipe": dataclasses.asdict(recipe), "seed": seed}
+    checkpoint = Checkpoint(folder / "checkpoint.npz", model, settings)
+    history = _train(model, recipe, splits, checkpoint, seed, verbose)
+    accuracy = {
+        name: model.evaluate(images.batches(256), verbose=0, return_dict=True)["accuracy"]
+        for name, images in splits.items()
+        if name in ("validation", "test")
+    }
+    result = {
+        **settings,
+        "accuracy": accuracy,
+        "class_names": splits["train"].class_names,
+        "devices": distribute.devices(),
+        "versions": _versions(),
+        "history": history,
+    }
+    if distribute.is_chief():
+        with staged(folder / "model.keras") as scratch:
+            model.save(scratch)
+        with staged(folder / "result.json") as scratch:
+            scratch.write_text(json.dumps(result, indent=2) + "\n")
+    return result
+
+
+def _read_splits(data: Data, seed: int) -> dict[str, Images]:
+    splits = read_images(data.source, size=data.size, data_dir=data.data_dir)
+    if "train" not in splits:
+        raise ValueError(f"{data.source} has no training split. It has {sorted(splits)}.")
+    if data.validation_fraction and "validation" not in splits:
+        train, validation = splits["train"].split(data.validation_fraction, seed=seed)
+        splits |= {"train": train, "validation": validation}
+    return splits
+
+
+def _compiled_model(recipe: Recipe, train: Images, seed: int) -> keras.Model:
+    keras.utils.set_random_seed(seed)
+    shapes = {"input_shape": train.pixels.shape[1:], "num_classes": len(train.class_names)}
+    with _dtype_policy(recipe.training.precision):
+        model = zoo.create(**(shapes | recipe.model))
+    steps_per_epoch = math.ceil(len(train) / recipe.training.batch_size)
+    optimizer = make_optimizer(recipe.training, steps_per_epoch)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def _train(
+    model: keras.Model,
+    recipe: Recipe,
+    splits: dict[str, Images],
+    checkpoint: Checkpoint,
+    seed: int,
+    verbose: int,
+) -> History:
+    data, training = recipe.data, recipe.training
+    validation = splits["validation"].batches(256) if "validation" in splits else None
+    history = checkpoint.restore()
+    # One `fit` an epoch, so that a resumed run draws the batches of an unbroken one.
+    for epoch in range(len(history), training.epochs):
+        batches = splits["train"].batches(
+            training.batch_size,
+            shuffle=True,
+            shift=data.shift,
+            flip=data.flip,
+            seed=seed,
+            epoch=epoch,
+        )
+        if verbose:
+            print(f"Epoch {epoch + 1}/{training.epochs}")
+        start = time.perf_counter()
+        logs = model.fit(batches, validation_data=validation, shuffle=False, verbose=verbose)
+        record = {name: values[0] for name, values in logs.history.items()}
+        if not math.isfinite(record["loss"]):
+            raise FloatingPointError(
+                f"Training diverged in epoch {epoch + 1}. Lower `learning_rate` from "
+                f"{training.learning_rate}; the checkpoint keeps the last good epoch."
+            )
+        history.append(record | {"seconds": time.perf_counter() - start})
+        if distribute.is_chief():
+            checkpoint.save(history)
+    return history
+
+
+@contextlib.contextmanager
+def _dtype_policy(name: str) -> Iterator[None]:
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)
+
+
+def _versions() -> dict[str, str]:
+    packages = ["keras-boostres", "keras", keras.backend.backend(), "numpy"]
+    versions = {package: importlib.metadata.version(package) for package in packages}
+    return {"python": platform.python_version(), **versions}

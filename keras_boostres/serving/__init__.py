@@ -1,0 +1,5 @@
+"""SavedModel and ONNX export."""
+
+from keras_boostres.serving.models import export
+
+__all__ = ["export"]

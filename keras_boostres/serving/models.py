@@ -1,0 +1,65 @@
+"""Export of Keras models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_boostres._typing import PathLike, Tensor
+
+
+def export(
+    model: keras.Model,
+    path: PathLike,
+    format: str = "saved_model",
+    *,
+    class_names: Sequence[Any] | None = None,
+) -> Path:
+    """Write a model for serving: standard ops, named inputs and outputs, and a free batch size.
+
+    Inputs keep their names: "images" or "features" in the zoo. A classifier's output is
+    "probabilities", any other single output is "prediction", and several keep their names.
+
+    Args:
+        model: A functional, Sequential or boosted model.
+        path: `saved_models/NAME` takes the next version number; `saved_models/NAME/7` is used as
+            given, as is a path that ends in `.onnx`. Nothing is ever overwritten.
+        format: "saved_model", or "onnx", which needs the `onnx` extra.
+        class_names: Adds the output "label", the name of the likeliest class.
+
+    Returns:
+        The path that was written.
+    """
+    import tensorflow as tf
+
+    from keras_boostres.serving.writers import Signature, class_outputs, write_export
+
+    if not getattr(model, "inputs", None):
+        raise ValueError(
+            "export takes a Keras model with known inputs: wrap a subclassed model as "
+            f"`keras.Model(inputs, model(inputs))`. Received: {type(model).__name__}."
+        )
+    inputs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype, x.name) for x in model.inputs]
+
+    def serve(*tensors: Tensor) -> dict[str, Tensor]:
+        structure = model.input if isinstance(model, keras.Function) else model.inputs[0]
+        outputs = model(keras.tree.pack_sequence_as(structure, tensors), training=False)
+        if isinstance(outputs, dict):
+            return outputs
+        if isinstance(outputs, list | tuple):
+            return dict(zip(model.output_names, outputs, strict=True))
+        if class_names is not None:
+            return class_outputs(outputs, class_names)
+        return {"probabilities" if _is_classifier(model) else "prediction": outputs}
+
+    return write_export(model, {"serving_default": Signature(serve, inputs)}, path, format)
+
+
+def _is_classifier(layer: keras.Layer) -> bool:
+    if hasattr(layer, "num_classes"):
+        return layer.num_classes is not None
+    if isinstance(layer, keras.Model):
+        return _is_classifier(layer.layers[-1])
+    is_softmax = getattr(layer, "activation", None) in ("softmax", keras.activations.softmax)
+    return is_softmax or isinstance(layer, keras.layers.Softmax) or layer.name == "probabilities"

@@ -1,0 +1,100 @@
+"""Writes serving functions as a SavedModel or an ONNX file."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_boostres import distribute
+from keras_boostres._checks import check_choice
+from keras_boostres._files import staged
+from keras_boostres._typing import PathLike
+from keras_boostres.serving.versions import unused, version_folder
+from keras_boostres.serving.warmup import write_warmup_request
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """A function from one tensor an input to named outputs."""
+
+    function: Callable[..., dict[str, tf.Tensor]]
+    inputs: list[tf.TensorSpec]
+
+    def traced(self) -> Any:
+        return tf.function(self.function, input_signature=self.inputs, autograph=False)
+
+
+def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str, tf.Tensor]:
+    labels = np.asarray(classes)
+    if len(labels) != probabilities.shape[-1]:
+        raise ValueError(
+            f"The model has {probabilities.shape[-1]} outputs. Received {len(labels)} class names."
+        )
+    table = tf.constant(labels if labels.dtype.kind in "biuf" else [str(c) for c in classes])
+    return {"label": tf.gather(table, tf.argmax(probabilities, -1)), "probabilities": probabilities}
+
+
+def write_export(
+    model: keras.Model,
+    signatures: dict[str, Signature],
+    path: PathLike,
+    format: str,
+    resources: Sequence[Any] = (),
+) -> Path:
+    """Write `signatures`, which use `model` and the lookup tables in `resources`, atomically."""
+    check_choice("format", format, ["saved_model", "onnx"])
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"Export needs the TensorFlow backend, and this is {keras.backend.backend()}. Save "
+            "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
+        )
+    is_onnx_file = format == "onnx" and Path(path).suffix == ".onnx"
+    target = unused(Path(path)) if is_onnx_file else version_folder(path)
+    if not distribute.is_chief():
+        return target
+    with staged(target) as scratch:
+        if format == "saved_model":
+            _write_saved_model(model, signatures, resources, scratch)
+        else:
+            file = scratch if is_onnx_file else scratch / "model.onnx"
+            _write_onnx(signatures["serving_default"], file)
+    return target
+
+
+def _write_saved_model(
+    model: keras.Model, signatures: dict[str, Signature], resources: Sequence[Any], folder: Path
+) -> None:
+    archive = keras.export.ExportArchive()
+    for resource in (model, *resources):
+        archive.track(resource)
+    for name, signature in signatures.items():
+        function = signature.traced()
+        function.get_concrete_function()
+        archive.add_endpoint(name, function)
+    archive.write_out(str(folder), verbose=False)
+    write_warmup_request(folder, signatures["serving_default"].inputs)
+
+
+def _write_onnx(signature: Signature, file: Path) -> None:
+    if any(spec.dtype == tf.string for spec in signature.inputs):
+        raise ValueError(
+            "ONNX export cannot take string inputs: tf2onnx turns their lookups into a file that "
+            "does not load. Export a SavedModel, or a model of already encoded inputs."
+        )
+    import onnxruntime
+    import tf2onnx
+
+    graph, _ = tf2onnx.convert.from_function(signature.traced(), signature.inputs, opset=18)
+    content = graph.SerializeToString()
+    try:
+        onnxruntime.InferenceSession(content)
+    except Exception as error:  # onnxruntime's errors share no base class
+        reason = re.sub(r"\s+", " ", str(error))
+        raise ValueError(f"This model has no ONNX form that loads: {reason}") from error
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(content)

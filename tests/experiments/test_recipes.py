@@ -1,0 +1,70 @@
+import json
+
+import boostres_recipes
+import keras
+import numpy as np
+import pytest
+
+import keras_boostres as kb
+from keras_boostres.experiments.checkpoint import Checkpoint
+from keras_boostres.experiments.optimizers import make_optimizer
+
+
+def tiny(**training):
+    model, training = {"name": "resnet", "depth": 8}, {"epochs": 2, **training}
+    return kb.experiments.read_recipe("digits", model=model, training=training)
+
+
+@pytest.mark.parametrize("name", boostres_recipes.paths())
+def test_shipped_recipes_name_a_model_and_never_flip_digits(name):
+    recipe = kb.experiments.read_recipe(name)
+    assert recipe.model["name"] in kb.zoo.list_models()
+    assert recipe.data.flip == name.startswith("cifar10")
+
+
+def test_paper_schedule():
+    optimizer = make_optimizer(kb.experiments.read_recipe("cifar10_paper").training, 10)
+    for step, rate in {799: 1e-3, 800: 1e-4, 1200: 1e-5, 1600: 1e-6, 1800: 5e-7}.items():
+        optimizer.iterations.assign(step)
+        assert float(optimizer.learning_rate) == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[training]\nepoch = 3", "key 'epoch'. Did you mean 'epochs'"),
+        ("[trainng]", "Did you mean 'training'"),
+        ("[training]\nepochs = '3'", "integer.*'3'"),
+        ("[data\n", "not TOML"),
+    ],
+)
+def test_wrong_recipes_name_the_cause(text, message, tmp_path):
+    (tmp_path / "own.toml").write_text(f"[model]\nname = 'resnet20'\n{text}")
+    with pytest.raises(ValueError, match=message):
+        kb.experiments.read_recipe(tmp_path / "own.toml")
+
+
+def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
+    unbroken = kb.experiments.run_recipe(tiny(), tmp_path / "a", verbose=0)
+    assert unbroken["accuracy"]["test"] > 0.3
+    assert json.loads((tmp_path / "a" / "result.json").read_text()) == unbroken
+
+    def save_and_stop(self, history, save=Checkpoint.save):
+        save(self, history)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "save", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            kb.experiments.run_recipe(tiny(), tmp_path / "b", verbose=0)
+    with pytest.raises(ValueError, match="other settings"):
+        kb.experiments.run_recipe(tiny(epochs=3), tmp_path / "b", verbose=0)
+    kb.experiments.run_recipe(tiny(), tmp_path / "b", verbose=0)
+    a, b = (keras.saving.load_model(tmp_path / run / "model.keras") for run in "ab")
+    for left, right in zip(a.get_weights(), b.get_weights(), strict=True):
+        np.testing.assert_allclose(left, right, atol=1e-5)
+
+
+def test_divergence_is_named(tmp_path):
+    with pytest.raises(FloatingPointError, match="diverged in epoch 1"):
+        kb.experiments.run_recipe(tiny(learning_rate=1e20), tmp_path, verbose=0)
