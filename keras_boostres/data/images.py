@@ -1,6 +1,5 @@
 """Labelled images in memory, and their augmented batches."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.model_selection import train_test_split
 
 from keras_boostres._checks import check_integer, check_number
+from keras_boostres.data.datasets import from_passes, row_chunks
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -80,26 +80,15 @@ class Images:
             seed: Decides all the passes.
             epoch: Give that one pass every time, as a resumed run needs.
         """
-        import tensorflow as tf
-
         check_integer("batch_size", batch_size)
         check_integer("shift", shift, 0, min(self.pixels.shape[1:3]) - 1)
-        epochs = itertools.count() if epoch is None else itertools.repeat(epoch)
 
-        def one_pass() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            rng = np.random.default_rng([seed, next(epochs)])
-            order = rng.permutation(len(self)) if shuffle else np.arange(len(self))
-            for start in range(0, len(self), batch_size):
-                rows = order[start : start + batch_size]
+        def one_pass(rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for rows in row_chunks(len(self), batch_size, rng if shuffle else None):
                 yield _augment(self.pixels[rows], shift, flip, rng), self.labels[rows]
 
-        signature = (
-            tf.TensorSpec((None, *self.pixels.shape[1:]), tf.float32),
-            tf.TensorSpec((None,), tf.int32),
-        )
-        dataset = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
-        steps = math.ceil(len(self) / batch_size)
-        return dataset.apply(tf.data.experimental.assert_cardinality(steps)).prefetch(2)
+        specs = [(self.pixels.shape[1:], "float32"), ((), "int32")]
+        return from_passes(one_pass, specs, math.ceil(len(self) / batch_size), seed, epoch)
 
 
 def _augment(pixels: np.ndarray, shift: int, flip: bool, rng: np.random.Generator) -> np.ndarray:

@@ -1,19 +1,10 @@
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
+from keras_boostres._side_channel import attach
 from keras_boostres._typing import Config, Shape, Tensor
-
-# A Keras model hands its loss only its output, so the earlier read-outs travel beside it.
-# Replicas run in threads, hence one record a thread.
-_latest = threading.local()
-
-
-def staged_logits_of(output: Tensor) -> Tensor | None:
-    """Every module's logits, if `output` came from this thread's latest `ReadOut` call."""
-    return _latest.logits if getattr(_latest, "output", None) is output else None
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -36,9 +27,7 @@ class ReadOut(keras.layers.Layer):
         return keras.activations.get(self.activation)(logits)
 
     def call(self, inputs: Tensor) -> Tensor:
-        output = self.link(inputs[:, -1])
-        _latest.output, _latest.logits = output, inputs
-        return output
+        return attach(self.link(inputs[:, -1]), inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], input_shape[2])

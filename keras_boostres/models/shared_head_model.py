@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_boostres._side_channel import attached_to
 from keras_boostres._typing import Tensor
-from keras_boostres.layers.read_out import staged_logits_of
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -23,7 +23,7 @@ class SharedHeadModel(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        logits = staged_logits_of(y_pred)
+        logits = attached_to(y_pred)
         if logits is None:  # predictions made elsewhere have no earlier read-outs
             return super().compute_loss(x, y, y_pred, sample_weight, training)
 

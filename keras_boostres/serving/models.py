@@ -22,7 +22,7 @@ def export(
     "probabilities", any other single output is "prediction", and several keep their names.
 
     Args:
-        model: A functional, Sequential or boosted model.
+        model: A built model.
         path: `saved_models/NAME` takes the next version number; `saved_models/NAME/7` is used as
             given, as is a path that ends in `.onnx`. Nothing is ever overwritten.
         format: "saved_model", or "onnx", which needs the `onnx` extra.
@@ -35,16 +35,13 @@ def export(
 
     from keras_boostres.serving.writers import Signature, class_outputs, write_export
 
-    if not getattr(model, "inputs", None):
-        raise ValueError(
-            "export takes a Keras model with known inputs: wrap a subclassed model as "
-            f"`keras.Model(inputs, model(inputs))`. Received: {type(model).__name__}."
-        )
-    inputs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype, x.name) for x in model.inputs]
+    symbolic = symbolic_inputs(model)
+    inputs = [
+        tf.TensorSpec((None, *x.shape[1:]), x.dtype, x.name) for x in keras.tree.flatten(symbolic)
+    ]
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:
-        structure = model.input if isinstance(model, keras.Function) else model.inputs[0]
-        outputs = model(keras.tree.pack_sequence_as(structure, tensors), training=False)
+        outputs = model(keras.tree.pack_sequence_as(symbolic, tensors), training=False)
         if isinstance(outputs, dict):
             return outputs
         if isinstance(outputs, list | tuple):
@@ -54,6 +51,20 @@ def export(
         return {"probabilities" if _is_classifier(model) else "prediction": outputs}
 
     return write_export(model, {"serving_default": Signature(serve, inputs)}, path, format)
+
+
+def symbolic_inputs(model: keras.Model) -> Any:
+    if isinstance(model, keras.Function):
+        return model.input
+    config = model.get_build_config() if isinstance(model, keras.Model) else None
+    if not config or "input_shape" not in config:
+        raise ValueError(
+            "export takes a functional model, or a built one with a single input. "
+            f"Received: {type(model).__name__}."
+        )
+    if isinstance(model, keras.Sequential):
+        return model.inputs[0]
+    return keras.Input(config["input_shape"][1:], name="features")
 
 
 def _is_classifier(layer: keras.Layer) -> bool:

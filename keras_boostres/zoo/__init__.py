@@ -1,14 +1,21 @@
 """Ready models. Each is built, and takes the usual `compile`, `fit`, `save` and `export`."""
 
+from keras_boostres.zoo.grownets import grownet
 from keras_boostres.zoo.registry import create, list_models, register
 from keras_boostres.zoo.resnets import resnet, resnet20, resnet20_shared, resnet20_shrinkage
+from keras_boostres.zoo.tree_networks import adanet_dt, dndf, resnet_dt, resnet_dt_shared
 
 __all__ = [
+    "adanet_dt",
     "create",
+    "dndf",
+    "grownet",
     "list_models",
     "register",
     "resnet",
     "resnet20",
     "resnet20_shared",
     "resnet20_shrinkage",
+    "resnet_dt",
+    "resnet_dt_shared",
 ]

@@ -1,6 +1,7 @@
 import keras
 from keras import ops
 
+from keras_boostres._backend import replica_count
 from keras_boostres._typing import Tensor
 
 
@@ -18,7 +19,7 @@ class FusedBatchNorm(keras.layers.BatchNormalization):
         import tensorflow as tf
 
         gamma, beta = ops.convert_to_tensor(self.gamma), ops.convert_to_tensor(self.beta)
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        if replica_count() > 1:
             wide = ops.cast(inputs, "float32")
             mean, variance = ops.moments(wide, [0, 1, 2], synchronized=True)
             outputs = ops.batch_normalization(wide, mean, variance, -1, beta, gamma, self.epsilon)

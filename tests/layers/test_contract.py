@@ -14,6 +14,11 @@ LAYERS = {
     "ShrinkageAdd": (lambda: kb.layers.ShrinkageAdd(0.5, theta_bounds=(-1, 1)), 2),
     "MaxNormResidual": (lambda: kb.layers.MaxNormResidual(keras.layers.Dense(3), 1.0), 1),
     "SharedHead": (lambda: kb.layers.SharedHead(3), 3),
+    "NeuralTreeNode": (lambda: kb.layers.NeuralTreeNode(3, temperature=2.0, splits="axis"), 1),
+    "NeuralTree": (
+        lambda: kb.layers.NeuralTree(2, 3, leaves="linear", num_trees=2, feature_fraction=0.5),
+        1,
+    ),
 }
 SHAPES = {"dense": (4,), "sequence": (5, 4), "image": (3, 3, 4)}
 
@@ -44,9 +49,9 @@ def test_layer(name, shape, tmp_path, policy):
     assert first.shape[1:] == model.output_shape[1:]
 
     model.compile(keras.optimizers.SGD(0.1), "mse")
-    before = layer.get_weights()
-    model.train_on_batch(x, np.ones_like(first))
-    assert all((old != new).any() for old, new in zip(before, layer.get_weights(), strict=True))
+    before = {weight.path: weight.numpy().copy() for weight in layer.trainable_weights}
+    model.train_on_batch(x, np.random.normal(size=first.shape))
+    assert all((weight.numpy() != before[weight.path]).any() for weight in layer.trainable_weights)
     trained = as_array(layer(x))
 
     twin = type(layer).from_config(layer.get_config())

@@ -1,0 +1,31 @@
+"""What the benchmarks share."""
+
+import json
+import statistics
+import time
+from pathlib import Path
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def median_seconds(functions, rounds, repeats=1):
+    """Time the functions in turn, after a warm-up, so that all meet the same machine."""
+    samples = {name: [] for name in functions}
+    for _ in range(rounds + 1):
+        for name, function in functions.items():
+            samples[name].append(statistics.median(seconds(function) for _ in range(repeats)))
+    return {name: statistics.median(values[1:]) for name, values in samples.items()}
+
+
+def record(name, rows):
+    """Print a benchmark's rows, and store them in results/NAME.jsonl."""
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    print(lines, end="")
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.jsonl").write_text(lines)

@@ -1,0 +1,98 @@
+"""Training data that can be passed over again and again."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_boostres._checks import check_integer
+from keras_boostres.data.datasets import Batch, as_batch, from_passes
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+SAMPLE_ROWS = 50_000
+
+
+class ArrayPasses:
+    def __init__(self, arrays: Batch, batch_size: int | None, shuffle: bool) -> None:
+        import tensorflow as tf
+
+        self.arrays, self.shuffle = arrays, shuffle
+        # Each learner gets one pass, so a small table still needs a few dozen steps in it.
+        self.batch_size = batch_size or int(np.clip(len(arrays[0]) // 64, 16, 2048))
+        check_integer("batch_size", self.batch_size)
+        with tf.device("CPU"):
+            self._tensors = [tf.constant(array) for array in arrays]
+
+    def batches(self, number: int = 0) -> "tf.data.Dataset":
+        """The pass of this number: the same one, however often training was interrupted."""
+        import tensorflow as tf
+
+        count = len(self.arrays[0])
+        order = np.random.default_rng(number).permutation(count) if self.shuffle else range(count)
+        rows = tf.data.Dataset.from_tensors(np.asarray(order)).rebatch(self.batch_size)
+        rows = rows.apply(tf.data.experimental.assert_cardinality(-(-count // self.batch_size)))
+        take = tf.autograph.experimental.do_not_convert(
+            lambda batch: tuple(tf.gather(tensor, batch) for tensor in self._tensors)
+        )
+        options = tf.data.Options()  # planning this pipeline would take longer than running it
+        options.experimental_optimization.apply_default_optimizations = False
+        options.autotune.enabled = False
+        return rows.map(take).with_options(options)
+
+    def sample(self) -> Iterator[Batch]:
+        yield self.arrays
+
+
+class StreamPasses:
+    def __init__(self, dataset: "tf.data.Dataset", steps: int | None) -> None:
+        import tensorflow as tf
+
+        if steps is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise ValueError("An endless dataset needs `steps_per_epoch`: the batches in a pass.")
+        if not isinstance(dataset.element_spec, tuple):
+            raise ValueError(
+                "A dataset must give batches of (x, y) or (x, y, weights). "
+                f"Received: {dataset.element_spec}."
+            )
+        self.dataset, self.steps = dataset, steps
+        self._endless = dataset.repeat().as_numpy_iterator() if steps else iter(())
+
+    def batches(self, number: int = 0) -> "tf.data.Dataset":
+        """The whole stream, or its next `steps` batches."""
+        if self.steps is None:
+            return self.dataset
+        specs = [(spec.shape[1:], spec.dtype.name) for spec in self.dataset.element_spec]
+        return from_passes(lambda _: itertools.islice(self._endless, self.steps), specs, self.steps)
+
+    def sample(self) -> Iterator[Batch]:
+        """The first batches, of about `SAMPLE_ROWS` rows."""
+        rows = 0
+        for batch in self.dataset.as_numpy_iterator():
+            yield as_batch(*batch)
+            rows += batch[0].size // batch[0].shape[-1]
+            if rows >= SAMPLE_ROWS:
+                return
+
+
+Passes = ArrayPasses | StreamPasses
+
+
+def as_passes(
+    data: Any, batch_size: int | None, *, shuffle: bool = False, steps: int | None = None
+) -> Passes:
+    """`data` is a tf.data.Dataset, or a tuple of one or of arrays: (x, y) or (x, y, weights)."""
+    import tensorflow as tf
+
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    if isinstance(x, tf.data.Dataset) and y is None and weights is None:
+        return StreamPasses(x, steps)
+    if y is None or steps is not None or isinstance(x, tf.data.Dataset):
+        raise ValueError(
+            "Pass arrays `x` and `y`, or a tf.data.Dataset alone; only a dataset takes a number "
+            f"of steps. Received: x of type {type(x).__name__}, y of type {type(y).__name__}."
+        )
+    return ArrayPasses(as_batch(x, y, weights), batch_size, shuffle)

@@ -1,0 +1,93 @@
+"""Documents grouped into padded lists."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from keras_boostres._checks import check_integer
+from keras_boostres.data.datasets import Batch, as_batch, from_passes, row_chunks
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+MAX_QUERY_LENGTH = 4096
+_PAIRS_A_BATCH = 2**20
+
+
+def query_batches(
+    x: ArrayLike,
+    y: ArrayLike,
+    qid: ArrayLike,
+    *,
+    batch_size: int = 16,
+    sample_weight: ArrayLike | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+) -> "tf.data.Dataset":
+    """Batches of (features, grades, weights) for `fit` and `evaluate`, one list a query.
+
+    Queries are bucketed by length and padded with the grade -1. A batch of long queries holds
+    fewer of them, which bounds the memory that their pairs take.
+
+    Args:
+        x: `(documents, features)`.
+        y: Each document's grade, from 0.
+        qid: Each document's query. A query has up to 4,096 rows, which need not be adjacent.
+        batch_size: The most queries in a batch.
+        sample_weight: One weight a document. A query's weight is the mean of its documents'.
+        shuffle: Whether each pass draws a random order of queries.
+        seed: Decides all the passes.
+
+    Example:
+        >>> batches = kb.data.query_batches(np.ones((3, 5)), [1, 0, 2], ["a", "b", "a"])
+        >>> next(batches.as_numpy_iterator())[1][:, :3]
+        array([[ 1.,  2., -1.],
+               [ 0., -1., -1.]], dtype=float32)
+    """
+    check_integer("batch_size", batch_size)
+    features, grades, weights = as_batch(x, y, sample_weight)
+    if not (np.shape(qid) == grades.shape == features.shape[:-1] and grades.min() >= 0):
+        raise ValueError(
+            "Ranking needs one query, and one grade of 0 or more, for each row of features. "
+            f"Received shapes {np.shape(qid)} and {grades.shape}, and grades from {grades.min()}."
+        )
+    buckets = _buckets(qid)
+
+    def plan(rng: np.random.Generator | None) -> list[np.ndarray]:
+        return [
+            lists[chunk]
+            for length, lists in buckets.items()
+            for chunk in row_chunks(
+                len(lists), min(batch_size, _PAIRS_A_BATCH // length**2) or 1, rng
+            )
+        ]
+
+    def one_pass(rng: np.random.Generator) -> Iterator[Batch]:
+        batches = plan(rng if shuffle else None)
+        if shuffle:
+            rng.shuffle(batches)
+        for rows in batches:
+            real = rows >= 0
+            query_weights = (weights[rows] * real).sum(1) / real.sum(1)
+            yield features[rows] * real[..., None], np.where(real, grades[rows], -1), query_weights
+
+    specs = [((None, features.shape[1]), "float32"), ((None,), "float32"), ((), "float32")]
+    return from_passes(one_pass, specs, len(plan(None)), seed)
+
+
+def _buckets(qid: ArrayLike) -> dict[int, np.ndarray]:
+    """Each query's row numbers, filled with -1 to a power of two, by that length."""
+    _, query_of_row, sizes = np.unique(qid, return_inverse=True, return_counts=True)
+    if sizes.max() > MAX_QUERY_LENGTH:
+        raise ValueError(
+            f"A query has {sizes.max():,} documents, and the limit is {MAX_QUERY_LENGTH:,}."
+        )
+    buckets: dict[int, list[np.ndarray]] = {}
+    for rows in np.split(np.argsort(query_of_row, kind="stable"), np.cumsum(sizes)[:-1]):
+        length = max(8, 2 ** math.ceil(math.log2(len(rows))))
+        padded = np.pad(rows, (0, length - len(rows)), constant_values=-1)
+        buckets.setdefault(length, []).append(padded)
+    return {length: np.stack(lists) for length, lists in buckets.items()}

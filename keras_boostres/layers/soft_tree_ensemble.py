@@ -1,0 +1,63 @@
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._backend import gather
+from keras_boostres._typing import Config, Tensor
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class SoftTreeEnsemble(TreeEnsemble):
+    """A `TreeEnsemble` whose numeric splits are sigmoids. `kb.trees.soften` builds it.
+
+    Split i sends `sigmoid((x - thresholds[i]) / widths[i] - shifts[i])` of a row to the right;
+    `shifts` trains, and so moves each threshold in units that suit its feature. A width of 0
+    keeps a split hard. Every row meets every node.
+
+    Args:
+        level_sizes: The (splits, leaves) on each level, over all trees.
+    """
+
+    def __init__(self, *, level_sizes: Sequence[Sequence[int]], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.level_sizes = tuple(map(tuple, level_sizes))
+        splits = self.num_nodes - self.num_leaves
+        self.shifts = self.add_weight((splits,), "zeros", name="shifts")
+        fixed = functools.partial(self.add_weight, initializer="zeros", trainable=False)
+        self.widths = fixed((splits,), name="widths")
+        # A node's place among the left children, then the right children, of the level above.
+        self.slots = fixed((self.num_nodes,), dtype="int", name="slots")
+        # Which outputs each leaf adds to.
+        self.leaf_outputs = fixed((self.num_leaves, self.num_outputs), name="leaf_outputs")
+
+    def scores(self, x: Tensor) -> Tensor:
+        # Rows come last, so that gathering nodes copies whole runs of memory.
+        table = ops.transpose(self.split_inputs(x))
+        split, leaf = 0, self.num_nodes - self.num_leaves
+        offered, at_leaves = ops.ones_like(table[:1]), []
+        for splits, leaves in self.level_sizes:
+            at_leaves.append(gather(offered, self.slots[leaf : leaf + leaves]))
+            if splits:
+                reach = gather(offered, self.slots[split : split + splits])
+                to_right = reach * self._right_share(table, split, split + splits)
+                offered = ops.concatenate([reach - to_right, to_right])
+            split, leaf = split + splits, leaf + leaves
+        values = self.leaf_values * self.leaf_outputs
+        return ops.einsum("lr,lo->ro", ops.concatenate(at_leaves), values)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "level_sizes": self.level_sizes}
+
+    def _right_share(self, table: Tensor, start: int, stop: int) -> Tensor:
+        values = gather(table, self.columns[start:stop])
+        thresholds, widths, shifts = (
+            weight[start:stop, None] for weight in (self.thresholds, self.widths, self.shifts)
+        )
+        soft = ops.sigmoid((values - thresholds) / ops.where(widths > 0, widths, 1.0) - shifts)
+        hard = self.goes_right(np.arange(start, stop, dtype="int32")[:, None], values)
+        return ops.where(widths > 0, soft, ops.cast(hard, soft.dtype))

@@ -1,0 +1,138 @@
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._backend import gather
+from keras_boostres._typing import Config, Shape, Tensor
+
+_LARGEST = float(np.finfo("float32").max)
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class TreeEnsemble(keras.layers.Layer):
+    """Fitted axis-aligned trees, walked exactly. `kb.from_trees` builds it and fills it in.
+
+    Nodes of all trees share flat arrays: the splits first, then the leaves, each level by level.
+    Node i reads `columns[i]` of `split_inputs`, and leads to `successors[2 * i + goes_right]`. Only
+    the leaves and the baseline train. It always computes in float32.
+
+    Shapes: `(batch, num_features)` in, `(batch, classes or outputs)` out.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_features: int,
+        num_trees: int,
+        num_nodes: int,
+        num_leaves: int,
+        depth: int,
+        leaf_width: int,
+        num_outputs: int,
+        link: str,
+        categorical_features: Sequence[int],
+        vocabulary_size: int,
+        category_table_size: int,
+        category_rounding: str | None,
+        category_labels: Sequence[tuple[int, Sequence[Any]]],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.num_features = num_features
+        self.num_trees = num_trees
+        self.num_nodes = num_nodes
+        self.num_leaves = num_leaves
+        self.depth = depth
+        self.leaf_width = leaf_width
+        self.num_outputs = num_outputs
+        self.link = link
+        self.categorical_features = tuple(categorical_features)
+        self.vocabulary_size = vocabulary_size
+        self.category_table_size = category_table_size
+        self.category_rounding = category_rounding
+        self.category_labels = tuple((column, tuple(labels)) for column, labels in category_labels)
+        self.num_rounds = num_trees * leaf_width // num_outputs
+        classes = {"logistic": 2, "softmax": num_outputs, "mean_distribution": num_outputs}
+        self.num_classes = classes.get(link)
+        self.input_spec = keras.InputSpec(shape=(None, num_features))
+
+        self.leaf_values = self.add_weight((num_leaves, leaf_width), "zeros", name="leaf_values")
+        self.baseline = self.add_weight((num_outputs,), "zeros", name="baseline")
+        fixed = functools.partial(self.add_weight, initializer="zeros", trainable=False)
+        # "int" is int64 on TensorFlow, which cannot keep an int32 variable on a GPU.
+        self.roots = fixed((num_trees,), dtype="int", name="roots")
+        self.successors = fixed((2 * num_nodes,), dtype="int", name="successors")
+        self.columns = fixed((num_nodes,), dtype="int", name="columns")
+        self.thresholds = fixed((num_nodes,), name="thresholds")
+        if categorical_features:
+            shape = (len(categorical_features), vocabulary_size)
+            self.vocabularies = fixed(shape, name="vocabularies")
+            self.category_offsets = fixed((num_nodes,), dtype="int", name="category_offsets")
+            self.category_goes_right = fixed(
+                (category_table_size,), dtype="int", name="category_goes_right"
+            )
+
+    def split_inputs(self, x: Tensor) -> Tensor:
+        """The features with NaN as -inf, then with NaN as +inf, then the categories' codes.
+
+        A code is 0 for an unknown category, 1 for a missing one, and else 2 + its position.
+        """
+        missing, finite = ops.isnan(x), ops.clip(x, -_LARGEST, _LARGEST)
+        parts = [ops.where(missing, -np.inf, finite), ops.where(missing, np.inf, finite)]
+        if self.categorical_features:
+            values = ops.take(x, np.array(self.categorical_features), axis=1)
+            whole = values
+            if self.category_rounding:
+                whole = (
+                    ops.trunc(values) if self.category_rounding == "trunc" else ops.floor(values)
+                )
+            positions = np.arange(2, self.vocabulary_size + 2, dtype="float32")
+            codes = ops.sum(ops.where(whole[..., None] == self.vocabularies, positions, 0.0), -1)
+            parts.append(ops.where(ops.isnan(values), 1.0, codes))
+        return ops.concatenate(parts, axis=1)
+
+    def goes_right(self, nodes: Tensor, values: Tensor) -> Tensor:
+        """1 or 0, for nodes and the `split_inputs` that they read."""
+        right = ops.cast(values > gather(self.thresholds, nodes), "int")
+        if not self.categorical_features:
+            return right
+        offsets = gather(self.category_offsets, nodes)
+        codes = ops.cast(ops.where(offsets > 0, values, 0.0), "int")
+        return ops.where(offsets > 0, gather(self.category_goes_right, offsets + codes), right)
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The sum of the trees, as `(batch, num_outputs)`."""
+        table = ops.stop_gradient(self.split_inputs(x))
+        row_starts = ops.arange(ops.shape(table)[0], dtype="int")[:, None] * table.shape[1]
+        table = ops.reshape(table, (-1,))
+        nodes = self.roots + 0 * row_starts
+        for _ in range(self.depth):
+            values = gather(table, row_starts + gather(self.columns, nodes))
+            nodes = gather(self.successors, 2 * nodes + self.goes_right(nodes, values))
+        leaves = gather(self.leaf_values, nodes - (self.num_nodes - self.num_leaves))
+        return ops.sum(ops.reshape(leaves, (-1, self.num_rounds, self.num_outputs)), axis=1)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        score = self.baseline + self.scores(ops.cast(inputs, "float32"))
+        match self.link:
+            case "mean":
+                return score / self.num_rounds
+            case "mean_distribution":  # training may push a leaf below 0
+                score = ops.maximum(score, 1e-12)
+                return score / ops.sum(score, axis=1, keepdims=True)
+            case "logistic":
+                return keras.activations.softmax(ops.pad(score, [(0, 0), (1, 0)]))
+        return keras.activations.get(self.link)(score)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], self.num_classes or self.num_outputs)
+
+    def get_config(self) -> Config:
+        names = ["num_features", "num_trees", "num_nodes", "num_leaves", "depth", "leaf_width"]
+        names += ["num_outputs", "link", "categorical_features", "vocabulary_size"]
+        names += ["category_table_size", "category_rounding", "category_labels"]
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

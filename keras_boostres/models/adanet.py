@@ -1,0 +1,160 @@
+import math
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres.data.passes import Passes
+from keras_boostres.layers import NeuralTree
+from keras_boostres.layers.input_scaler import InputScaler
+from keras_boostres.models.growing_model import Logs
+from keras_boostres.models.stagewise_model import StagewiseModel
+from keras_boostres.models.tasks import output_layout
+
+# An optimizer moves a variable about one learning rate a step, and a mixture weight needs to
+# reach 10 or so before a bounded tree can make a confident logit.
+_WEIGHT_UNIT = 10.0
+
+
+class _Candidate(keras.layers.Layer):
+    """`w * h(x)` for a tree `h` with bounded outputs, penalised by `cost * |w|`."""
+
+    def __init__(self, tree: NeuralTree, cost: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.tree = tree
+        penalty = keras.regularizers.L1(cost * _WEIGHT_UNIT)
+        self.weight = self.add_weight((), "zeros", regularizer=penalty, name="weight")
+
+    def build(self, input_shape: Shape) -> None:
+        self.tree.build(input_shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        output = self.tree(inputs)
+        bounded = output if self.tree.leaves == "distribution" else ops.tanh(output)
+        return _WEIGHT_UNIT * self.weight * bounded
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class AdaNet(StagewiseModel):
+    """AdaNet over neural trees: `sum(w_j * h_j(x))`, through a softmax for classes.
+
+    The objective is the compiled loss plus `sum((complexity * r + l1) * |w_j|)`, where r is the
+    square root of a tree's number of nodes. Round j trains candidate j alone, and keeps it only
+    if the objective on the training rows falls; the first is always kept. Rounds past the last
+    candidate, of which `fit` plans one, train all the kept trees together.
+
+    Args:
+        num_features: Numeric columns of the input.
+        num_classes: Classes to give probabilities for, or None for regression.
+        num_trees: Candidates to try. Their leaves are class distributions, or go through tanh.
+        depth: The depth of each tree.
+        num_outputs: A regression's targets, which should be standardised.
+        complexity: The penalty's lambda.
+        l1: The penalty's beta.
+        feature_fraction: The random share of the features that each tree reads.
+        passes_per_round: Passes over the data for each candidate.
+        scale_inputs: As in `kb.zoo.resnet_dt`.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        num_classes: int | None,
+        *,
+        num_trees: int = 15,
+        depth: int = 5,
+        num_outputs: int = 1,
+        complexity: float = 1e-4,
+        l1: float = 1e-4,
+        feature_fraction: float = 1.0,
+        passes_per_round: int = 20,
+        scale_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(passes_per_round, **kwargs)
+        check_integer("num_features", num_features)
+        check_integer("num_trees", num_trees)
+        check_integer("depth", depth)
+        check_number("complexity", complexity, ends="[)")
+        check_number("l1", l1, ends="[)")
+        self.num_features = num_features
+        self.num_classes = num_classes
+        self.num_trees = num_trees
+        self.depth = depth
+        self.num_outputs = num_outputs
+        self.complexity = complexity
+        self.l1 = l1
+        self.feature_fraction = feature_fraction
+        self.scale_inputs = scale_inputs
+
+        units, activation = output_layout(num_classes, num_outputs)
+        leaves = "distribution" if num_classes else "constant"
+        cost = complexity * math.sqrt(2**depth - 1) + l1
+        self.scaler = InputScaler() if scale_inputs else keras.layers.Identity()
+        self.candidates = [
+            _Candidate(
+                NeuralTree(depth, units, leaves=leaves, feature_fraction=feature_fraction), cost
+            )
+            for _ in range(num_trees)
+        ]
+        self.link = keras.layers.Activation(activation, dtype="float32")
+        self.autocast = False  # raw features need float32 until they are scaled
+        self.build((None, num_features))
+
+    @property
+    def mixture_weights(self) -> list[float]:
+        """Each candidate's w: 0 for one that was discarded or is not yet tried."""
+        return [_WEIGHT_UNIT * float(c.weight.numpy()) for c in self.candidates]
+
+    def build(self, input_shape: Shape) -> None:
+        self._sum_of(self.candidates, keras.Input(input_shape[1:]))
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        return self._sum_of(self.candidates, inputs)
+
+    def planned_rounds(self) -> int:
+        return self.num_trees + 1
+
+    def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
+        index = int(self.rounds.numpy())
+        kept = self._kept()
+        if index >= self.num_trees:
+            return self.train_part(self._part(kept), [self.scaler], passes, callback)
+
+        before = self.scores_on(passes) if index else None
+        candidate = self.candidates[index]
+        candidate.weight.assign(1 / _WEIGHT_UNIT)
+        frozen = [self.scaler, *kept] if index else []
+        after = self.train_part(self._part([*kept, candidate]), frozen, passes, callback)
+        if before is not None and after["loss"] >= before["loss"]:
+            candidate.weight.assign(0)
+            return before
+        return after
+
+    def truncated(self, stages: int) -> Self:
+        """A copy that has only the first `stages` of the kept trees."""
+        copy = self.from_config({**self.get_config(), "num_trees": stages})
+        sources = [self.scaler, *self._kept()[:stages]]
+        for source, target in zip(sources, [copy.scaler, *copy.candidates], strict=True):
+            target.set_weights(source.get_weights())
+        copy.rounds.assign(stages)
+        return copy
+
+    def get_config(self) -> Config:
+        names = ["num_features", "num_classes", "num_trees", "depth", "num_outputs", "complexity"]
+        names += ["l1", "feature_fraction", "passes_per_round", "scale_inputs"]
+        return {**keras.Layer.get_config(self), **{name: getattr(self, name) for name in names}}
+
+    def _kept(self) -> list[_Candidate]:
+        return [candidate for candidate in self.candidates if candidate.weight.numpy() != 0]
+
+    def _part(self, candidates: list[_Candidate]) -> keras.Model:
+        inputs = keras.Input((self.num_features,))
+        return keras.Model(inputs, self._sum_of(candidates, inputs))
+
+    def _sum_of(self, candidates: list[_Candidate], inputs: Tensor) -> Tensor:
+        scaled = self.scaler(inputs)
+        first, *rest = (candidate(scaled) for candidate in candidates)
+        return self.link(sum(rest, first))

@@ -1,0 +1,186 @@
+"""The `fit` of models that grow one round at a time."""
+
+import contextlib
+import itertools
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_boostres.data.passes import Passes, as_passes
+
+Logs = dict[str, float]
+
+
+class GrowingModel(keras.Model):
+    """A model for which one Keras epoch is one round of growth.
+
+    Variables hold all its progress, so callbacks that save or restore weights work on rounds.
+
+    Attributes:
+        rounds: A variable: the rounds trained so far, over all calls of `fit`.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rounds = self.add_counter("rounds")
+
+    def add_counter(self, name: str) -> keras.Variable:
+        # "int" is int64 on TensorFlow, which cannot keep an int32 variable on a GPU.
+        return self.add_weight(
+            name=name, shape=(), dtype="int", initializer="zeros", trainable=False
+        )
+
+    def planned_rounds(self) -> int:
+        """The rounds that grow the model to its full size."""
+        raise NotImplementedError
+
+    def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
+        """Train round number `self.rounds`, giving `callback` to every pass over the data."""
+        raise NotImplementedError
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: dict[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int = 1,
+    ) -> keras.callbacks.History:
+        """Grow on from where the model stands. The arguments are those of `keras.Model.fit`.
+
+        `x` is an array or a tf.data.Dataset. `epochs` counts rounds, and defaults to all that
+        remain. `steps_per_epoch` is the length of a pass over an endless dataset.
+        """
+        if not self.compiled:
+            raise ValueError(f"Call `compile()` on the {type(self).__name__} before `fit()`.")
+        data = (x, y, _with_class_weight(y, sample_weight, class_weight))
+        if validation_split and validation_data is None:
+            data, validation_data = _split_off(data, validation_split)
+        passes = as_passes(data, batch_size, shuffle=shuffle, steps=steps_per_epoch)
+        validation = None
+        if validation_data is not None:
+            size = validation_batch_size or batch_size or 2048
+            validation = as_passes(validation_data, size).batches()
+        if epochs is None:
+            epochs = initial_epoch + self._remaining_rounds()
+
+        callbacks = keras.callbacks.CallbackList(
+            callbacks,
+            add_history=True,
+            add_progbar=verbose != 0,
+            model=self,
+            verbose=verbose and 2,  # a line a round
+            epochs=epochs,
+            steps=None,
+        )
+        self.stop_training, logs = False, {}
+        callbacks.on_train_begin()
+        # BackupAndRestore leaves its epoch here, where the `fit` of each pass would find it too.
+        initial_epoch, self._initial_epoch = self._initial_epoch or initial_epoch, None
+        for epoch in range(initial_epoch, epochs):
+            callbacks.on_epoch_begin(epoch)
+            logs = self._guarded_round(passes, _BatchRelay(callbacks))
+            if validation is not None and (epoch + 1) % validation_freq == 0:
+                scores = self.evaluate(
+                    validation, steps=validation_steps, verbose=0, return_dict=True
+                )
+                logs |= {f"val_{name}": value for name, value in scores.items()}
+            callbacks.on_epoch_end(epoch, logs)
+            if self.stop_training:
+                break
+        callbacks.on_train_end(logs)
+        return next(c for c in callbacks.callbacks if isinstance(c, keras.callbacks.History))
+
+    def train_pass(
+        self, model: keras.Model, batches: Any, callback: keras.callbacks.Callback
+    ) -> Logs:
+        """One stock Keras epoch of `model`, unless a callback has stopped training."""
+        if self.stop_training:
+            return {}
+        history = keras.Model.fit(model, batches, callbacks=[callback], shuffle=False, verbose=0)
+        return {name: values[-1] for name, values in history.history.items()}
+
+    def fresh_optimizer(self) -> keras.Optimizer:
+        """The compiled optimizer, at its current learning rate, before its first step."""
+        return type(self.optimizer).from_config(self.optimizer.get_config())
+
+    def restart_optimizer(self) -> None:
+        """Put the compiled optimizer back before its first step, keeping its learning rate."""
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        fresh = self.fresh_optimizer()
+        fresh.build(self.trainable_variables)
+        for variable, first in zip(self.optimizer.variables, fresh.variables, strict=True):
+            variable.assign(first)
+
+    def _remaining_rounds(self) -> int:
+        remaining = self.planned_rounds() - int(self.rounds.numpy())
+        if remaining <= 0:
+            warnings.warn("The model is fully grown. Pass `epochs` to train on.", stacklevel=3)
+        return remaining
+
+    def _guarded_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
+        last_good = self.get_weights()
+        with _scope_of(self):
+            logs = self.train_round(passes, callback)
+        if not all(np.isfinite(values).all() for values in [*self.get_weights(), logs["loss"]]):
+            self.set_weights(last_good)
+            raise FloatingPointError(
+                f"Training diverged in round {self.rounds.numpy() + 1}, or met an infinite label. "
+                "Lower the learning rate; the model keeps the weights of the last good round."
+            )
+        self.rounds.assign(self.rounds.numpy() + 1)
+        return logs
+
+
+class _BatchRelay(keras.callbacks.Callback):
+    """Shows the user's callbacks the batches of a round's passes as one epoch."""
+
+    def __init__(self, callbacks: keras.callbacks.CallbackList) -> None:
+        super().__init__()
+        self.callbacks, self.steps = callbacks, itertools.count()
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self.step = next(self.steps)
+        self.callbacks.on_train_batch_begin(self.step, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self.callbacks.on_train_batch_end(self.step, logs)
+        self._model.stop_training = self.callbacks.model.stop_training
+
+
+def _scope_of(model: keras.Model) -> Any:
+    if keras.backend.backend() == "tensorflow":
+        return model.distribute_strategy.scope()
+    return contextlib.nullcontext()
+
+
+def _with_class_weight(y: Any, weights: Any, class_weight: dict[int, float] | None) -> Any:
+    if class_weight is None:
+        return weights
+    if y is None:
+        raise ValueError("`class_weight` needs arrays. Let a dataset give (x, y, weights).")
+    by_class = np.array([class_weight.get(label, 1.0) for label in np.ravel(y).tolist()])
+    return by_class if weights is None else by_class * weights
+
+
+def _split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
+    """The last `fraction` of the rows is held out, as in Keras."""
+    if data[1] is None:
+        raise ValueError("`validation_split` needs arrays. With a dataset, pass `validation_data`.")
+    cut = int(len(data[1]) * (1 - fraction))
+    parts = [np.asarray(part) for part in data if part is not None]
+    return tuple(part[:cut] for part in parts), tuple(part[cut:] for part in parts)

@@ -1,0 +1,147 @@
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_boostres._backend import differentiable_fold, fold
+from keras_boostres._typing import Tensor
+
+
+class Flow(NamedTuple):
+    """What one learner hands to the next."""
+
+    hidden: Tensor  # (rows, hidden units)
+    score: Tensor  # (rows, outputs)
+
+
+class LearnerChain(keras.layers.Layer):
+    """GrowNet's learners: copies of one layer, whose variables are stacked along a first axis.
+
+    Stacking lets one loop, traced once, serve every number of stages, and gives the optimizer a
+    few large variables in place of hundreds of small ones.
+
+    Args:
+        make_learner: Applies new layers to `[features, hidden]`, or to `[features]`.
+
+    Attributes:
+        boost_rates: Each stage's alpha.
+    """
+
+    def __init__(
+        self,
+        make_learner: Callable[[list[Tensor]], Tensor],
+        num_features: int,
+        num_stages: int,
+        hidden_units: int,
+        num_outputs: int,
+        boost_rate: float,
+        feature_passing: bool,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.hidden_units, self.num_outputs = hidden_units, num_outputs
+        self.feature_passing = feature_passing
+        widths = [num_features, hidden_units][: 1 + feature_passing]
+        inputs = [keras.Input((width,), dtype=self.compute_dtype) for width in widths]
+        copies = [keras.Model(inputs, make_learner(inputs)) for _ in range(num_stages)]
+        # Hidden from Keras's tracking: the template's own variables are never read.
+        self._template = types.SimpleNamespace(layer=copies[0])
+
+        self.boost_rates = self.add_weight(
+            name="boost_rates",
+            shape=(num_stages,),
+            initializer=keras.initializers.Constant(boost_rate),
+        )
+        # A new learner starts by adding nothing.
+        self.output_kernels = self.add_weight(
+            name="output_kernels",
+            shape=(num_stages, hidden_units, num_outputs),
+            initializer="zeros",
+        )
+        self.output_biases = self.add_weight(
+            name="output_biases", shape=(num_stages, num_outputs), initializer="zeros"
+        )
+        self.learner_weights = self._stacked([copy.trainable_variables for copy in copies], True)
+        self.learner_state = self._stacked([copy.non_trainable_variables for copy in copies], False)
+        self.built = True
+
+    def start(self, rows: Tensor) -> Flow:
+        count = ops.shape(rows)[0]
+        return Flow(
+            ops.zeros((count, self.hidden_units), self.compute_dtype),
+            ops.zeros((count, self.num_outputs), "float32"),
+        )
+
+    def infer(self, rows: Tensor, stop: Tensor) -> Flow:
+        """Run the learners before `stop`, without a gradient."""
+        count = len(self.trainable_variables)
+
+        def step(_: Tensor, slices: list[Tensor], flow: Flow) -> Flow:
+            return self._learner(rows, flow, slices[:count], slices[count:], training=False)[0]
+
+        stacks = [ops.copy(v) for v in self.trainable_variables + self.learner_state]
+        return fold(step, self.start(rows), stacks, 0, stop)
+
+    def learn(
+        self, rows: Tensor, flow: Flow, weights: list[Tensor], start: Tensor, stop: Tensor
+    ) -> tuple[Flow, list[Tensor], Tensor]:
+        """Run learners `start` to `stop` on from `flow`, differentiably in `weights`.
+
+        Returns:
+            The last flow, new values for `learner_state`, and the learners' regularisation.
+        """
+
+        def step(index: Tensor, slices: list[Tensor], carried: Any) -> Any:
+            flow, state, penalty = carried
+            own_state = [ops.take(stack, index, axis=0) for stack in state]
+            flow, updates, losses = self._learner(rows, flow, slices, own_state, training=True)
+            state = [
+                ops.where(by_stage(ops.arange(s.shape[0]) == index, s), ops.stop_gradient(new), s)
+                for s, new in zip(state, updates, strict=True)
+            ]
+            return flow, state, sum(losses, penalty)
+
+        state = [ops.copy(v) for v in self.learner_state]
+        return differentiable_fold(step, (flow, state, ops.zeros(())), weights, start, stop)
+
+    def _learner(
+        self, rows: Tensor, flow: Flow, weights: list[Tensor], state: list[Tensor], training: bool
+    ) -> tuple[Flow, list[Tensor], list[Tensor]]:
+        rate, kernel, bias, *own = weights
+        inputs = [rows, flow.hidden] if self.feature_passing else [rows]
+        hidden, state, losses = self._template.layer.stateless_call(
+            own, state, inputs, return_losses=True, training=training
+        )
+        hidden = ops.cast(hidden, flow.hidden.dtype)
+        if self.feature_passing:
+            hidden = flow.hidden + hidden  # a skip, so that gradients reach the first learners
+        score = flow.score + (ops.matmul(ops.cast(hidden, "float32"), rate * kernel) + rate * bias)
+        return Flow(hidden, score), state, losses
+
+    def _stacked(self, copies: list[list[keras.Variable]], trainable: bool) -> list[keras.Variable]:
+        return [
+            self.add_weight(
+                name=f"{'weight' if trainable else 'state'}{index}_{same[0].name}",
+                shape=(len(same), *same[0].shape),
+                dtype=same[0].dtype,
+                initializer=lambda shape, dtype, same=same: ops.stack([v.value for v in same]),
+                trainable=trainable,
+                constraint=same[0].constraint and _EachStage(same[0].constraint),
+            )
+            for index, same in enumerate(zip(*copies, strict=True))
+        ]
+
+
+class _EachStage(keras.constraints.Constraint):
+    def __init__(self, constraint: keras.constraints.Constraint) -> None:
+        self.constraint = constraint
+
+    def __call__(self, w: Tensor) -> Tensor:
+        return ops.stack([self.constraint(stage) for stage in ops.unstack(w)])
+
+
+def by_stage(values: Tensor, stack: Tensor) -> Tensor:
+    """One value a stage, shaped to broadcast against `stack`."""
+    return ops.reshape(values, (-1,) + (1,) * (len(stack.shape) - 1))

@@ -1,0 +1,30 @@
+from typing import Any
+
+import keras
+
+from keras_boostres._typing import Config
+from keras_boostres.objectives import Objective
+
+
+class ObjectiveModel(keras.Model):
+    """A model whose loss is its `objective`."""
+
+    objective: Objective
+
+    @property
+    def num_classes(self) -> int | None:
+        return self.objective.num_classes
+
+    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+        """As `keras.Model.compile`, with a tuned Adam by default and the objective as the loss."""
+        is_the_objective = self.num_classes and loss == "sparse_categorical_crossentropy"
+        if not (loss is None or is_the_objective):
+            raise ValueError(
+                f"{type(self).__name__}'s loss is its `objective`. Received: loss={loss!r}."
+            )
+        super().compile(optimizer or keras.optimizers.Adam(0.01, beta_2=0.95), **kwargs)
+
+    def compile_from_config(self, config: Config) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            self.optimizer.build(self.trainable_variables)

@@ -1,0 +1,80 @@
+"""Rows and padded lists, in the shapes that objectives take."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._backend import replica_sum
+from keras_boostres._typing import Tensor
+from keras_boostres.data.datasets import Batch
+from keras_boostres.objectives import Objective
+
+
+class ScoredBatch:
+    """An objective on one batch. Scores and derivatives are `(rows, outputs)`, lists or not.
+
+    Attributes:
+        weights: The weight of each entry of `value`: a row, or for a listwise objective a query.
+            Padding has weight 0.
+    """
+
+    def __init__(self, objective: Objective, data: Any) -> None:
+        self.objective = objective
+        self.x, self.y, self.sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        labels = ops.cast(self.y, "float32")
+        if len(labels.shape) == 1:
+            labels = labels[:, None]
+        weights = ops.ones_like(labels[:, :1])
+        if self.sample_weight is not None:
+            weights = ops.reshape(ops.cast(self.sample_weight, "float32"), (-1, 1))
+
+        self._row_weights = weights
+        if len(self.x.shape) == 3:
+            real = ops.cast(labels >= 0, "float32")
+            self._row_weights = ops.reshape(weights * real, (-1, 1))
+            if objective.listwise:
+                weights = weights * ops.max(real, axis=1, keepdims=True)
+            else:
+                labels, weights = ops.reshape(labels * real, (-1, 1)), self._row_weights
+        elif objective.listwise:
+            raise ValueError(
+                f"{type(objective).__name__} takes (queries, list, features): see "
+                f"kb.data.query_batches. Received shape: {self.x.shape}."
+            )
+        self._labels, self.weights = labels, weights[:, 0]
+        self._count = ops.maximum(replica_sum(ops.sum(ops.cast(weights > 0, "float32"))), 1.0)
+
+    def value(self, score: Tensor) -> Tensor:
+        return self.objective.value(self._labels, self._shaped(score))
+
+    def gradient(self, score: Tensor) -> Tensor:
+        slopes = self.objective.gradient(self._labels, self._shaped(score))
+        return ops.reshape(slopes, (-1, score.shape[-1]))
+
+    def curvature(self, score: Tensor) -> Tensor:
+        curvature = self.objective.curvature(self._labels, self._shaped(score))
+        return ops.reshape(curvature, (-1, score.shape[-1]))
+
+    def mean_share(self, terms: Tensor) -> Tensor:
+        """This replica's part of the weighted mean, over the whole batch, of terms a row."""
+        return ops.sum(terms * self._row_weights) / self._count
+
+    def _shaped(self, score: Tensor) -> Tensor:
+        return ops.reshape(score, ops.shape(self._labels)) if self.objective.listwise else score
+
+
+def real_rows(batches: Iterable[Batch]) -> Batch:
+    """The rows of some batches, without padding: features, `(rows, any)` labels and weights."""
+    parts = []
+    for x, y, weights in batches:
+        if x.ndim == 3:
+            real = y >= 0
+            x, y, weights = x[real], y[real], np.broadcast_to(weights[:, None], y.shape)[real]
+        parts.append((x, y.reshape(len(y), -1), weights))
+    if not sum(weights.sum() for _, _, weights in parts) > 0:
+        raise ValueError("The training data has no row with a weight above zero.")
+    x, y, weights = (np.concatenate(part) for part in zip(*parts, strict=True))
+    return x, y.astype(float), weights.astype(float)

@@ -1,0 +1,77 @@
+"""Objectives for class numbers."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._checks import check_integer
+from keras_boostres._typing import Config, Tensor
+from keras_boostres.objectives.objective import Objective
+
+
+class _Classification(Objective):
+    num_classes: int
+
+    def check_labels(self, y: np.ndarray) -> None:
+        if y.shape[1] != 1 or not np.isin(y, range(self.num_classes)).all():
+            raise ValueError(
+                f"Labels must be one class number a row, from 0 to {self.num_classes - 1}. "
+                f"Received shape {y.shape} with the values {np.unique(y)[:10]}."
+            )
+
+    def _log_shares(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        totals = np.bincount(y[:, 0].astype(int), weights, self.num_classes)
+        return np.log(np.maximum(totals / totals.sum(), 1e-6))
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Binary(_Classification):
+    """Log loss of labels 0 and 1. The score is the logit; predictions have a column a class."""
+
+    num_classes = 2
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.sum(ops.softplus(score) - y * score, -1)
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.sigmoid(score) - y
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.sigmoid(score) * ops.sigmoid(-score)
+
+    def link(self, score: Tensor) -> Tensor:
+        return ops.sigmoid(ops.concatenate([-score, score], -1))
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.diff(self._log_shares(y, weights))
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Multiclass(_Classification):
+    """Softmax cross-entropy of the labels 0 to `num_classes - 1`."""
+
+    def __init__(self, num_classes: int) -> None:
+        check_integer("num_classes", num_classes, 2)
+        self.num_outputs = self.num_classes = num_classes
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        return -ops.sum(self._one_hot(y) * ops.log_softmax(score), -1)
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        return self.link(score) - self._one_hot(y)
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        probabilities = self.link(score)
+        return probabilities * (1 - probabilities)
+
+    def link(self, score: Tensor) -> Tensor:
+        return ops.softmax(score)
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return self._log_shares(y, weights)
+
+    def get_config(self) -> Config:
+        return {"num_classes": self.num_classes}
+
+    def _one_hot(self, y: Tensor) -> Tensor:
+        return ops.one_hot(ops.cast(y[:, 0], "int32"), self.num_classes)

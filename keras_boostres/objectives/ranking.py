@@ -1,0 +1,76 @@
+"""Objectives for `(queries, list)` scores and grades, where the grade -1 is padding."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._checks import check_number
+from keras_boostres._typing import Config, Tensor
+from keras_boostres.objectives.dcg import dcg, discounts, gains
+from keras_boostres.objectives.objective import Objective
+from keras_boostres.objectives.regression import Poisson
+
+
+def _differences(values: Tensor) -> Tensor:
+    return values[:, :, None] - values[:, None, :]
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Pairwise(Objective):
+    """The mean of `log(1 + exp(-sigma * (s_i - s_j)))` over a query's pairs with i above j."""
+
+    listwise = True
+
+    def __init__(self, sigma: float = 1.0) -> None:
+        check_number("sigma", sigma)
+        self.sigma = sigma
+
+    def pair_weights(self, y: Tensor, score: Tensor) -> Tensor:
+        """`(queries, i, j)`: positive where document i should be ranked above document j."""
+        pairs = self._ordered_pairs(y)
+        return pairs / ops.maximum(ops.sum(pairs, axis=(1, 2), keepdims=True), 1.0)
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        losses = ops.softplus(-self.sigma * _differences(score))
+        return ops.sum(self.pair_weights(y, score) * losses, axis=(1, 2))
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        pulls = self.sigma * self.pair_weights(y, score) * self._wrong_order(score)
+        return ops.sum(pulls, axis=1) - ops.sum(pulls, axis=2)
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        rho = self._wrong_order(score)
+        terms = self.sigma**2 * self.pair_weights(y, score) * rho * (1 - rho)
+        return ops.sum(terms, axis=1) + ops.sum(terms, axis=2)
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.zeros(1)
+
+    def get_config(self) -> Config:
+        return {"sigma": self.sigma}
+
+    def _ordered_pairs(self, y: Tensor) -> Tensor:
+        return ops.cast(ops.logical_and(_differences(y) > 0, y[:, None, :] >= 0), y.dtype)
+
+    def _wrong_order(self, score: Tensor) -> Tensor:
+        return ops.sigmoid(-self.sigma * _differences(score))
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class LambdaRank(Pairwise):
+    """`Pairwise`, with each pair weighted by the change in NDCG that swapping it would make."""
+
+    def pair_weights(self, y: Tensor, score: Tensor) -> Tensor:
+        swaps = ops.abs(_differences(gains(y)) * _differences(discounts(y, score)))
+        return self._ordered_pairs(y) * swaps / ops.maximum(dcg(y, y), 1e-12)[:, None, None]
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class IDivergence(Poisson):
+    """The generalised I-divergence `y log(y / p) - y + p`, of each grade y from `p = exp(score)`.
+
+    It scores documents one by one, so it takes plain rows as well as lists.
+    """
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        return super().value(y, score) + ops.sum(y * ops.log(ops.maximum(y, 1e-30)) - y, -1)

@@ -1,0 +1,125 @@
+"""Objectives for real-valued targets."""
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._typing import Config, Tensor
+from keras_boostres.objectives.objective import Objective
+
+
+class _Regression(Objective):
+    """Scores are in the targets' units."""
+
+    def __init__(self, *, num_outputs: int = 1) -> None:
+        check_integer("num_outputs", num_outputs)
+        self.num_outputs = num_outputs
+
+    def curvature(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.ones_like(score)
+
+    def scale(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        spread = np.sqrt(np.average((y - np.average(y, 0, weights)) ** 2, 0, weights))
+        return np.where(spread > 0, spread, 1.0)
+
+    def check_labels(self, y: np.ndarray) -> None:
+        super().check_labels(y)
+        if y.shape[1] != self.num_outputs:
+            raise ValueError(
+                f"The objective has num_outputs={self.num_outputs}. "
+                f"Received {y.shape[1]} targets a row."
+            )
+
+    def get_config(self) -> Config:
+        return {"num_outputs": self.num_outputs}
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class SquaredError(_Regression):
+    """`(score - y)**2 / 2`, summed over `num_outputs` targets."""
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.sum(ops.square(score - y), -1) / 2
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        return score - y
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.ones_like(score)
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.average(y, 0, weights)
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Huber(_Regression):
+    """Squared error within `delta`, in the targets' units, and absolute error beyond."""
+
+    def __init__(self, delta: float = 1.0, *, num_outputs: int = 1) -> None:
+        super().__init__(num_outputs=num_outputs)
+        check_number("delta", delta)
+        self.delta = delta
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        clipped = self.gradient(y, score)
+        return ops.sum(clipped * (score - y - clipped / 2), -1)
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.clip(score - y, -self.delta, self.delta)
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.cast(ops.abs(score - y) <= self.delta, score.dtype)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "delta": self.delta}
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Quantile(_Regression):
+    """The pinball loss, least at the `quantile` of the target."""
+
+    def __init__(self, quantile: float = 0.5, *, num_outputs: int = 1) -> None:
+        super().__init__(num_outputs=num_outputs)
+        check_number("quantile", quantile, 0, 1)
+        self.quantile = quantile
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.sum((score - y) * self.gradient(y, score), -1)
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.cast(score > y, score.dtype) - self.quantile
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.zeros_like(score)
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.quantile(y, self.quantile, 0, weights=weights, method="inverted_cdf")
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "quantile": self.quantile}
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Poisson(Objective):
+    """`exp(score) - y * score`, for counts. Predictions are `exp(score)`."""
+
+    def value(self, y: Tensor, score: Tensor) -> Tensor:
+        return ops.sum(self.link(score) - y * score, -1)
+
+    def gradient(self, y: Tensor, score: Tensor) -> Tensor:
+        return self.link(score) - y
+
+    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
+        return self.link(score)
+
+    def link(self, score: Tensor) -> Tensor:
+        return ops.exp(score)
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(np.average(y, 0, weights), 1e-9))
+
+    def check_labels(self, y: np.ndarray) -> None:
+        super().check_labels(y)
+        if y.min() < 0:
+            raise ValueError(f"Poisson labels must not be negative. Received: {y.min()}.")

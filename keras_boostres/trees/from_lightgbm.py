@@ -1,0 +1,91 @@
+"""LightGBM's boosters."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from keras_boostres.trees.fitted import Forest, Tree, refuse
+
+_LINKS = {
+    **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], "linear"),
+    **dict.fromkeys(["mape", "lambdarank", "rank_xendcg"], "linear"),
+    **dict.fromkeys(["poisson", "gamma", "tweedie"], "exponential"),
+    "binary": "logistic",
+    "cross_entropy": "sigmoid",
+    "multiclass": "softmax",
+}
+# Bits of a node's `decision_type`; the next two say what counts as missing.
+_CATEGORICAL, _DEFAULT_LEFT = 1, 2
+_ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2
+_ZERO = np.float32(1e-35)  # LightGBM reads anything this small as 0
+
+
+def read_lightgbm(fitted: Any) -> Forest:
+    booster = fitted.booster_ if hasattr(fitted, "fit") else fitted
+    text = booster.model_to_string()  # up to the best iteration, as `predict` is
+    header, *trees = map(_fields, re.split(r"\nTree=\d+", text.split("\nend of trees")[0]))
+    objective, *options = header.get("objective", "custom").split()
+    if objective not in _LINKS or "sqrt" in options:
+        refuse(fitted, f"the objective {' '.join([objective, *options])!r}")
+
+    outputs = int(header["num_tree_per_iteration"])
+    factor = outputs / len(trees) if "average_output" in header else 1.0
+    factor *= next((float(o.split(":")[1]) for o in options if o.startswith("sigmoid:")), 1.0)
+    return Forest(
+        [_tree(fitted, fields, factor) for fields in trees],
+        booster.num_feature(),
+        np.zeros(outputs),
+        _LINKS[objective],
+        category_rounding="trunc",
+        category_labels=_category_labels(booster, text),
+    )
+
+
+def _fields(block: str) -> dict[str, str]:
+    return {key: value for key, _, value in (line.partition("=") for line in block.splitlines())}
+
+
+def _category_labels(booster: Any, text: str) -> dict[int, list[Any]]:
+    """It stores the labels of pandas categories, but their columns only if all are categorical."""
+    listed = re.search(r"\[categorical_feature: ([\d,]+)\]", text)
+    columns = sorted(map(int, listed[1].split(","))) if listed else []
+    labels = booster.pandas_categorical or []
+    return dict(zip(columns, labels, strict=True)) if len(columns) == len(labels) else {}
+
+
+def _tree(fitted: Any, fields: dict[str, str], factor: float) -> Tree:
+    def array(name: str, dtype: Any = int) -> np.ndarray:
+        return np.array(fields[name].split(), dtype)
+
+    kind, threshold = array("decision_type"), array("threshold", float)
+    leaves = array("leaf_value", float)
+    if fields.get("is_linear") == "1":
+        refuse(fitted, "linear_tree=True")
+    if (kind >> 2 == _ZERO_IS_MISSING).any():
+        refuse(fitted, "zero_as_missing=True")
+
+    def with_leaves(values: np.ndarray, filler: float) -> np.ndarray:
+        return np.concatenate([values, np.full(len(leaves), filler, values.dtype)])
+
+    def children(name: str) -> np.ndarray:
+        child = array(name)
+        return with_leaves(np.where(child < 0, len(kind) + ~child, child), -1)
+
+    # Where a feature had no missing values in training, NaN is read as 0.
+    missing_left = np.where(kind >> 2 == _NAN_IS_MISSING, kind & _DEFAULT_LEFT > 0, threshold >= 0)
+    below_zero = np.nextafter(-_ZERO, np.float32(-1))
+    tree = Tree(
+        children("left_child"),
+        children("right_child"),
+        with_leaves(array("split_feature"), 0),
+        with_leaves(np.where(threshold == -float(_ZERO), below_zero, threshold), 0),
+        with_leaves(missing_left & (kind & _CATEGORICAL == 0), False),
+        factor * np.concatenate([np.zeros(len(kind)), leaves])[:, None],
+    )
+    if int(fields["num_cat"]):
+        bitsets = np.split(array("cat_threshold", "uint32"), array("cat_boundaries")[1:])
+        for node in np.flatnonzero(kind & _CATEGORICAL).tolist():
+            bits = np.unpackbits(bitsets[int(threshold[node])].view("uint8"), bitorder="little")
+            tree.categorical[node] = (np.flatnonzero(bits), True, False)
+    return tree

@@ -1,0 +1,102 @@
+"""scikit-learn's trees, forests and boosters."""
+
+from typing import Any
+
+import numpy as np
+from sklearn import dummy, ensemble, tree
+from sklearn.base import is_classifier
+from sklearn.utils.validation import check_is_fitted
+
+from keras_boostres.trees.fitted import Forest, Tree, refuse
+
+AVERAGED = (
+    tree.DecisionTreeClassifier,
+    tree.DecisionTreeRegressor,
+    ensemble.RandomForestClassifier,
+    ensemble.RandomForestRegressor,
+    ensemble.ExtraTreesClassifier,
+    ensemble.ExtraTreesRegressor,
+)
+BOOSTED = (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)
+HISTOGRAM = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
+
+
+def read_sklearn(fitted: Any) -> Forest:
+    check_is_fitted(fitted)
+    if isinstance(fitted, AVERAGED):
+        return _averaged(fitted)
+    return _boosted(fitted) if isinstance(fitted, BOOSTED) else _histogram(fitted)
+
+
+def _tree(estimator: Any, factor: float = 1.0) -> Tree:
+    nodes = estimator.tree_
+    return Tree(
+        nodes.children_left,
+        nodes.children_right,
+        nodes.feature,
+        nodes.threshold,
+        nodes.missing_go_to_left.astype(bool),
+        factor * nodes.value.reshape(nodes.node_count, -1),
+    )
+
+
+def _averaged(fitted: Any) -> Forest:
+    if is_classifier(fitted) and fitted.n_outputs_ > 1:
+        refuse(fitted, "several label columns")
+    trees = [_tree(estimator) for estimator in getattr(fitted, "estimators_", [fitted])]
+    link = "mean_distribution" if is_classifier(fitted) else "mean"
+    return Forest(trees, fitted.n_features_in_, np.zeros(trees[0].values.shape[1]), link)
+
+
+def _link(fitted: Any) -> str:
+    if is_classifier(fitted):
+        return "logistic" if len(fitted.classes_) <= 2 else "softmax"
+    return "exponential" if fitted.loss in ("poisson", "gamma") else "linear"
+
+
+def _boosted(fitted: Any) -> Forest:
+    start = fitted.init_
+    is_constant = isinstance(start, dummy.DummyRegressor | str) or (
+        isinstance(start, dummy.DummyClassifier) and start.strategy != "stratified"
+    )
+    if not is_constant:
+        refuse(fitted, f"init={start!r}, which is not a constant")
+    to_logit = 2 if fitted.loss == "exponential" else 1
+    trees = [_tree(each, to_logit * fitted.learning_rate) for each in fitted.estimators_.ravel()]
+    baseline = fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), "float32"))[0]
+    return Forest(trees, fitted.n_features_in_, to_logit * baseline, _link(fitted))
+
+
+def _histogram(fitted: Any) -> Forest:
+    if not isinstance(fitted.loss, str):
+        refuse(fitted, "a loss object")
+    forest = Forest([], fitted.n_features_in_, fitted._baseline_prediction.ravel(), _link(fitted))
+    columns = np.arange(fitted.n_features_in_)
+    if fitted.is_categorical_ is not None:
+        # It moves the categorical columns to the front, and numbers their sorted values.
+        columns = np.argsort(~fitted.is_categorical_, kind="stable")
+        encoder = fitted._preprocessor.named_transformers_["encoder"]
+        for column, known in zip(columns.tolist(), encoder.categories_, strict=False):
+            known = np.array([value for value in known if value is not None and value == value])
+            if known.dtype.kind not in "biuf":
+                forest.category_labels[column] = known.tolist()
+                known = np.arange(len(known))
+            forest.known_categories[column] = known
+
+    for predictor in (each for stage in fitted._predictors for each in stage):
+        nodes = predictor.nodes
+        grown = Tree(
+            np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
+            np.where(nodes["is_leaf"], -1, nodes["right"].astype(int)),
+            columns[nodes["feature_idx"]],
+            nodes["num_threshold"],
+            nodes["missing_go_to_left"].astype(bool),
+            nodes["value"][:, None],
+        )
+        for node in np.flatnonzero(nodes["is_categorical"]).tolist():
+            bitset = predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]]
+            codes = np.flatnonzero(np.unpackbits(bitset.view("uint8"), bitorder="little"))
+            listed = forest.known_categories[grown.feature[node]][codes]
+            grown.categorical[node] = (listed, True, grown.missing_left[node])
+        forest.trees.append(grown)
+    return forest

@@ -1,0 +1,98 @@
+"""A `Forest` as the flat arrays of a `TreeEnsemble`."""
+
+import numpy as np
+
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.trees.fitted import Forest
+
+
+def pack(forest: Forest) -> TreeEnsemble:
+    sizes = [len(tree.left) for tree in forest.trees]
+    starts = np.cumsum([0, *sizes[:-1]])
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([getattr(tree, name) for tree in forest.trees])
+
+    is_leaf = joined("left") < 0
+    children = np.stack([joined("left"), joined("right")], 1) + np.repeat(starts, sizes)[:, None]
+    children[is_leaf] = np.flatnonzero(is_leaf)[:, None]  # a walk that has arrived stays
+
+    # Splits come first and leaves last, each level by level. Pruned nodes are never reached.
+    levels = [starts]
+    while not is_leaf[levels[-1]].all():
+        levels.append(children[levels[-1][~is_leaf[levels[-1]]]].ravel())
+    reached = np.concatenate(levels)
+    splits, leaves = reached[~is_leaf[reached]], reached[is_leaf[reached]]
+    order = np.concatenate([splits, leaves])
+    renumbered = np.zeros(len(is_leaf), int)
+    renumbered[order] = np.arange(len(order))
+
+    feature, missing_left = np.where(is_leaf, 0, joined("feature")), joined("missing_left")
+    rules = {
+        start + node: rule
+        for start, tree in zip(starts.tolist(), forest.trees, strict=True)
+        for node, rule in tree.categorical.items()
+    }
+    vocabularies = _vocabularies(forest, rules, feature)
+    rows, offsets = [np.zeros(1, bool)], np.zeros(len(is_leaf), int)  # offset 0: not categorical
+    filled = 1
+    for node, (listed, listed_left, unknown_left) in rules.items():
+        known_left = np.isin(vocabularies[feature[node]], listed) == listed_left
+        rows.append(~np.concatenate([[unknown_left, missing_left[node]], known_left]).astype(bool))
+        offsets[node], filled = filled, filled + len(rows[-1])
+
+    width = max(map(len, vocabularies.values()), default=0)
+    columns = np.where(missing_left, feature, forest.num_features + feature)
+    for position, categorical in enumerate(vocabularies):
+        columns[(offsets > 0) & (feature == categorical)] = 2 * forest.num_features + position
+    values = joined("values")[leaves]
+    layer = TreeEnsemble(
+        num_features=forest.num_features,
+        num_trees=len(starts),
+        num_nodes=len(order),
+        num_leaves=len(leaves),
+        depth=len(levels) - 1,
+        leaf_width=values.shape[1],
+        num_outputs=len(forest.baseline),
+        link=forest.link,
+        categorical_features=list(vocabularies),
+        vocabulary_size=width,
+        category_table_size=filled,
+        category_rounding=forest.category_rounding,
+        category_labels=list(forest.category_labels.items()),
+        name="trees",
+    )
+    layer.leaf_values.assign(values)
+    layer.baseline.assign(forest.baseline)
+    layer.roots.assign(renumbered[starts])
+    layer.successors.assign(renumbered[children[order]].ravel())
+    layer.columns.assign(columns[order])
+    layer.thresholds.assign(_rounded_down(np.where(is_leaf, 0, joined("threshold"))[order]))
+    if vocabularies:
+        padded = [np.r_[v, np.full(width - len(v), np.nan)] for v in vocabularies.values()]
+        layer.vocabularies.assign(np.stack(padded))
+        layer.category_offsets.assign(offsets[order])
+        layer.category_goes_right.assign(np.concatenate(rows).astype("int32"))
+    return layer
+
+
+def _vocabularies(
+    forest: Forest, rules: dict[int, tuple[np.ndarray, bool, bool]], feature: np.ndarray
+) -> dict[int, np.ndarray]:
+    listed: dict[int, list[np.ndarray]] = {}
+    for node, (categories, _, _) in rules.items():
+        listed.setdefault(int(feature[node]), []).append(categories)
+    return {
+        column: np.unique(forest.known_categories.get(column, np.concatenate(lists)))
+        for column, lists in sorted(listed.items())
+    }
+
+
+def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
+    """The float32 thresholds that keep `x <= threshold` as it was, for every float32 x."""
+    limits = np.finfo("float32")
+    bounded = np.clip(thresholds.astype(float), limits.min, limits.max)
+    narrow = bounded.astype("float32")
+    narrow[narrow > bounded] = np.nextafter(narrow[narrow > bounded], limits.min)
+    # Processors flush subnormal numbers to zero, which would send 0 the wrong way.
+    return np.where((narrow < 0) & (narrow > -limits.tiny), -limits.tiny, narrow)

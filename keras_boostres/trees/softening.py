@@ -1,0 +1,89 @@
+"""Imported trees whose thresholds train."""
+
+import keras
+import numpy as np
+from numpy.typing import ArrayLike
+
+from keras_boostres._checks import check_number
+from keras_boostres.layers.soft_tree_ensemble import SoftTreeEnsemble
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.trees.importing import ensemble_of, model_of
+
+MAX_NODES = 200_000
+_BYTES_A_NODE_AND_ROW = 40  # about ten float32 activations
+_WIDTHS_TO_CERTAINTY = 6  # sigmoid(6) = 0.998
+
+
+def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras.Model:
+    """A copy of an imported model with sigmoid splits, whose thresholds and leaves both train.
+
+    Each threshold moves to the middle of its gap between values of `x`, and gets a width from
+    the values around it, so a 0/1 column stays sharp. Categorical splits stay hard.
+
+    Args:
+        model: From `kb.from_trees`, with at most 200,000 nodes.
+        x: Typical rows of features; a few thousand are enough.
+        softness: The share of rows, on each side of a threshold, that is sent partly across.
+    """
+    hard, rows = ensemble_of(model), np.asarray(x, "float32")
+    check_number("softness", softness, 0, 1)
+    if isinstance(hard, SoftTreeEnsemble) or rows.shape[1:] != (hard.num_features,):
+        raise ValueError(
+            f"soften takes a model with hard splits and (rows, {hard.num_features}) features. "
+            f"Received: a {type(hard).__name__} and shape {rows.shape}."
+        )
+    if hard.num_nodes > MAX_NODES:
+        gigabytes = hard.num_nodes * 256 * _BYTES_A_NODE_AND_ROW / 1e9
+        raise ValueError(
+            f"These trees have {hard.num_nodes:,} nodes, and the limit is {MAX_NODES:,}: soft "
+            f"routing sends every row through every node, about {gigabytes:.0f} GB for a batch of "
+            "256. Train the leaves without softening, or fit fewer or shallower trees."
+        )
+    level_sizes, slots, trees = _levels(hard)
+    soft = SoftTreeEnsemble.from_config({**hard.get_config(), "level_sizes": level_sizes})
+    for weight in hard.weights:
+        getattr(soft, weight.name).assign(weight)
+    soft.slots.assign(slots)
+    turns = hard.num_outputs // hard.leaf_width
+    outputs = np.arange(hard.num_outputs) // hard.leaf_width
+    soft.leaf_outputs.assign((trees[-hard.num_leaves :, None] % turns == outputs).astype("float32"))
+    thresholds, widths = _blurred_thresholds(hard, rows, softness)
+    soft.thresholds.assign(thresholds)
+    soft.widths.assign(widths)
+    return model_of(soft)
+
+
+def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
+    """Each level's (splits, leaves), and each node's slot and tree."""
+    successors, level = hard.successors.numpy().reshape(-1, 2), hard.roots.numpy()
+    slots, trees = np.zeros((2, hard.num_nodes), "int32")
+    trees[level] = np.arange(len(level))
+    sizes = []
+    while len(level):
+        splits = np.sort(level[level < hard.num_nodes - hard.num_leaves])
+        sizes.append((len(splits), len(level) - len(splits)))
+        level = successors[splits].T.ravel()
+        slots[level], trees[level] = np.arange(len(level)), np.tile(trees[splits], 2)
+    return sizes, slots, trees
+
+
+def _blurred_thresholds(
+    hard: TreeEnsemble, rows: np.ndarray, softness: float
+) -> tuple[np.ndarray, np.ndarray]:
+    thresholds = hard.thresholds.numpy().copy()
+    columns = hard.columns.numpy()[: hard.num_nodes - hard.num_leaves]
+    widths = np.zeros(len(columns), "float32")
+    for column in np.unique(columns[columns < 2 * hard.num_features]):
+        values = rows[:, column % hard.num_features].astype(float)
+        values = np.sort(values[np.isfinite(values)])
+        nodes = np.flatnonzero(columns == column)
+        ranks = np.searchsorted(values, thresholds[nodes], side="right")
+        inside = (ranks > 0) & (ranks < len(values))
+        nodes, ranks, span = nodes[inside], ranks[inside], int(softness * len(values))
+        middle = ((values[ranks - 1] + values[ranks]) / 2).astype("float32")
+        has_gap = (values[ranks - 1] < middle) & (middle < values[ranks])  # not adjacent floats
+        nodes, ranks, middle = nodes[has_gap], ranks[has_gap], middle[has_gap]
+        below = middle - values[np.maximum(ranks - 1 - span, 0)]
+        above = values[np.minimum(ranks + span, len(values) - 1)] - middle
+        thresholds[nodes], widths[nodes] = middle, np.minimum(below, above) / _WIDTHS_TO_CERTAINTY
+    return thresholds, widths

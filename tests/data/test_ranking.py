@@ -1,0 +1,48 @@
+import gzip
+
+import numpy as np
+import pytest
+
+import keras_boostres as kb
+
+
+def test_qid_fields_and_query_files_read_alike(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"2 qid:0 1:.5 3:1 #doc\r\n\r\n0 qid:0 2:2\r\n1 qid:1 1:3\r\n")
+    (tmp_path / "b.gz").write_bytes(gzip.compress(b"2 1:.5 3:1\n0 2:2\n1 1:3\n"))
+    (tmp_path / "b.query.gz").write_bytes(gzip.compress(b"2\n1\n"))
+    for name in ("a.txt", "b.gz"):
+        x, y, qid = kb.data.read_letor(tmp_path / name, num_features=4)
+        assert x.tolist() == [[0.5, 0, 1, 0], [0, 2, 0, 0], [3, 0, 0, 0]]
+        assert (y.tolist(), qid.tolist()) == ([2, 0, 1], [0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes", "message"),
+    [
+        ("", None, "no rows"),
+        ("1 1:2\n", None, r"no `qid:` fields, and there is no a\.query"),
+        ("1 1:2\n", "2", "counts 2 rows"),
+        ("1 qid:1 1:2\n1 1:2\n", None, "on 1 of its 2 rows"),
+        ("grade,x\n1,2\n", None, "is not plain"),
+    ],
+)
+def test_bad_files_name_their_cause(text, sizes, message, tmp_path):
+    (tmp_path / "a").write_text(text)
+    if sizes:
+        (tmp_path / "a.query").write_text(sizes)
+    with pytest.raises(ValueError, match=message):
+        kb.data.read_letor(tmp_path / "a")
+
+
+def test_scattered_queries_stay_whole_and_long_ones_come_alone():
+    qid = np.random.permutation(np.repeat(range(6), [1, 3, 3, 20, 1000, 1000]))
+    batches = kb.data.query_batches(qid[:, None], np.ones(len(qid)), qid, shuffle=True)
+    lists = {}
+    for x, y, _ in batches.as_numpy_iterator():
+        assert len(y) * y.shape[1] ** 2 <= 2**20
+        for features, grades in zip(x[..., 0], y, strict=True):
+            (query,) = set(features[grades >= 0])
+            lists[query] = (grades >= 0).sum()
+    assert lists == dict(enumerate([1, 3, 3, 20, 1000, 1000]))
+    with pytest.raises(ValueError, match="limit is 4,096"):
+        kb.data.query_batches(np.ones((5000, 1)), np.ones(5000), np.ones(5000))

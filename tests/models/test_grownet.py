@@ -1,0 +1,206 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy.special import expit
+
+import keras_boostres as kb
+
+RNG = np.random.default_rng(0)
+X = (RNG.normal(size=(257, 3)) * [1, 100, 0.01] + [0, 5000, 0]).astype("float32")
+SIGNAL = X[:, 0] * (X[:, 1] - 5000) / 100
+Y = (SIGNAL > 0).astype("float32")
+
+
+def grownet(objective="binary", optimizer=None, metrics=None, **options):
+    keras.utils.set_random_seed(1)
+    model = kb.zoo.grownet(3, objective, **{"num_stages": 5, "hidden_units": 8, **options})
+    model.compile(optimizer, metrics=metrics)
+    return model
+
+
+def fit(model, x=X, y=Y, **options):
+    return model.fit(x, y, verbose=0, **options).history
+
+
+def assert_same_weights(a, b):
+    for left, right in zip(a.get_weights(), b.get_weights(), strict=True):
+        np.testing.assert_allclose(left, right, atol=1e-5)
+
+
+def changed_stages(model, train):
+    before = model.chain.get_weights()
+    train()
+    pairs = zip(before, model.chain.get_weights(), strict=True)
+    return {int(stage) for old, new in pairs for stage in np.nonzero(old != new)[0]}
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize(
+    ("objective", "y", "options"),
+    [
+        ("binary", Y, {}),
+        ("multiclass", np.digitize(SIGNAL, [-0.3, 0.3]), {"num_classes": 3}),
+        ("squared_error", np.c_[SIGNAL * 1e5 + 1e6, X[:, 0]], {"num_outputs": 2}),
+        (kb.objectives.Quantile(0.9), SIGNAL, {"second_order": False, "feature_passing": False}),
+        (
+            "binary",
+            Y,
+            {"learner": kb.layers.NeuralTree(3, 8, temperature=0.3, feature_fraction=0.9)},
+        ),
+    ],
+    ids=["binary", "multiclass", "raw targets", "ablated", "trees"],
+)
+def test_learns_an_interaction(objective, y, options):
+    model = grownet(objective, **options)
+    losses = fit(model, y=y, epochs=8, validation_data=(X, y))["val_loss"]
+    assert losses[-1] < 0.6 * losses[0]
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("second_order", [True, False])
+def test_a_stage_converges_to_the_weighted_newton_step(second_order):
+    """With constant features a learner is its bias, so the optimum has a closed form."""
+    model = grownet(
+        "binary", keras.optimizers.SGD(0.5), correct_every=None, second_order=second_order
+    )
+    x, weights = np.zeros_like(X), RNG.uniform(0.5, 1.5, 257)
+    fit(model, x, sample_weight=weights, epochs=1, batch_size=257)
+    assert expit(model.baseline.numpy()[0]) == pytest.approx(np.average(Y, weights=weights), 1e-5)
+
+    model.baseline.assign([1.0])
+    stream = tf.data.Dataset.from_tensors((x, Y, weights)).repeat()
+    fit(model, stream, None, steps_per_epoch=200, epochs=1)
+    curvature = expit(1) * expit(-1) if second_order else 1
+    step = -np.average(expit(1) - Y, weights=weights) / curvature
+    assert model.predict(x[:1], verbose=0)[0, 1] == pytest.approx(expit(1 + step), 1e-3)
+
+
+@pytest.mark.jax
+def test_only_the_right_stages_move_under_adamw():
+    layers = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
+    optimizer = keras.optimizers.AdamW(0.01, weight_decay=0.5)
+    model = grownet("binary", optimizer, correct_every=3, learner=keras.Sequential(layers))
+    moved = [changed_stages(model, lambda: fit(model, epochs=1)) for _ in range(4)]
+    assert moved == [{0}, {1}, {0, 1, 2}, {3}]
+    assert (model.chain.boost_rates.numpy() != 1).tolist() == [True] * 3 + [False] * 2
+
+
+def test_fixed_rates_stay_fixed():
+    model = grownet(train_rates=False, boost_rate=0.5)
+    fit(model, epochs=2)
+    assert (model.chain.boost_rates.numpy() == 0.5).all()
+
+
+def test_growth_continues_in_a_new_process(python, tmp_path):
+    unbroken, broken = grownet(), grownet()
+    fit(unbroken)
+    fit(broken, epochs=3)
+    broken.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "data.npz", x=X, y=Y, before=broken.predict(X, verbose=0))
+    python(
+        "-c",
+        "import keras, keras_boostres, numpy as np\n"
+        "model, data = keras.saving.load_model('model.keras'), np.load('data.npz')\n"
+        "np.testing.assert_array_equal(model.predict(data['x']), data['before'])\n"
+        "assert len(model.fit(data['x'], data['y']).epoch) == 2\n"
+        "model.save('model.keras')",
+    )
+    assert_same_weights(keras.saving.load_model(tmp_path / "model.keras"), unbroken)
+
+
+@pytest.mark.jax
+def test_backup_and_restore_resumes_at_the_interrupted_round(tmp_path):
+    def interrupt(epoch, logs):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+    unbroken, resumed = grownet(), grownet()
+    fit(unbroken)
+    crash = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(grownet(), callbacks=[keras.callbacks.BackupAndRestore(tmp_path), crash])
+    assert len(fit(resumed, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])["loss"]) == 3
+    assert_same_weights(resumed, unbroken)
+
+
+def test_early_stopping_restores_the_number_of_stages(tmp_path):
+    model = grownet(num_stages=20, metrics=["accuracy"])
+    callbacks = [
+        keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True),
+        keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True),
+        keras.callbacks.TensorBoard(tmp_path),
+    ]
+    losses = fit(model, validation_data=(X, 1 - Y), callbacks=callbacks)["val_loss"]
+    assert model.stages.numpy() == np.argmin(losses) + 1 == len(losses) - 2
+    assert model.evaluate(X, 1 - Y, verbose=0)[0] == pytest.approx(min(losses), 1e-5)
+    assert_same_weights(keras.saving.load_model(tmp_path / "best.keras"), model)
+
+
+def test_forty_stages_and_refits_need_no_new_trace():
+    traces = []
+
+    class Counting(kb.objectives.Binary):
+        def gradient(self, y, score):
+            traces.append(score.shape)
+            return super().gradient(y, score)
+
+    model = grownet(Counting(), num_stages=40)
+    fit(model, epochs=1, batch_size=256)  # the last batch has one row
+    first = len(traces)
+    for _ in range(5):
+        fit(model, epochs=8, batch_size=256)
+    assert (len(traces), model.stages.numpy()) == (first, 40)
+    assert np.isfinite(model.predict(X, verbose=0)).all()
+
+
+def test_stream_of_unknown_length_with_missing_values():
+    holes = np.where(RNG.random(X.shape) < 0.02, np.nan, X)
+    stream = tf.data.Dataset.from_tensor_slices((holes, Y)).filter(lambda x, y: True).batch(16)
+    model = grownet()
+    losses = fit(model, stream, None, validation_data=stream, epochs=8)["val_loss"]
+    assert losses[-1] < 0.6 * losses[0]
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        fit(model, stream.repeat(), None)
+
+
+def test_rows_of_weight_zero_change_nothing():
+    plain, padded = grownet(), grownet()
+    fit(plain, epochs=2, batch_size=1000)
+    x, y = np.r_[X, X[:50] * 9], np.r_[Y, np.ones(50)]
+    fit(padded, x, y, sample_weight=np.arange(307) < 257, epochs=2, batch_size=1000)
+    np.testing.assert_allclose(padded(X), plain(X), atol=1e-3)
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("objective", ["lambdarank", "pairwise", "i_divergence"])
+def test_ranks_scattered_queries(objective):
+    qid = np.r_[0, 1, 2, 1, 2, 1, 2, RNG.permutation(250) // 10 + 3]
+    grades = np.digitize(SIGNAL, [0, 0.5]) * (qid != 1)
+    batches = kb.data.query_batches(X, grades, qid, batch_size=5, shuffle=True)
+    model = grownet(objective, metrics=[kb.metrics.NDCG(5)])
+    assert fit(model, batches, None, validation_data=batches, epochs=10)["val_ndcg_5"][-1] > 0.9
+    np.testing.assert_allclose(model(X[None])[0], model(X)[:, 0], atol=1e-5)
+
+
+def test_divergence_is_named_and_the_last_good_weights_remain():
+    model = grownet("squared_error", keras.optimizers.SGD(0.01))
+    fit(model, y=SIGNAL, epochs=1)
+    good = model(X)
+    model.optimizer.learning_rate = 1e20
+    with pytest.raises(FloatingPointError, match="diverged in round 2"):
+        fit(model, y=SIGNAL)
+    np.testing.assert_array_equal(model(X), good)
+
+
+def test_wrong_input_names_its_cause():
+    for call, message in [
+        (lambda: fit(grownet(), y=2 * Y - 1), "from 0 to 1"),
+        (lambda: fit(grownet(), x=X[:, :2]), "takes 3 features"),
+        (lambda: fit(grownet("lambdarank")), "query_batches"),
+        (lambda: grownet("multiclass"), "num_classes"),
+        (lambda: grownet().compile("adam", "mse"), "its `objective`"),
+        (lambda: grownet(learner=keras.layers.Dense(2)), "hidden_units=8"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,155 @@
+import keras
+import lightgbm as lgb
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost as xgb
+from sklearn import ensemble, linear_model, tree
+from sklearn.base import clone, is_classifier
+
+import keras_boostres as kb
+from keras_boostres.trees import softening
+
+RNG = np.random.default_rng(0)
+CLEAN = np.c_[
+    RNG.normal(size=600),
+    RNG.integers(0, 2, 600),
+    RNG.integers(-3, 4, 600),
+    RNG.normal(1e6, 1, 600),
+    RNG.integers(0, 9, 600),
+].astype("float32")
+SIGNAL = CLEAN[:, :3].sum(1) + (CLEAN[:, 3] - 1e6) + 3 * np.isin(CLEAN[:, 4], [1, 4, 6])
+HOLES = np.where(RNG.random(CLEAN.shape) < [0.1, 0, 0, 0.1, 0.1], np.nan, CLEAN)
+TARGETS = {"real": SIGNAL, "count": np.abs(SIGNAL), "two": SIGNAL > 1}
+TARGETS |= {"three": np.digitize(SIGNAL, [0, 2]), "pair": np.c_[SIGNAL, CLEAN[:, 0]]}
+
+LGB = {"n_estimators": 6, "verbose": -1, "min_data_per_group": 5}
+XGB = {"n_estimators": 6, "max_depth": 4}
+XGB_CATEGORIES = {"enable_categorical": True, "feature_types": ["q"] * 4 + ["c"], **XGB}
+SOURCES = [
+    (tree.DecisionTreeClassifier(), "three"),
+    (tree.DecisionTreeRegressor(min_samples_split=10_000), "real"),
+    (ensemble.RandomForestClassifier(5), "two"),
+    (ensemble.ExtraTreesRegressor(5), "pair"),
+    (ensemble.GradientBoostingClassifier(n_estimators=5), "three"),
+    (ensemble.GradientBoostingClassifier(n_estimators=5, loss="exponential"), "two"),
+    (ensemble.GradientBoostingRegressor(n_estimators=5, loss="huber"), "real"),
+    (ensemble.HistGradientBoostingClassifier(max_iter=5, categorical_features=[4]), "three"),
+    (ensemble.HistGradientBoostingRegressor(max_iter=5, loss="poisson"), "count"),
+    (lgb.LGBMClassifier(**LGB, sigmoid=2.0), "two"),
+    (lgb.LGBMClassifier(**LGB, cat_column="4"), "three"),
+    (lgb.LGBMRegressor(**LGB, objective="tweedie"), "count"),
+    (lgb.LGBMRegressor(**LGB, boosting_type="rf", subsample=0.5, subsample_freq=1), "real"),
+    (xgb.XGBClassifier(**XGB), "two"),
+    (xgb.XGBClassifier(**XGB_CATEGORIES, num_parallel_tree=2), "three"),
+    (xgb.XGBRegressor(**XGB), "pair"),
+    (xgb.XGBRegressor(**XGB, objective="count:poisson"), "count"),
+]
+
+
+def predictions(fitted, x):
+    return (fitted.predict_proba if is_classifier(fitted) else fitted.predict)(x).reshape(
+        len(x), -1
+    )
+
+
+def assert_matches(model, x, expected):
+    actual = keras.ops.convert_to_numpy(model(x))
+    np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max(), rtol=0)
+
+
+def awkward_rows(model, takes_nan):
+    """Rows on each threshold and one float to either side, with zeros and odd categories."""
+    edges = model.layers[1].thresholds.numpy()
+    edges = np.r_[edges[np.abs(edges) < 1e30], 0, -1e-35, -0.5, 4.5, 99].astype("float32")
+    edges = np.r_[
+        edges, np.nextafter(edges, np.float32(9e9)), np.nextafter(edges, np.float32(-9e9))
+    ]
+    edges = edges[(edges == 0) | (np.abs(edges) > 1e-37)]  # no subnormals
+    rows = np.tile(CLEAN, (8, 1))
+    rows = np.where(RNG.random(rows.shape) < 0.4, RNG.choice(edges, rows.shape), rows)
+    return np.where(RNG.random(rows.shape) < 0.1 * takes_nan, np.nan, rows)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("source", "target"), SOURCES, ids=lambda v: str(v).split("(")[0])
+def test_import_matches_its_source_hard_and_barely_soft(source, target):
+    takes_nan = not type(source).__name__.startswith("GradientBoosting")
+    x = HOLES if takes_nan else CLEAN
+    fitted = clone(source).fit(x, TARGETS[target])
+    model = kb.from_trees(fitted)
+    rows = np.r_[x, awkward_rows(model, takes_nan)]
+    assert_matches(model, rows, predictions(fitted, rows))
+
+    soft = kb.trees.soften(model, x)
+    soft.layers[1].widths.assign(soft.layers[1].widths * 1e-6)
+    assert_matches(soft, x, predictions(fitted, x))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lgb.LGBMRegressor(**LGB),
+        xgb.XGBRegressor(**XGB, enable_categorical=True),
+        ensemble.HistGradientBoostingRegressor(max_iter=5),
+    ],
+    ids=lambda v: type(v).__name__,
+)
+def test_pandas_categories_survive_saving(source, tmp_path):
+    table = pd.DataFrame(HOLES, columns=list("abcde"))
+    names = table["e"].map(dict(enumerate("zyxwvutsr")))
+    table["e"] = pd.Categorical(names, list("rzsytxuwv"))
+    fitted = source.fit(table, SIGNAL)
+    kb.from_trees(fitted).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert_matches(model, kb.trees.encode(model, table.assign(e=names)), predictions(fitted, table))
+
+
+def test_early_stopped_boosters_keep_their_best_iteration():
+    noise = {"eval_set": [(CLEAN, -SIGNAL)]}
+    for fitted in (
+        xgb.XGBRegressor(early_stopping_rounds=3).fit(CLEAN, SIGNAL, verbose=False, **noise),
+        lgb.LGBMRegressor(early_stopping_rounds=3, verbose=-1).fit(CLEAN, SIGNAL, **noise),
+    ):
+        assert_matches(kb.from_trees(fitted), CLEAN, predictions(fitted, CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "name"),
+    [
+        (lgb.LGBMRegressor(**LGB, linear_tree=True), "real", "linear_tree"),
+        (lgb.LGBMRegressor(**LGB, zero_as_missing=True), "real", "zero_as_missing"),
+        (lgb.LGBMRegressor(**LGB, reg_sqrt=True), "real", "sqrt"),
+        (lgb.LGBMClassifier(**LGB, objective="multiclassova"), "three", "multiclassova"),
+        (xgb.XGBRegressor(booster="gblinear"), "real", "gblinear"),
+        (xgb.XGBRegressor(**XGB, missing=0), "real", "missing=0"),
+        (xgb.XGBRegressor(**XGB, multi_strategy="multi_output_tree"), "pair", "multi_output_tree"),
+        (ensemble.GradientBoostingRegressor(init=linear_model.Ridge()), "real", "init=Ridge"),
+        (ensemble.AdaBoostRegressor(n_estimators=2), "real", "AdaBoostRegressor"),
+    ],
+    ids=lambda v: v if isinstance(v, str) else "",
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(source, target, name):
+    with pytest.raises(ValueError, match=name):
+        kb.from_trees(source.fit(CLEAN, TARGETS[target]))
+
+
+@pytest.mark.backends
+def test_softened_block_trains_thresholds_and_leaves_under_mixed_precision(policy):
+    fitted = lgb.LGBMClassifier(**LGB, cat_column="4").fit(HOLES, TARGETS["three"])
+    policy("mixed_bfloat16")
+    hard = kb.from_trees(fitted)
+    assert_matches(hard, HOLES, predictions(fitted, HOLES))
+    soft = kb.trees.soften(hard, HOLES)
+    model = keras.Sequential([soft, keras.layers.Identity(dtype="float32")])
+    model.compile(keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy")
+    losses = model.fit(HOLES, TARGETS["three"], batch_size=200, epochs=5, verbose=0).history["loss"]
+    assert losses[-1] < 0.8 * losses[0]
+    assert np.abs(soft.layers[1].shifts.numpy()).max() > 0.1
+
+
+def test_softening_too_many_nodes_is_refused(monkeypatch):
+    monkeypatch.setattr(softening, "MAX_NODES", 100)
+    model = kb.from_trees(tree.DecisionTreeRegressor().fit(CLEAN, SIGNAL))
+    with pytest.raises(ValueError, match="every row through every node"):
+        kb.trees.soften(model, CLEAN)
