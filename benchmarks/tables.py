@@ -42,5 +42,5 @@ def lightgbm_baseline(name, x, y):
         x, y, test_size=0.15, random_state=0, stratify=None if name in REGRESSION else y
     )
     probe = kind(n_estimators=2000, early_stopping_rounds=50, **settings)
-    probe.fit(fit_x, fit_y, eval_set=[(stop_x, stop_y)])
+    probe.fit(fit_x, fit_y, eval_X=stop_x, eval_y=stop_y)
     return kind(n_estimators=probe.best_iteration_, **settings).fit(x, y)

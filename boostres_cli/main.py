@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from boostres_cli import zoo
+from boostres_cli import tables, tune, zoo
 
 app = typer.Typer(
     help="Boosting for Keras 3.",
@@ -12,6 +12,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(tables.app)
+app.add_typer(tune.app)
 app.add_typer(zoo.app, name="zoo")
 
 

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -40,18 +41,21 @@ def library() -> Iterator[None]:
         importlib.import_module("keras_boostres")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)
     with contextlib.redirect_stdout(sys.stderr):
         yield
 
 
 @contextlib.contextmanager
-def training(strategy: Strategy) -> Iterator[None]:
+def training(strategy: Strategy, precision: Precision | None = None) -> Iterator[None]:
     """As `library`, inside the strategy's scope, after naming the devices."""
     with library():
         import keras
 
         from keras_boostres import distribute
 
+        if precision is not None:
+            keras.config.set_dtype_policy(precision.value)
         is_tensorflow = keras.backend.backend() == "tensorflow"
         if not is_tensorflow and strategy not in (Strategy.auto, Strategy.one_device):
             raise ValueError(f"--strategy {strategy} needs KERAS_BACKEND=tensorflow.")

@@ -8,14 +8,21 @@ from keras_boostres import (
     metrics,
     models,
     objectives,
+    tabular,
     trees,
+    tuning,
     zoo,
 )
 from keras_boostres._boostify import boostify
+from keras_boostres.inspection import staged_predict, truncate
 from keras_boostres.serving import export
+from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor, load
 from keras_boostres.trees import from_trees
 
 __all__ = [
+    "BoostResClassifier",
+    "BoostResRanker",
+    "BoostResRegressor",
     "boostify",
     "data",
     "distribute",
@@ -23,9 +30,14 @@ __all__ = [
     "export",
     "from_trees",
     "layers",
+    "load",
     "metrics",
     "models",
     "objectives",
+    "staged_predict",
+    "tabular",
     "trees",
+    "truncate",
+    "tuning",
     "zoo",
 ]

@@ -1,5 +1,6 @@
 """The few things that we need and `keras.ops` lacks, for each backend."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def fold(body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tens
     The bounds are tensors, so one trace serves every size. It has no gradient.
     """
     return ops.while_loop(
-        lambda i, _: i < ops.cast(stop, "int32"),
+        lambda i, _: i < stop,
         lambda i, state: (i + 1, body(i, [gather(s, i) for s in stacks], state)),
         (ops.convert_to_tensor(start, "int32"), state),
     )[1]
@@ -79,11 +80,15 @@ def differentiable_fold(
         return state
     import tensorflow as tf
 
-    # The gradient of a gather would add up a whole stack at every step.
-    arrays = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s) for s in stacks]
+    # The gradient of a gather would add up a whole stack at every step, so they are unstacked:
+    # only the part in use, unless XLA needs static shapes.
+    first, size = 0, length
+    if tf.__internal__.get_enclosing_xla_context() is None:
+        first, size, stacks = start, stop - start, [stack[start:stop] for stack in stacks]
+    arrays = [tf.TensorArray(s.dtype, size, element_shape=s.shape[1:]).unstack(s) for s in stacks]
     return tf.while_loop(
         lambda i, _: i < stop,
-        lambda i, state: (i + 1, body(i, [array.read(i) for array in arrays], state)),
+        lambda i, state: (i + 1, body(i, [array.read(i - first) for array in arrays], state)),
         (tf.convert_to_tensor(start), state),
         maximum_iterations=length,
     )[1]
@@ -102,6 +107,13 @@ def run_step(
     with keras.StatelessScope(list(mapping)) as scope:
         logs = step(data)
     return logs, tuple([scope.get_current_value(v) for v in group] for group in variables)
+
+
+def strategy_scope(model: keras.Model) -> Any:
+    """The scope that the model was made in, for making its other variables."""
+    if keras.backend.backend() == "tensorflow":
+        return model.distribute_strategy.scope()
+    return contextlib.nullcontext()
 
 
 def replica_count() -> int:

@@ -1,6 +1,8 @@
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 
 import hypothesis
 import keras
@@ -10,23 +12,51 @@ hypothesis.settings.register_profile("quick", max_examples=20, deadline=None, de
 hypothesis.settings.load_profile("quick")
 
 
+class Python(subprocess.Popen):
+    def __init__(self, arguments, folder, env):
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [sys.executable, *map(str, arguments)]
+        streams = {"stdout": self.log, "stderr": self.log}
+        super().__init__(command, cwd=folder, env=os.environ | env, **streams)
+
+    def output(self):
+        self.log.seek(0)
+        return self.log.read()
+
+    def finish(self):
+        assert self.wait(600) == 0, self.output()[-5000:]
+        return self.output()
+
+
 @pytest.fixture
-def python(tmp_path):
-    """Run Python in a new process, in the test's folder."""
+def start_python(tmp_path):
+    """Start Python in the test's folder. What still runs when the test ends is killed."""
+    started = []
 
-    def run(*args, check=True, **env):
-        done = subprocess.run(
-            [sys.executable, *map(str, args)],
-            cwd=tmp_path,
-            env=os.environ | env,
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-        assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-        return done
+    def start(*arguments, **env):
+        started.append(Python(arguments, tmp_path, env))
+        return started[-1]
 
-    return run
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+        process.log.close()
+
+
+@pytest.fixture
+def python(start_python):
+    """Run Python to a successful end, and return what it printed."""
+    return lambda *arguments, **env: start_python(*arguments, **env).finish()
+
+
+@pytest.fixture
+def free_port():
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            return server.getsockname()[1]
+
+    return find
 
 
 @pytest.fixture

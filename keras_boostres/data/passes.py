@@ -29,12 +29,25 @@ class ArrayPasses:
 
     def batches(self, number: int = 0) -> "tf.data.Dataset":
         """The pass of this number: the same one, however often training was interrupted."""
-        import tensorflow as tf
-
         count = len(self.arrays[0])
         order = np.random.default_rng(number).permutation(count) if self.shuffle else range(count)
-        rows = tf.data.Dataset.from_tensors(np.asarray(order)).rebatch(self.batch_size)
-        rows = rows.apply(tf.data.experimental.assert_cardinality(-(-count // self.batch_size)))
+        return self._in_order(np.asarray(order))
+
+    def full_batches(self, steps: int, rng: np.random.Generator) -> "tf.data.Dataset":
+        """So many batches of one size, from as many shuffled passes as that takes."""
+        count, needed = len(self.arrays[0]), steps * self.batch_size
+        orders = [rng.permutation(count) for _ in range(-(-needed // count))]
+        return self._in_order(np.concatenate(orders)[:needed])
+
+    def sample(self) -> Iterator[Batch]:
+        yield self.arrays
+
+    def _in_order(self, order: np.ndarray) -> "tf.data.Dataset":
+        import tensorflow as tf
+
+        rows = tf.data.Dataset.from_tensors(order).rebatch(self.batch_size)
+        steps = -(-len(order) // self.batch_size)
+        rows = rows.apply(tf.data.experimental.assert_cardinality(steps))
         take = tf.autograph.experimental.do_not_convert(
             lambda batch: tuple(tf.gather(tensor, batch) for tensor in self._tensors)
         )
@@ -42,9 +55,6 @@ class ArrayPasses:
         options.experimental_optimization.apply_default_optimizations = False
         options.autotune.enabled = False
         return rows.map(take).with_options(options)
-
-    def sample(self) -> Iterator[Batch]:
-        yield self.arrays
 
 
 class StreamPasses:

@@ -115,7 +115,11 @@ class NeuralTreeNode(keras.layers.Layer):
 
         Rows come last so that the narrow levels near the root are vectorised too.
         """
-        z = ops.einsum("...fn,rf->...nr", self.split_kernel(), rows) + self.bias[..., None]
+        return self.descend(ops.einsum("...fn,rf->...nr", self.split_kernel(), rows))
+
+    def descend(self, products: Tensor) -> Tensor:
+        """As `route`, from the `([trees,] nodes, rows)` products of the kernel and the rows."""
+        z = products + self.bias[..., None]
         left = ops.sigmoid(z if self.temperature == 1 else z / self.temperature)
         if self.hard:
             left = _straight_through(ops.cast(z >= 0, left.dtype), left)

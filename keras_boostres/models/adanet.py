@@ -18,7 +18,7 @@ from keras_boostres.models.tasks import output_layout
 _WEIGHT_UNIT = 10.0
 
 
-class _Candidate(keras.layers.Layer):
+class Candidate(keras.layers.Layer):
     """`w * h(x)` for a tree `h` with bounded outputs, penalised by `cost * |w|`."""
 
     def __init__(self, tree: NeuralTree, cost: float, **kwargs: Any) -> None:
@@ -94,7 +94,7 @@ class AdaNet(StagewiseModel):
         cost = complexity * math.sqrt(2**depth - 1) + l1
         self.scaler = InputScaler() if scale_inputs else keras.layers.Identity()
         self.candidates = [
-            _Candidate(
+            Candidate(
                 NeuralTree(depth, units, leaves=leaves, feature_fraction=feature_fraction), cost
             )
             for _ in range(num_trees)
@@ -147,14 +147,14 @@ class AdaNet(StagewiseModel):
         names += ["l1", "feature_fraction", "passes_per_round", "scale_inputs"]
         return {**keras.Layer.get_config(self), **{name: getattr(self, name) for name in names}}
 
-    def _kept(self) -> list[_Candidate]:
+    def _kept(self) -> list[Candidate]:
         return [candidate for candidate in self.candidates if candidate.weight.numpy() != 0]
 
-    def _part(self, candidates: list[_Candidate]) -> keras.Model:
+    def _part(self, candidates: list[Candidate]) -> keras.Model:
         inputs = keras.Input((self.num_features,))
         return keras.Model(inputs, self._sum_of(candidates, inputs))
 
-    def _sum_of(self, candidates: list[_Candidate], inputs: Tensor) -> Tensor:
+    def _sum_of(self, candidates: list[Candidate], inputs: Tensor) -> Tensor:
         scaled = self.scaler(inputs)
         first, *rest = (candidate(scaled) for candidate in candidates)
         return self.link(sum(rest, first))

@@ -1,6 +1,5 @@
 """The `fit` of models that grow one round at a time."""
 
-import contextlib
 import itertools
 import warnings
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_boostres._backend import strategy_scope
 from keras_boostres.data.passes import Passes, as_passes
 
 Logs = dict[str, float]
@@ -117,15 +117,6 @@ class GrowingModel(keras.Model):
         """The compiled optimizer, at its current learning rate, before its first step."""
         return type(self.optimizer).from_config(self.optimizer.get_config())
 
-    def restart_optimizer(self) -> None:
-        """Put the compiled optimizer back before its first step, keeping its learning rate."""
-        if not self.optimizer.built:
-            self.optimizer.build(self.trainable_variables)
-        fresh = self.fresh_optimizer()
-        fresh.build(self.trainable_variables)
-        for variable, first in zip(self.optimizer.variables, fresh.variables, strict=True):
-            variable.assign(first)
-
     def _remaining_rounds(self) -> int:
         remaining = self.planned_rounds() - int(self.rounds.numpy())
         if remaining <= 0:
@@ -134,7 +125,7 @@ class GrowingModel(keras.Model):
 
     def _guarded_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
         last_good = self.get_weights()
-        with _scope_of(self):
+        with strategy_scope(self):
             logs = self.train_round(passes, callback)
         if not all(np.isfinite(values).all() for values in [*self.get_weights(), logs["loss"]]):
             self.set_weights(last_good)
@@ -160,12 +151,6 @@ class _BatchRelay(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self.callbacks.on_train_batch_end(self.step, logs)
         self._model.stop_training = self.callbacks.model.stop_training
-
-
-def _scope_of(model: keras.Model) -> Any:
-    if keras.backend.backend() == "tensorflow":
-        return model.distribute_strategy.scope()
-    return contextlib.nullcontext()
 
 
 def _with_class_weight(y: Any, weights: Any, class_weight: dict[int, float] | None) -> Any:

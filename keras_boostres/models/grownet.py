@@ -134,10 +134,20 @@ class GrowNet(GrowingModel, ObjectiveModel):
         if keras.backend.backend() == "tensorflow":  # a step is too short to call from Python
             kwargs.setdefault("steps_per_execution", 32)
         super().compile(optimizer, loss, **kwargs)
+        self._first_state: tuple[Any, ...] | None = None  # the optimizer's
 
-    def call(self, inputs: Tensor) -> Tensor:
-        flow = self.chain.infer(self._rows(inputs), self.stages)
-        return self._predictions(inputs, self.baseline + self.score_scale * flow.score)
+    def scores(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        """The `(rows, outputs)` scores before the link. They have a gradient if `training`."""
+        rows, stop = self._rows(inputs), ops.cast(self.stages, "int32")
+        if training:
+            weights = [ops.copy(variable) for variable in self.chain.trainable_variables]
+            flow = self.chain.learn(rows, self.chain.start(rows), weights, 0, stop)[0]
+        else:
+            flow = self.chain.infer(rows, stop)
+        return self.baseline + self.score_scale * flow.score
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        return self.predictions(inputs, self.scores(inputs, training))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) == 3:
@@ -236,11 +246,23 @@ class GrowNet(GrowingModel, ObjectiveModel):
         self.in_stage_pass.assign(int(is_stage))
         if batches.cardinality() > 0:
             self.pass_length.assign(int(batches.cardinality()))
-        self.restart_optimizer()
+        self._restart_optimizer()
         logs = self.train_pass(self, batches, callback)
         if not self.stop_training:
             self.pass_length.assign(int(self.optimizer.iterations.numpy()))
         return logs
+
+    def _restart_optimizer(self) -> None:
+        """Put the optimizer back before its first step, keeping its learning rate."""
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        if self._first_state is None:
+            fresh = self.fresh_optimizer()
+            fresh.build(self.trainable_variables)
+            self._first_state = tuple(variable.numpy() for variable in fresh.variables)
+        for variable, first in zip(self.optimizer.variables, self._first_state, strict=True):
+            if variable.name != "learning_rate":
+                variable.assign(first)
 
     def _train_on(self, data: Any) -> dict[str, Tensor]:
         batch = ScoredBatch(self.objective, data)
@@ -279,7 +301,8 @@ class GrowNet(GrowingModel, ObjectiveModel):
         rates_move = ops.logical_and(moving, ops.logical_and(~is_stage, self.train_rates))
         for variable, old in zip(variables, before, strict=True):
             mask = rates_move if variable is self.chain.boost_rates else moving
-            variable.assign(ops.where(by_stage(mask, old), old + share * (variable - old), old))
+            shares = by_stage(share * ops.cast(mask, old.dtype), old)
+            variable.assign(old + shares * (variable - old))
 
     def _annealing(self) -> Tensor:
         step = ops.cast(self.optimizer.iterations, "float32")
@@ -290,12 +313,11 @@ class GrowNet(GrowingModel, ObjectiveModel):
 
     def _test_on(self, data: Any) -> dict[str, Tensor]:
         batch = ScoredBatch(self.objective, data)
-        flow = self.chain.infer(self._rows(batch.x), self.stages)
-        return self._logs(batch, self.baseline + self.score_scale * flow.score)
+        return self._logs(batch, self.scores(batch.x))
 
     def _logs(self, batch: ScoredBatch, score: Tensor) -> dict[str, Tensor]:
         self.metrics[0].update_state(batch.value(score), batch.weights)  # Keras's "loss"
-        predictions = self._predictions(batch.x, score)
+        predictions = self.predictions(batch.x, score)
         return self.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
 
     def _rows(self, inputs: Tensor) -> Tensor:
@@ -310,9 +332,3 @@ class GrowNet(GrowingModel, ObjectiveModel):
             raise ValueError(
                 f"This GrowNet takes {self.num_features} features. Received shape: {inputs.shape}."
             )
-
-    def _predictions(self, inputs: Tensor, score: Tensor) -> Tensor:
-        predictions = self.objective.link(score)
-        if len(inputs.shape) == 3:
-            return ops.reshape(predictions[:, -1], ops.shape(inputs)[:2])
-        return predictions

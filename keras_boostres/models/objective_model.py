@@ -1,8 +1,9 @@
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_boostres._typing import Config
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.objectives import Objective
 
 
@@ -14,6 +15,13 @@ class ObjectiveModel(keras.Model):
     @property
     def num_classes(self) -> int | None:
         return self.objective.num_classes
+
+    def predictions(self, inputs: Tensor, score: Tensor) -> Tensor:
+        """The link of `(rows, outputs)` scores; for lists of rows, one number a row."""
+        linked = self.objective.link(score)
+        if len(inputs.shape) == 3:
+            return ops.reshape(linked[:, -1], ops.shape(inputs)[:2])
+        return linked
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         """As `keras.Model.compile`, with a tuned Adam by default and the objective as the loss."""

@@ -98,8 +98,11 @@ class OnlineBoosting(ObjectiveModel):
         if training:
             self._step_theta([batch.mean_share(g * f) for g, f in zip(slopes, before, strict=True)])
         linear = sum(batch.mean_share(g * a) for g, a in zip(slopes, outputs, strict=True))
-        value = batch.mean_share(batch.value(last)[:, None])
-        return value + (linear - ops.stop_gradient(linear)) + sum(self.losses) / replica_count()
+        return (
+            batch.loss(last)
+            + (linear - ops.stop_gradient(linear))
+            + sum(self.losses) / replica_count()
+        )
 
     def truncated(self, stages: int) -> Self:
         """A model of the first `stages` learners, which it shares with this one."""

@@ -62,6 +62,12 @@ class ScoredBatch:
         """This replica's part of the weighted mean, over the whole batch, of terms a row."""
         return ops.sum(terms * self._row_weights) / self._count
 
+    def loss(self, score: Tensor) -> Tensor:
+        """This replica's part of the batch's mean loss, with the objective's own gradient."""
+        settled = ops.stop_gradient(score)
+        value = ops.sum(self.value(settled) * self.weights) / self._count
+        return value + self.mean_share(self.gradient(settled) * (score - settled))
+
     def _shaped(self, score: Tensor) -> Tensor:
         return ops.reshape(score, ops.shape(self._labels)) if self.objective.listwise else score
 

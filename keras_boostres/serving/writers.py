@@ -44,9 +44,9 @@ def write_export(
     signatures: dict[str, Signature],
     path: PathLike,
     format: str,
-    resources: Sequence[Any] = (),
+    extras: dict[str, str] | None = None,
 ) -> Path:
-    """Write `signatures`, which use `model` and the lookup tables in `resources`, atomically."""
+    """Write `signatures`, which use `model`, atomically. `extras` are texts for assets.extra/."""
     check_choice("format", format, ["saved_model", "onnx"])
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError(
@@ -59,7 +59,7 @@ def write_export(
         return target
     with staged(target) as scratch:
         if format == "saved_model":
-            _write_saved_model(model, signatures, resources, scratch)
+            _write_saved_model(model, signatures, extras or {}, scratch)
         else:
             file = scratch if is_onnx_file else scratch / "model.onnx"
             _write_onnx(signatures["serving_default"], file)
@@ -67,17 +67,18 @@ def write_export(
 
 
 def _write_saved_model(
-    model: keras.Model, signatures: dict[str, Signature], resources: Sequence[Any], folder: Path
+    model: keras.Model, signatures: dict[str, Signature], extras: dict[str, str], folder: Path
 ) -> None:
     archive = keras.export.ExportArchive()
-    for resource in (model, *resources):
-        archive.track(resource)
+    archive.track(model)
     for name, signature in signatures.items():
         function = signature.traced()
         function.get_concrete_function()
         archive.add_endpoint(name, function)
     archive.write_out(str(folder), verbose=False)
     write_warmup_request(folder, signatures["serving_default"].inputs)
+    for name, text in extras.items():
+        (folder / "assets.extra" / name).write_text(text, encoding="utf-8")
 
 
 def _write_onnx(signature: Signature, file: Path) -> None:

@@ -13,9 +13,10 @@ class Tree:
     left: np.ndarray
     right: np.ndarray
     feature: np.ndarray
-    threshold: np.ndarray  # a value at or below it goes left
+    threshold: np.ndarray  # lower values go left
     missing_left: np.ndarray
     values: np.ndarray  # (nodes, width)
+    ties_left: bool = True
     # A categorical node's (listed categories, whether they go left, whether unknown ones do).
     # Known categories that are not listed go the other way.
     categorical: dict[int, tuple[np.ndarray, bool, bool]] = dataclasses.field(default_factory=dict)

@@ -67,9 +67,10 @@ def _tree(nodes: dict[str, Any]) -> Tree:
         np.array(nodes["left_children"]),
         np.array(nodes["right_children"]),
         np.array(nodes["split_indices"]),
-        np.nextafter(conditions, np.float32(-np.inf)),  # its test is a strict <
+        conditions,
         np.array(nodes["default_left"], bool),
         conditions[:, None],
+        ties_left=False,
     )
     spans = zip(nodes["categories_segments"], nodes["categories_sizes"], strict=True)
     for node, (start, size) in zip(nodes["categories_nodes"], spans, strict=True):

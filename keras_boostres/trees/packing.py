@@ -67,7 +67,8 @@ def pack(forest: Forest) -> TreeEnsemble:
     layer.roots.assign(renumbered[starts])
     layer.successors.assign(renumbered[children[order]].ravel())
     layer.columns.assign(columns[order])
-    layer.thresholds.assign(_rounded_down(np.where(is_leaf, 0, joined("threshold"))[order]))
+    thresholds = np.where(is_leaf, 0, joined("threshold"))[order]
+    layer.thresholds.assign(_rounded_down(thresholds, forest.trees[0].ties_left))
     if vocabularies:
         padded = [np.r_[v, np.full(width - len(v), np.nan)] for v in vocabularies.values()]
         layer.vocabularies.assign(np.stack(padded))
@@ -88,11 +89,12 @@ def _vocabularies(
     }
 
 
-def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
-    """The float32 thresholds that keep `x <= threshold` as it was, for every float32 x."""
+def _rounded_down(thresholds: np.ndarray, ties_left: bool) -> np.ndarray:
+    """The greatest float32 that goes left at each threshold."""
     limits = np.finfo("float32")
     bounded = np.clip(thresholds.astype(float), limits.min, limits.max)
     narrow = bounded.astype("float32")
-    narrow[narrow > bounded] = np.nextafter(narrow[narrow > bounded], limits.min)
+    goes_right = narrow > bounded if ties_left else narrow >= bounded
+    narrow[goes_right] = np.nextafter(narrow[goes_right], limits.min)
     # Processors flush subnormal numbers to zero, which would send 0 the wrong way.
     return np.where((narrow < 0) & (narrow > -limits.tiny), -limits.tiny, narrow)

@@ -105,6 +105,7 @@ def test_pandas_categories_survive_saving(source, tmp_path):
     assert_matches(model, kb.trees.encode(model, table.assign(e=names)), predictions(fitted, table))
 
 
+@pytest.mark.filterwarnings("ignore:.*eval_set")
 def test_early_stopped_boosters_keep_their_best_iteration():
     noise = {"eval_set": [(CLEAN, -SIGNAL)]}
     for fitted in (

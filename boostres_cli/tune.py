@@ -1,0 +1,51 @@
+"""`boostres tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from boostres_cli import options, runtime
+
+app = typer.Typer()
+
+
+@app.command()
+def tune(
+    file: options.TableFile,
+    target: options.Target,
+    out: Annotated[Path, typer.Option(help="Where to save the best model.")] = Path("model.keras"),
+    model: Annotated[str, typer.Option(help="resnet_dt or grownet.")] = "resnet_dt",
+    trials: Annotated[int, typer.Option(min=1, help="How many settings to try.")] = 20,
+    tuner: Annotated[str, typer.Option(help="bayesian or random.")] = "bayesian",
+    folder: Annotated[Path, typer.Option(help="Keeps the trials, to resume.")] = Path("runs/tune"),
+    task: options.TaskOption = options.Task.auto,
+    header: options.Header = True,
+    categorical: options.Categorical = None,
+    max_steps: Annotated[int | None, typer.Option(help="Caps each trial's steps.")] = None,
+    seed: options.Seed = 0,
+    strategy: runtime.StrategyOption = runtime.Strategy.auto,
+    precision: runtime.PrecisionOption = None,
+) -> None:
+    """Search one model's settings on held-out rows, then train the best on the whole table."""
+    with runtime.training(strategy, precision):
+        from keras_boostres.tabular import storage, streaming
+        from keras_boostres.tuning.tables import search
+
+        storage.check_model_path(out)
+        estimator = options.new_estimator(
+            file,
+            target,
+            header,
+            task,
+            model=model,
+            categorical_features=categorical,
+            max_steps=max_steps,
+            random_state=seed,
+        )
+        x, y, _ = streaming.sample_file(estimator, file, target, header=header)
+        best, metric, score = search(estimator, x, y, tuner=tuner, trials=trials, folder=folder)
+        estimator.set_params(model_options=best)
+        streaming.fit_file(estimator, file, target, header=header).save(out)
+    for name, value in {**best, f"held-out {metric}": f"{score:.5g}", "model": out}.items():
+        print(f"{name}: {value}")

@@ -1,0 +1,127 @@
+"""The ranker."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from keras_boostres import metrics, objectives
+from keras_boostres._checks import check_choice, check_integer
+from keras_boostres.data import query_batches
+from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.estimator import TableEstimator
+from keras_boostres.tabular.networks import GrowNetMember
+from keras_boostres.tabular.pointwise import eval_pair, numeric_targets
+from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.task import Rows, Task
+
+_FOLDS = 5
+
+
+class BoostResRanker(TableEstimator):
+    """Ranks the documents of each query with GrowNets. See `BoostResClassifier` for the rest.
+
+    Args:
+        model: "grownet", or "auto": the mean of five, each of which holds out other queries.
+        objective: "lambdarank", "pairwise", "i_divergence", "squared_error", or an `Objective`.
+        eval_at: Growth stops on the NDCG of this many documents, which `score` reports too.
+    """
+
+    def __init__(
+        self,
+        model: str = "auto",
+        *,
+        objective: str | objectives.Objective = "lambdarank",
+        model_options: dict[str, Any] | None = None,
+        eval_at: int = 10,
+        time_limit: float | None = None,
+        max_steps: int | None = None,
+        categorical_features: Sequence[str | int] | None = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.model = model
+        self.objective = objective
+        self.model_options = model_options
+        self.eval_at = eval_at
+        self.time_limit = time_limit
+        self.max_steps = max_steps
+        self.categorical_features = categorical_features
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        eval_set: Any = None,
+        *,
+        qid: Any = None,
+        group: Any = None,
+        eval_qid: Any = None,
+        eval_group: Any = None,
+    ) -> Self:
+        """Train afresh on grades `y`, from 0.
+
+        Give each row's query as `qid`, or the sizes of consecutive queries as `group`. An
+        `eval_set`, a pair (X, y), takes `eval_qid` or `eval_group` likewise.
+        """
+        held_out: Any = eval_pair(eval_set)
+        if held_out is not None:
+            held_out = (*held_out, None, _queries(held_out[1], eval_qid, eval_group))
+        return self._fit((X, y, sample_weight, _queries(y, qid, group)), held_out)
+
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, group: Any = None
+    ) -> Self:
+        """Learn from more whole queries, in one pass. Before any `fit`, it fits on them."""
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, y, sample_weight, qid=qid, group=group)
+        return self._update(X, y, sample_weight, _queries(y, qid, group))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """A score for each row: higher ranks first."""
+        return self._predictions(X)[:, 0]
+
+    def score(self, X: Any, y: Any, *, qid: Any = None, group: Any = None) -> float:
+        """The mean NDCG over queries, as `kb.metrics.NDCG` defines it."""
+        ndcg = metrics.NDCG(self.eval_at)
+        batches = query_batches(self.predict(X)[:, None], y, _queries(y, qid, group))
+        for scores, grades, _ in batches.as_numpy_iterator():
+            ndcg.update_state(grades, scores[..., 0])
+        return float(ndcg.result())
+
+    def _targets(self, y: Any) -> np.ndarray:
+        return numeric_targets(y)
+
+    def _objective(self, y: np.ndarray) -> objectives.Objective:
+        objective = objectives.get(self.objective, num_outputs=1)
+        if objective.num_classes:
+            raise ValueError(f"{type(objective).__name__} is not an objective for ranking.")
+        return objective
+
+    def _fit_model(self, task: Task, validation: Rows | None, budget: Budget) -> TableModel:
+        check_choice("model", self.model, ["auto", "grownet"])
+        check_integer("eval_at", self.eval_at)
+        queries = np.unique(np.asarray(task.rows.queries), return_inverse=True)[1]
+        fold_of = task.rng.permutation(queries.max() + 1)[queries] % _FOLDS
+        count, members = _FOLDS if self.model == "auto" else 1, []
+        for fold in range(count):
+            rows, held_out = task.rows, validation
+            if validation is None and queries.max() >= _FOLDS:
+                rows, held_out = rows[fold_of != fold], rows[fold_of == fold]
+            member = GrowNetMember(task, self.model_options or {}, ndcg_at=self.eval_at)
+            members.append(member.train(rows, held_out, budget.part(1, 1 / count)))
+            if budget.seconds_left < 8:  # too little to compile another
+                break
+        return task.blend_of(members)
+
+
+def _queries(y: Any, qid: Any, group: Any) -> np.ndarray:
+    if (qid is None) == (group is None):
+        raise ValueError("Ranking needs either each row's `qid` or the sizes of each `group`.")
+    queries = np.ravel(qid) if group is None else np.repeat(range(np.size(group)), np.ravel(group))
+    if len(queries) != len(y):
+        raise ValueError(f"The queries cover {len(queries)} rows, and there are {len(y)}.")
+    return queries

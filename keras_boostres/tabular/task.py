@@ -1,0 +1,89 @@
+"""What the members of a blend learn from."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_boostres.objectives import Objective
+from keras_boostres.tabular.expansion import FeatureExpansion
+from keras_boostres.tabular.table_model import TableModel
+
+_CHUNK = 4096
+_EAGER_STEPS = 40  # so few steps are over before a trace would be
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    x: np.ndarray  # encoded columns
+    y: np.ndarray  # (rows, targets)
+    weights: np.ndarray
+    queries: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        queries = None if self.queries is None else self.queries[rows]
+        return type(self)(self.x[rows], self.y[rows], self.weights[rows], queries)
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        x, y, weights = (
+            np.concatenate([getattr(p, name) for p in parts]) for name in ("x", "y", "weights")
+        )
+        return cls(x, y, weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    objective: Objective
+    rows: Rows
+    expansion: FeatureExpansion
+    categorical: list[int]
+    max_steps: int | None
+    rng: np.random.Generator
+
+    @functools.cached_property
+    def baseline(self) -> np.ndarray:
+        return self.objective.baseline(self.rows.y, self.rows.weights)
+
+    @functools.cached_property
+    def scale(self) -> np.ndarray:
+        return self.objective.scale(self.rows.y, self.rows.weights)
+
+    @property
+    def batch_size(self) -> int:
+        return int(np.clip(len(self.rows) // 128 * 16, 32, 256))
+
+    @property
+    def steps(self) -> int:
+        """One network's training steps: 60 passes, within limits."""
+        planned = int(np.clip(60 * len(self.rows) // self.batch_size, 400, 5000))
+        return min(planned, self.max_steps or planned)
+
+    def compile_options(self, *, xla: bool = True) -> dict[str, bool | int]:
+        if self.steps <= _EAGER_STEPS:
+            return {"run_eagerly": True, "jit_compile": False}
+        return {"jit_compile": xla and keras.backend.backend() != "torch", "steps_per_execution": 8}
+
+    def expanded(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A network's (inputs, labels, weights)."""
+        inputs = in_chunks(self.expansion, rows.x)
+        return inputs, rows.y.astype("float32"), rows.weights.astype("float32")
+
+    def blend_of(self, members: list[keras.Layer]) -> TableModel:
+        model = TableModel(self.objective, self.expansion, members)
+        model.build((None, self.rows.x.shape[1]))
+        model.baseline.assign(self.baseline)
+        model.score_scale.assign(self.scale)
+        return model
+
+
+def in_chunks(function: Callable[..., Any], x: np.ndarray) -> np.ndarray:
+    """Apply a layer or model eagerly, which saves a trace for each model that is tried."""
+    chunks = (keras.ops.convert_to_tensor(x[i : i + _CHUNK]) for i in range(0, len(x), _CHUNK))
+    return np.concatenate([keras.ops.convert_to_numpy(function(chunk)) for chunk in chunks])

@@ -1,0 +1,154 @@
+"""Search spaces for the zoo."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import keras_tuner
+import numpy as np
+from keras_tuner import HyperParameters
+
+from keras_boostres import objectives, zoo
+
+
+class _ZooHyperModel(keras_tuner.HyperModel):
+    """Options given to the constructor are fixed, and leave the search space."""
+
+    def __init__(self, metrics: Sequence[Any] | None, options: dict[str, Any]) -> None:
+        super().__init__()
+        self.metrics, self.options = metrics, options
+
+    def space(self, hp: HyperParameters) -> dict[str, Any]:
+        """The builder's options, and `learning_rate`, for one trial. Override it to add some."""
+        raise NotImplementedError
+
+    def fit(self, hp: HyperParameters, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        """Train a trial. One that diverges is marked as failed, and the search goes on."""
+        kwargs["callbacks"] = [_StopOnDivergence(), *kwargs.get("callbacks", [])]
+        try:
+            return model.fit(*args, **kwargs)
+        except FloatingPointError as error:
+            raise keras_tuner.errors.FailedTrialError(str(error)) from error
+
+    def _choice(self, hp: HyperParameters, name: str, values: list[Any]) -> Any:
+        """The first value is the default."""
+        return self.options[name] if name in self.options else hp.Choice(name, values)
+
+    def _rate(self, hp: HyperParameters, low: float, default: float, high: float) -> float:
+        if "learning_rate" in self.options:
+            return self.options["learning_rate"]
+        return hp.Float("learning_rate", low, high, sampling="log", default=default)
+
+    def _compiled(self, hp: HyperParameters, builder: Any, loss: str | None) -> keras.Model:
+        options = self.options | self.space(hp)
+        rate, decay = options.pop("learning_rate"), options.pop("weight_decay", 0.0)
+        model = builder(**options)
+        # Each trial needs metrics with state of its own.
+        metrics = keras.saving.deserialize_keras_object(
+            keras.saving.serialize_keras_object(self.metrics)
+        )
+        model.compile(keras.optimizers.AdamW(rate, decay, beta_2=0.95), loss, metrics=metrics)
+        return model
+
+
+class ResNetHyperModel(_ZooHyperModel):
+    """Searches `variant`, `eta`, `max_norm` and `learning_rate` of `kb.zoo.resnet`.
+
+    Narrow the space by fixing an option here, or by giving the tuner `hyperparameters` of the
+    same name; extend it by overriding `space`. Trials log `accuracy` unless given `metrics`.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int] = (32, 32, 3),
+        num_classes: int = 10,
+        *,
+        metrics: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        # Trials are short, so the batch statistics must settle quickly.
+        fixed = {"input_shape": input_shape, "num_classes": num_classes, "batch_norm_momentum": 0.9}
+        super().__init__(metrics or ["accuracy"], fixed | options)
+
+    def space(self, hp: HyperParameters) -> dict[str, Any]:
+        options = {
+            "variant": self._choice(hp, "variant", ["shrinkage", "plain", "shared"]),
+            "eta": self._choice(hp, "eta", [1.0, 0.5, 0.25]),
+            # A norm over a whole feature map; 0 is no bound.
+            "max_norm": self._choice(hp, "max_norm", [0.0, 16.0, 64.0]) or None,
+            "learning_rate": self._rate(hp, 3e-4, 3e-3, 2e-2),
+        }
+        return options | ({"eta": 1.0} if options["variant"] == "plain" else {})
+
+    def build(self, hp: HyperParameters) -> keras.Model:
+        return self._compiled(hp, zoo.resnet, "sparse_categorical_crossentropy")
+
+
+class ResNetDTHyperModel(_ZooHyperModel):
+    """Searches the size, sharing and regularisation of `kb.zoo.resnet_dt`.
+
+    `num_classes=None` is regression, on the mean squared error. See `ResNetHyperModel`. A shared
+    head's loss averages all its read-outs, so compare trials on a metric, not on `val_loss`.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        num_classes: int | None,
+        *,
+        metrics: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        fixed = {"num_features": num_features, "num_classes": num_classes}
+        default = "accuracy" if num_classes else "mean_squared_error"
+        super().__init__(metrics or [default], fixed | options)
+
+    def space(self, hp: HyperParameters) -> dict[str, Any]:
+        return {
+            "shared": self._choice(hp, "shared", [False, True]),
+            "num_trees": self._choice(hp, "num_trees", [15, 4, 8]),
+            "depth": self._choice(hp, "depth", [5, 3, 4, 6]),
+            "width": self._choice(hp, "width", [64, 32, 128]),
+            "tree_dropout": self._choice(hp, "tree_dropout", [0.0, 0.1, 0.25]),
+            "weight_decay": self._choice(hp, "weight_decay", [0.02, 0.1, 0.3]),
+            "learning_rate": self._rate(hp, 1e-3, 5e-3, 2e-2),
+        }
+
+    def build(self, hp: HyperParameters) -> keras.Model:
+        loss = "sparse_categorical_crossentropy" if self.options["num_classes"] else "mse"
+        return self._compiled(hp, zoo.resnet_dt, loss)
+
+
+class GrowNetHyperModel(_ZooHyperModel):
+    """Searches the size and regularisation of `kb.zoo.grownet`. See `ResNetHyperModel`.
+
+    An epoch is a round, so Hyperband grows a promoted trial on from its rounds so far.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        objective: str | objectives.Objective = "binary",
+        *,
+        metrics: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(metrics, {"num_features": num_features, "objective": objective} | options)
+
+    def space(self, hp: HyperParameters) -> dict[str, Any]:
+        return {
+            "num_stages": self._choice(hp, "num_stages", [40, 5, 10, 20]),
+            "hidden_units": self._choice(hp, "hidden_units", [32, 16, 64, 128]),
+            "hidden_layers": self._choice(hp, "hidden_layers", [2, 1]),
+            "weight_decay": self._choice(hp, "weight_decay", [0.0, 0.03, 0.3]),
+            "learning_rate": self._rate(hp, 1e-3, 5e-3, 3e-2),
+        }
+
+    def build(self, hp: HyperParameters) -> keras.Model:
+        return self._compiled(hp, zoo.grownet, None)
+
+
+class _StopOnDivergence(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not np.isfinite(logs["loss"]):
+            raise FloatingPointError(f"Training diverged in epoch {epoch + 1}.")

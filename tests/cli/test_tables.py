@@ -1,0 +1,91 @@
+import io
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import keras_boostres as kb
+from boostres_cli.main import main
+from keras_boostres.data import table_files
+from keras_boostres.tabular import streaming
+
+RNG = np.random.default_rng(0)
+TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(3), "kind": RNG.choice(["a", "b"], 300)})
+TABLE["Sold"] = np.where(TABLE["size"] + (TABLE["kind"] == "a") > 0.5, "yes", "no")
+QUICK = "--model dndf --max-steps 30"
+
+
+@pytest.fixture
+def boostres(tmp_path, monkeypatch, capsys):
+    """Run a command; return its standard output, or its error line."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    TABLE.to_csv("sales.csv", index=False)
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["boostres", *command.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr().out
+        return stop.value.code or printed
+
+    return run
+
+
+def test_train_predict_evaluate_update_export(boostres):
+    assert "Sold (2 classes)" in boostres(f"train sales.csv --target sold {QUICK}")
+    predictions = pd.read_csv(io.StringIO(boostres("predict model.keras sales.csv")))
+    assert list(predictions) == ["label", "probability_no", "probability_yes"]
+    accuracy = (predictions["label"] == TABLE["Sold"]).mean()
+    assert accuracy > 0.85
+
+    TABLE.assign(Sold=TABLE["Sold"].str.upper()).to_parquet("sales.parquet")
+    assert f"accuracy: {accuracy:.7g}" in boostres("evaluate model.keras sales.parquet")
+    assert "300 rows" in boostres("update model.keras sales.csv")
+    boostres("predict model.keras sales.parquet --out after.parquet")
+    assert not np.allclose(pd.read_parquet("after.parquet").iloc[:, 1], predictions.iloc[:, 1])
+    assert boostres("export model.keras served") == "served/1\n"
+
+
+def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
+    boostres("train sales.csv --target Sold --model dndf --max-steps 1")
+    saved = (tmp_path / "model.keras").read_bytes()
+    (tmp_path / "empty.csv").touch()
+    TABLE.drop(columns="kind").to_csv("narrow.csv")
+    TABLE.assign(Sold="no").to_csv("one.csv", index=False)
+    TABLE.assign(Sold="maybe").to_csv("new.csv", index=False)
+    TABLE.assign(size=np.inf).to_csv("infinite.csv", index=False)
+    for command, cause in {
+        "train sales.csv --target price": "no column 'price'",
+        "train one.csv --target Sold": "1 class",
+        "train empty.csv --target Sold": "is empty",
+        "train sales.csv --target Sold --out model.h5": "end in .keras",
+        "update model.keras infinite.csv": "'size' holds an infinite value",
+        "update model.keras new.csv": "'maybe' is not among",
+        "predict model.keras narrow.csv": "no column 'kind'",
+        "predict model.keras sales.csv --out sales.csv": "would replace",
+        "predict sales.csv sales.csv": "is damaged",
+    }.items():
+        message = boostres(command)
+        assert message.startswith("Error: ")
+        assert cause in message
+        assert "\n" not in message
+    assert (tmp_path / "model.keras").read_bytes() == saved
+
+
+def test_a_long_sorted_file_without_a_header_is_streamed(boostres, monkeypatch):
+    monkeypatch.setattr(streaming, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
+    table = TABLE.sort_values("Sold")
+    table.iloc[-1, -1] = "rare"
+    table.to_csv("bare.tsv", sep="\t", header=False, index=False)
+    assert "3 classes" in boostres(f"train bare.tsv --no-header --target column_3 {QUICK}")
+    assert kb.load("model.keras").model_.optimizer.iterations.numpy() == 3
+
+
+def test_tune_saves_its_best_settings(boostres):
+    printed = boostres("tune sales.csv --target size --model grownet --trials 2 --max-steps 2")
+    assert "held-out rmse" in printed
+    assert f"hidden_units: {kb.load('model.keras').model_.members[0].hidden_units}" in printed

@@ -1,0 +1,61 @@
+import json
+import time
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+import keras_boostres as kb
+
+REPLICAS = Path(__file__).with_name("replicas.py")
+MAIN = ["resnet_shared", "resnet_dt", "grownet"]
+
+
+def test_two_logical_cpus_match_one(python):
+    python(REPLICAS, "mirrored", *MAIN, "online_boosting", "adanet_dt", "boost_resnet", "dndf")
+
+
+def test_data_parallel_on_jax_matches_one_device(python):
+    devices = "--xla_force_host_platform_device_count=2"
+    python(REPLICAS, "data_parallel", *MAIN, KERAS_BACKEND="jax", XLA_FLAGS=devices)
+
+
+@pytest.fixture
+def two_workers(start_python, free_port):
+    def start(*arguments):
+        cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+        configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+        return [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
+
+    return start
+
+
+def test_two_workers_match_one(two_workers):
+    for worker in two_workers(REPLICAS, "auto", *MAIN):
+        worker.finish()
+
+
+def test_killed_run_resumes_and_only_the_chief_writes(two_workers, tmp_path):
+    (tmp_path / "own.toml").write_text("[model]\nname='resnet'\ndepth=8\n[training]\nepochs=6")
+    command = ["-m", "boostres_cli", "zoo", "run", "own.toml", "--export=served"]
+    workers = two_workers(*command)
+    while not list(tmp_path.glob("runs/**/seed-0/checkpoint.npz")):
+        assert workers[0].poll() is None, workers[0].output()
+        time.sleep(0.05)
+    for worker in reversed(workers):
+        worker.kill()
+    outputs = [worker.finish() for worker in two_workers(*command)]
+    assert all("Epoch 1/6" not in output and "Epoch 6/6" in output for output in outputs)
+    (result,) = tmp_path.glob("runs/**/result.json")
+    assert len(json.loads(result.read_text())["history"]) == 6
+    assert [path.name for path in (tmp_path / "served").iterdir()] == ["1"]
+
+
+def test_a_tpu_is_looked_for_only_when_one_is_named(monkeypatch):
+    asked = []
+    monkeypatch.delenv("TPU_NAME", raising=False)
+    monkeypatch.setattr(tf.distribute.cluster_resolver.TPUClusterResolver, "connect", asked.append)
+    monkeypatch.setattr(tf.distribute, "TPUStrategy", lambda resolver: "a TPU strategy")
+    assert kb.distribute.get_strategy().num_replicas_in_sync == 1
+    monkeypatch.setenv("TPU_NAME", "mine")
+    assert (kb.distribute.get_strategy(), asked) == ("a TPU strategy", ["mine"])

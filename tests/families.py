@@ -1,0 +1,99 @@
+"""A tiny trained model of each family. Run this file to write any fixture that is missing.
+
+Never rewrite a fixture: each stands for files that users have already saved.
+"""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier
+
+import keras_boostres as kb
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+X = np.c_[np.sin(np.arange(144).reshape(48, 3) ** 2), np.arange(48) % 3].astype("float32")
+Y = (X[:, 0] > 0) + (X[:, 3] == 1).astype(int)
+IMAGES = (X.reshape(48, 2, 2, 1).repeat(2, 1).repeat(2, 2) + 1) * 80
+TABLE = pd.DataFrame(
+    {
+        "size": X[:, 0],
+        "colour": np.array(["red", "green", None])[np.arange(48) % 3],
+        "day": pd.date_range("2024-01-01", periods=48),
+    }
+)
+SMALL_TREES = {"num_trees": 2, "depth": 2}
+
+
+def one_by_one(x, filters, strides):
+    return keras.layers.Conv2D(filters, 1, strides)(x)
+
+
+def resnet(variant):
+    options = {"input_shape": (4, 4, 1), "num_classes": 3, "block": one_by_one, "max_norm": 9.0}
+    return kb.zoo.resnet(8, variant=variant, **options)
+
+
+def imported():
+    source = HistGradientBoostingClassifier(
+        max_iter=2, min_samples_leaf=5, categorical_features=[3]
+    )
+    return kb.from_trees(source.fit(X, Y))
+
+
+def dense_layers(units):
+    return [keras.layers.Dense(units) for _ in range(2)]
+
+
+MODELS = {
+    "resnet_shrinkage": lambda: resnet("shrinkage"),
+    "resnet_shared": lambda: resnet("shared"),
+    "resnet_dt": lambda: kb.zoo.resnet_dt(4, 3, width=4, **SMALL_TREES),
+    "resnet_dt_shared": lambda: kb.zoo.resnet_dt_shared(4, 3, width=4, **SMALL_TREES),
+    "dndf": lambda: kb.zoo.dndf(4, 3, **SMALL_TREES),
+    "adanet_dt": lambda: kb.zoo.adanet_dt(4, 3, passes_per_round=1, **SMALL_TREES),
+    "grownet": lambda: kb.zoo.grownet(4, "multiclass", 2, 4, num_classes=3),
+    "online_boosting": lambda: kb.models.OnlineBoosting(
+        dense_layers(3), "multiclass", num_classes=3
+    ),
+    "boost_resnet": lambda: kb.models.BoostResNet(dense_layers(4), 3, passes_per_round=1),
+    "imported": imported,
+    "softened": lambda: kb.trees.soften(imported(), X),
+}
+ESTIMATORS = {
+    "classifier": lambda: kb.BoostResClassifier(max_steps=2).fit(TABLE[:19], Y[:19].astype(str)),
+    "regressor": lambda: kb.BoostResRegressor("dndf", max_steps=2, model_options=SMALL_TREES).fit(
+        TABLE, X[:, 1]
+    ),
+    "ranker": lambda: kb.BoostResRanker(
+        "grownet", max_steps=2, model_options={"num_stages": 2, "hidden_units": 4}
+    ).fit(TABLE, Y, group=[8] * 6),
+}
+
+
+def inputs_of(name):
+    return IMAGES if name in ("resnet_shrinkage", "resnet_shared") else X
+
+
+def trained(name, batch_size=48, **compile_options):
+    keras.utils.set_random_seed(0)
+    model = MODELS[name]()
+    model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy", **compile_options)
+    history = model.fit(inputs_of(name), Y, batch_size, epochs=2, shuffle=False, verbose=0)
+    return model, history.history["loss"]
+
+
+def predictions(name, model):
+    if name in MODELS:
+        return keras.ops.convert_to_numpy(model(inputs_of(name)))
+    return getattr(model, "predict_proba", model.predict)(TABLE)
+
+
+if __name__ == "__main__":
+    for name in [*MODELS, *ESTIMATORS]:
+        if not (FIXTURES / f"{name}.keras").exists():
+            model = trained(name)[0] if name in MODELS else ESTIMATORS[name]()
+            model.save(FIXTURES / f"{name}.keras")
+            np.save(FIXTURES / f"{name}.npy", predictions(name, model))

@@ -1,0 +1,65 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keras_boostres.tabular import cells, signatures
+from keras_boostres.tabular.encoder import ColumnEncoder
+from keras_boostres.tabular.expansion import FeatureExpansion
+
+
+def encoded(values):
+    table = pd.DataFrame({"a": values})
+    return ColumnEncoder.fit(table, [], True).transform(table)
+
+
+@pytest.mark.parametrize("spelling", ["%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y", "%b %d, %Y"])
+def test_date_spellings_encode_alike(spelling):
+    dates = pd.Series(pd.date_range("2024-01-02", periods=30))
+    np.testing.assert_array_equal(encoded(dates.dt.strftime(spelling)), encoded(dates))
+
+
+@given(st.lists(st.datetimes(pd.Timestamp("1700"), pd.Timestamp("2200")), min_size=1))
+def test_export_parses_dates_as_pandas_does(dates):
+    texts = [date.isoformat(timespec="seconds") for date in dates]
+    seconds = signatures._seconds(signatures.tf.constant(texts), "a")
+    np.testing.assert_array_equal(seconds, cells.as_seconds(pd.Series(texts)))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["01/02/2024", "03/04/2024"], "day-first or month-first"),
+        ([1.0, np.inf], "'a' holds an infinite value"),
+        ([*map(str, range(40)), "n.a."], "looks numeric, but holds 'n.a.'"),
+        ([f"${n},000.50" for n in range(1, 40)], "looks numeric"),
+    ],
+)
+def test_ambiguous_cells_are_named(values, message):
+    with pytest.raises(ValueError, match=message):
+        encoded(values)
+
+
+def test_identifiers_are_left_out_with_a_warning():
+    unique = np.random.permutation(60)
+    table = pd.DataFrame({"row": range(60), "userId": unique * 7, "paid": unique * 7})
+    with pytest.warns(UserWarning, match=r"\['row', 'userId', 'name'\]"):
+        encoder = ColumnEncoder.fit(table.assign(name=[f"n{i}" for i in unique]), [], True)
+    assert [column.name for column in encoder.columns] == ["paid"]
+
+
+def test_too_many_columns_are_refused():
+    with pytest.raises(ValueError, match="limit is 2,000"):
+        ColumnEncoder.fit(pd.DataFrame(np.ones((1, 2001))), [], True)
+
+
+def test_expansion_is_piecewise_linear_with_indicators():
+    x = np.c_[np.linspace(0, 4, 121), np.arange(121) % 3].astype("float32")
+    x[0, 1] = np.nan
+    layer = FeatureExpansion.fit(x, {1: 2}, spare=1)
+    layer.add_categories([(1, 3)])
+    expanded = layer(np.array([[1.5, 2], [9, np.nan], [0, 3]], "float32")).numpy()
+    ramps = [[1, 0.5, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]]
+    np.testing.assert_allclose(expanded[:, 1:5] + 0.5, ramps, atol=1e-6)
+    assert expanded[:, 5:].tolist() == [[0, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1]]

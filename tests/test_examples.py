@@ -1,0 +1,29 @@
+"""`call_export.py` and `search.py` run in the tests of the command line and of tuning."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def numbers_printed_by(capsys, monkeypatch, tmp_path):
+    def run(name):
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(ROOT / "examples" / name))
+        printed = re.findall(r"^([A-Z][\w ]+): (\d\.\d+)", capsys.readouterr().out, re.MULTILINE)
+        return {label: float(number) for label, number in printed}
+
+    return run
+
+
+def test_keep_learning(numbers_printed_by):
+    scores = numbers_printed_by("keep_learning.py")
+    assert scores["Updated"] > scores["Frozen"]
+
+
+def test_distributed(numbers_printed_by):
+    assert numbers_printed_by("distributed.py")["Test accuracy"] > 0.7

@@ -1,0 +1,98 @@
+from pathlib import Path
+
+import keras_tuner
+import numpy as np
+import pytest
+from families import IMAGES, X, Y
+
+import keras_boostres as kb
+
+FIT = {"validation_data": (X, Y), "batch_size": 48, "verbose": 0}
+
+
+def grownets(**options):
+    return kb.tuning.GrowNetHyperModel(4, "multiclass", num_classes=3, **options)
+
+
+def test_tree_search_resumes_and_its_best_model_repeats_its_score(tmp_path):
+    narrowed = keras_tuner.HyperParameters()
+    narrowed.Choice("num_trees", [1, 2])
+
+    def search(trials):
+        tuner = keras_tuner.BayesianOptimization(
+            kb.tuning.ResNetDTHyperModel(4, 3, depth=2),
+            "val_loss",
+            trials,
+            num_initial_points=2,
+            hyperparameters=narrowed,
+            seed=0,
+            directory=tmp_path,
+        )
+        tuner.search(X, Y, epochs=2, **FIT)
+        return tuner
+
+    first = {name: trial.score for name, trial in search(2).oracle.trials.items()}
+    tuner = search(3)
+    scores = {name: trial.score for name, trial in tuner.oracle.trials.items()}
+    assert len(scores) == 3
+    assert scores.items() > first.items()
+    assert "shared" in tuner.oracle.get_space()
+    assert "depth" not in tuner.oracle.get_space()
+    loss, _ = tuner.get_best_models()[0].evaluate(X, Y, verbose=0)
+    assert loss == pytest.approx(min(scores.values()), 1e-5)
+
+
+def test_hyperband_grows_a_promoted_grownet_on(tmp_path):
+    rounds = []
+
+    class Recording(kb.tuning.GrowNetHyperModel):
+        def fit(self, hp, model, *args, **kwargs):
+            rounds.append((kwargs["initial_epoch"], int(model.stages.numpy())))
+            return super().fit(hp, model, *args, **kwargs)
+
+    hypermodel = Recording(4, "multiclass", num_classes=3, num_stages=3)
+    tuner = keras_tuner.Hyperband(hypermodel, "val_loss", 2, factor=2, seed=0, directory=tmp_path)
+    tuner.search(X, Y, **FIT)
+    assert set(rounds) == {(0, 0), (1, 1)}
+    best = tuner.oracle.get_best_trials()[0].score
+    assert tuner.get_best_models()[0].evaluate(X, Y, verbose=0) == pytest.approx(best, 1e-5)
+
+
+def test_a_diverging_trial_fails_alone(tmp_path):
+    rates = keras_tuner.HyperParameters()
+    rates.Choice("learning_rate", [1e30, 0.01])
+    tuner = keras_tuner.RandomSearch(
+        grownets(num_stages=2),
+        "val_loss",
+        2,
+        hyperparameters=rates,
+        tune_new_entries=False,
+        seed=0,
+        directory=tmp_path,
+    )
+    tuner.search(X, Y, **FIT)
+    outcomes = {t.hyperparameters["learning_rate"]: t.status for t in tuner.oracle.trials.values()}
+    assert outcomes == {1e30: "FAILED", 0.01: "COMPLETED"}
+
+
+@pytest.mark.parametrize("variant", ["plain", "shared"])
+def test_resnet_space_builds(variant):
+    hp = keras_tuner.HyperParameters()
+    hp.values |= {"variant": variant, "eta": 0.5, "max_norm": 16.0}
+    model = kb.tuning.ResNetHyperModel((4, 4, 1), 3, depth=8).build(hp)
+    assert model.get_layer("stack1_block1_max_norm").max_norm == 16
+    assert getattr(model.get_layer("stack1_block1_add"), "eta", None) == {"shared": 0.5}.get(
+        variant
+    )
+    assert np.isfinite(model.test_on_batch(IMAGES, Y)).all()
+
+
+def test_example_search_runs_with_a_chief_and_two_workers(start_python, free_port, tmp_path):
+    oracle = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port())}
+    example = Path(__file__).parents[2] / "examples" / "search.py"
+    _, *workers = (
+        start_python(example, 3, KERASTUNER_TUNER_ID=name, **oracle)
+        for name in ("chief", "tuner0", "tuner1")
+    )
+    assert all("Best settings" in worker.finish() for worker in workers)
+    assert len(list(tmp_path.glob("runs/search/trial_*"))) == 3
