@@ -32,7 +32,9 @@ class NDCG(keras.metrics.Mean):
         super().__init__(name=name or f"ndcg_{k}", **kwargs)
         self.k = k
 
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+    def update_state(  # type: ignore[override]
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None
+    ) -> None:
         grades, score = ops.cast(y_true, "float32"), ops.cast(y_pred, "float32")
         if len(grades.shape) != 2 or grades.shape[1] != score.shape[1]:
             raise ValueError(

@@ -27,3 +27,20 @@ def test_keep_learning(numbers_printed_by):
 
 def test_distributed(numbers_printed_by):
     assert numbers_printed_by("distributed.py")["Test accuracy"] > 0.7
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        p
+        for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        if "```python" in p.read_text()
+    ],
+    ids=lambda page: page.name,
+)
+def test_snippets_run_and_make_a_model(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet, names)
+    assert names["model"].built

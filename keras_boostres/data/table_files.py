@@ -115,8 +115,8 @@ def _layout(lines: list[str]) -> tuple[str, int, list[str]]:
     width = widths[separator]
     for index, row in enumerate(parsed[separator]):
         # A spreadsheet pads a title with separators; a header has most of its cells filled.
-        if len(row) >= width - 1 and sum(bool(cell.strip()) for cell in row) > width / 2:
-            return separator, index, row + [""] * (width - len(row))
+        if len(row) >= width and sum(bool(cell.strip()) for cell in row) > width / 2:
+            return separator, index, row
     return separator, 0, parsed[separator][0]
 
 

@@ -11,6 +11,7 @@ _PAPER_DROPS = [(0.4, 1e-1), (0.6, 1e-2), (0.8, 1e-3), (0.9, 5e-4)]
 
 def make_optimizer(training: Training, steps_per_epoch: int) -> keras.Optimizer:
     steps, rate = training.epochs * steps_per_epoch, training.learning_rate
+    schedule: schedules.LearningRateSchedule
     if training.schedule == "paper":
         schedule = schedules.PiecewiseConstantDecay(
             [round(share * steps) - 1 for share, _ in _PAPER_DROPS],

@@ -72,7 +72,10 @@ def _read_splits(data: Data, seed: int) -> dict[str, Images]:
 
 def _compiled_model(recipe: Recipe, train: Images, seed: int) -> keras.Model:
     keras.utils.set_random_seed(seed)
-    shapes = {"input_shape": train.pixels.shape[1:], "num_classes": len(train.class_names)}
+    shapes: dict[str, Any] = {
+        "input_shape": train.pixels.shape[1:],
+        "num_classes": len(train.class_names),
+    }
     with _dtype_policy(recipe.training.precision):
         model = zoo.create(**(shapes | recipe.model))
     steps_per_epoch = math.ceil(len(train) / recipe.training.batch_size)

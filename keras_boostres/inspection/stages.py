@@ -61,7 +61,7 @@ def count_stages(model: keras.Model) -> int:
     if isinstance(model, GrowNet | BoostResNet):
         stages = int(model.stages.numpy())
     elif isinstance(model, AdaNet):
-        stages = np.count_nonzero(model.mixture_weights)
+        stages = sum(weight != 0 for weight in model.mixture_weights)
     elif isinstance(model, OnlineBoosting):
         stages = len(model.learners)
     elif isinstance(model, SharedHeadModel):

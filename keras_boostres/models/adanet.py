@@ -5,7 +5,7 @@ import keras
 from keras import ops
 
 from keras_boostres._checks import check_integer, check_number
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._typing import Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.input_scaler import InputScaler
@@ -57,6 +57,19 @@ class AdaNet(StagewiseModel):
         passes_per_round: Passes over the data for each candidate.
         scale_inputs: As in `kb.zoo.resnet_dt`.
     """
+
+    config_names = (
+        "num_features",
+        "num_classes",
+        "num_trees",
+        "depth",
+        "num_outputs",
+        "complexity",
+        "l1",
+        "feature_fraction",
+        "passes_per_round",
+        "scale_inputs",
+    )
 
     def __init__(
         self,
@@ -141,11 +154,6 @@ class AdaNet(StagewiseModel):
             target.set_weights(source.get_weights())
         copy.rounds.assign(stages)
         return copy
-
-    def get_config(self) -> Config:
-        names = ["num_features", "num_classes", "num_trees", "depth", "num_outputs", "complexity"]
-        names += ["l1", "feature_fraction", "passes_per_round", "scale_inputs"]
-        return {**keras.Layer.get_config(self), **{name: getattr(self, name) for name in names}}
 
     def _kept(self) -> list[Candidate]:
         return [candidate for candidate in self.candidates if candidate.weight.numpy() != 0]

@@ -4,7 +4,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._typing import Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.models.growing_model import Logs
 from keras_boostres.models.stagewise_model import StagewiseModel
@@ -32,6 +32,8 @@ class BoostResNet(StagewiseModel):
         >>> kb.models.BoostResNet(blocks, 2)(np.ones((5, 4))).shape[-1]
         2
     """
+
+    config_names = ("blocks", "num_classes", "stem", "num_outputs", "passes_per_round")
 
     def __init__(
         self,
@@ -83,19 +85,6 @@ class BoostResNet(StagewiseModel):
         copy.stages.assign(stages)
         copy.rounds.assign(stages)
         return copy
-
-    def get_config(self) -> Config:
-        names = ["num_classes", "num_outputs", "passes_per_round"]
-        return {
-            **keras.Layer.get_config(self),
-            **keras.saving.serialize_keras_object({"blocks": list(self.blocks), "stem": self.stem}),
-            **{name: getattr(self, name) for name in names},
-        }
-
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        parts = {name: config[name] for name in ("blocks", "stem")}
-        return cls(**{**config, **keras.saving.deserialize_keras_object(parts)})
 
     def _first_blocks(self, inputs: Tensor, count: int) -> Tensor:
         x = self.stem(inputs)

@@ -9,11 +9,12 @@ import numpy as np
 
 from keras_boostres._backend import strategy_scope
 from keras_boostres.data.passes import Passes, as_passes
+from keras_boostres.models.configured_model import ConfiguredModel
 
 Logs = dict[str, float]
 
 
-class GrowingModel(keras.Model):
+class GrowingModel(ConfiguredModel):
     """A model for which one Keras epoch is one round of growth.
 
     Variables hold all its progress, so callbacks that save or restore weights work on rounds.

@@ -59,6 +59,21 @@ class GrowNet(GrowingModel, ObjectiveModel):
         3
     """
 
+    config_names = (
+        "num_features",
+        "objective",
+        "num_stages",
+        "hidden_units",
+        "hidden_layers",
+        "second_order",
+        "feature_passing",
+        "boost_rate",
+        "train_rates",
+        "correct_every",
+        "anneal",
+        "scale_inputs",
+    )
+
     def __init__(
         self,
         num_features: int,
@@ -194,27 +209,18 @@ class GrowNet(GrowingModel, ObjectiveModel):
         return copy
 
     def get_config(self) -> Config:
-        names = ["num_features", "num_stages", "hidden_units", "hidden_layers", "second_order"]
-        names += ["feature_passing", "boost_rate", "train_rates", "correct_every", "anneal"]
-        return {
-            **keras.Layer.get_config(self),
-            **{name: getattr(self, name) for name in [*names, "scale_inputs"]},
-            "objective": keras.saving.serialize_keras_object(self.objective),
-            "learner": json.loads(self._learner_config),
-        }
-
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        parts = {name: config[name] for name in ("objective", "learner")}
-        return cls(**{**config, **keras.saving.deserialize_keras_object(parts)})
+        return {**super().get_config(), "learner": json.loads(self._learner_config)}
 
     def _dense_learner(self, inputs: list[Tensor]) -> Tensor:
         dense = functools.partial(keras.layers.Dense, self.hidden_units, dtype=self.dtype_policy)
         # One product an input: on their concatenation, the features would get a gradient too.
         features, *passed = inputs
-        x = ops.relu(sum((dense(use_bias=False)(hidden) for hidden in passed), dense()(features)))
+        x = sum((dense(use_bias=False)(hidden) for hidden in passed), dense()(features))
+        if self.hidden_layers == 1:
+            return ops.relu(x)
+        # The last layer is linear, so that the sum that is passed on does not only grow.
         for _ in range(self.hidden_layers - 1):
-            x = dense("relu")(x)
+            x = dense()(ops.relu(x))
         return x
 
     def _own_learner(self, learner: keras.Layer, inputs: list[Tensor]) -> Tensor:

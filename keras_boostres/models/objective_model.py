@@ -4,10 +4,11 @@ import keras
 from keras import ops
 
 from keras_boostres._typing import Config, Tensor
+from keras_boostres.models.configured_model import ConfiguredModel
 from keras_boostres.objectives import Objective
 
 
-class ObjectiveModel(keras.Model):
+class ObjectiveModel(ConfiguredModel):
     """A model whose loss is its `objective`."""
 
     objective: Objective

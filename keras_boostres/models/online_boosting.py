@@ -8,7 +8,7 @@ from keras_boostres import objectives
 from keras_boostres._backend import replica_count, replica_sum
 from keras_boostres._checks import check_number
 from keras_boostres._side_channel import attach, attached_to
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._typing import Shape, Tensor
 from keras_boostres.layers.norms import cap_norm
 from keras_boostres.models.objective_model import ObjectiveModel
 from keras_boostres.models.scored_batch import ScoredBatch
@@ -41,6 +41,8 @@ class OnlineBoosting(ObjectiveModel):
         >>> round(float(model.train_on_batch(np.zeros((1, 3)), np.ones(1))), 3)
         0.693
     """
+
+    config_names = ("learners", "objective", "eta", "radius", "theta_rate")
 
     def __init__(
         self,
@@ -112,19 +114,6 @@ class OnlineBoosting(ObjectiveModel):
         copy.theta.assign(self.theta[:stages])
         copy.steps.assign(self.steps)
         return copy
-
-    def get_config(self) -> Config:
-        parts = {"learners": list(self.learners), "objective": self.objective}
-        return {
-            **keras.Layer.get_config(self),
-            **keras.saving.serialize_keras_object(parts),
-            **{name: getattr(self, name) for name in ("eta", "radius", "theta_rate")},
-        }
-
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        parts = {name: config[name] for name in ("learners", "objective")}
-        return cls(**{**config, **keras.saving.deserialize_keras_object(parts)})
 
     def _boost(self, inputs: Tensor, training: bool | None) -> tuple[list[Tensor], list[Tensor]]:
         """Each learner's bounded output, and the partial sums from F_0."""

@@ -69,7 +69,7 @@ class Objective:
                 np.average(ops.convert_to_numpy(function(labels, score)), 0, weights)
                 for function in (self.value, self.gradient)
             )
-            return loss, slope * scale
+            return float(loss), slope * scale
 
         start = np.zeros(self.num_outputs)
         return scipy.optimize.minimize(loss_and_slope, start, jac=True).x * scale

@@ -53,13 +53,17 @@ class ResNetDTBank(keras.layers.Layer):
             self.add_weight((members,), "zeros", trainable=False, name=name)
             for name in ("tree_dropout", "l1")
         )
+        self.feature_gains = self.add_weight(
+            (members, features), "ones", trainable=False, name="feature_gains"
+        )
         for tree in self.trees:
             tree.build((None, width))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         # The stream is (members, width, rows), the layout that routing is fastest in.
         projection = ops.reshape(
-            self.projection * self.feature_scales[:, None], (-1, inputs.shape[1])
+            self.projection * (self.feature_scales * self.feature_gains)[:, None],
+            (-1, inputs.shape[1]),
         )
         x = ops.reshape(ops.einsum("wf,rf->wr", projection, inputs), (self.members, self.width, -1))
         x = x + self.offset[..., None]

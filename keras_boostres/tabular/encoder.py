@@ -93,7 +93,7 @@ class ColumnEncoder:
     @property
     def sources(self) -> list[Column]:
         """The column behind each feature."""
-        return [column for column in self.columns for _ in column.scalings or [None]]
+        return [column for column in self.columns for _ in range(len(column.scalings) or 1)]
 
     def transform(self, table: pd.DataFrame) -> np.ndarray:
         features = np.empty((len(table), len(self.sources)), "float32")

@@ -51,7 +51,7 @@ class FeatureExpansion(keras.layers.Layer):
             if len(edges) > 3:
                 slopes = 1 / np.diff(edges).clip(1e-12)
                 ramps += [(feature, *ramp) for ramp in zip(edges[:-1], slopes, strict=True)]
-        indicators = [(feature, -1) for feature in np.flatnonzero(np.isnan(x).any(0))]
+        indicators: list[Any] = [(feature, -1) for feature in np.flatnonzero(np.isnan(x).any(0))]
         indicators += [
             (f, code + 1) for f, count in category_counts.items() for code in range(count)
         ]
@@ -60,6 +60,12 @@ class FeatureExpansion(keras.layers.Layer):
         layer = cls(numeric, len(ramps), len(indicators))
         layer.set_weights([np.reshape(ramps, (-1, 3)), np.reshape(indicators, (-1, 2))])
         return layer
+
+    @property
+    def is_ramp(self) -> np.ndarray:
+        return np.repeat(
+            [False, True, False], [len(self.numeric), self.num_ramps, self.num_indicators]
+        )
 
     def add_categories(self, learnt: list[tuple[int, int]]) -> None:
         """Give spare indicators to these (feature, code) pairs."""

@@ -18,8 +18,11 @@ from keras_boostres.tabular.task import Rows, Task
 
 PEAK_RATE = 0.01
 
-# (weight decay, tree dropout, L1): no one strength suits every table.
-_STRENGTHS = np.array([(0.02, 0, 0), (0.3, 0.15, 1e-4), (0.3, 0.15, 1e-3), (0.5, 0.3, 6e-3)])
+# No one strength suits every table. Each row is: weight decay for 4,000 steps; tree dropout;
+# L1 times the square root of the number of rows, as in the lasso; the gain on bin features.
+_STRENGTHS = np.array(
+    [(0.05, 0, 0, 0), (0.2, 0.1, 0.02, 0.5), (0.3, 0.15, 0.2, 1), (0.4, 0.3, 0.85, 1)]
+)
 
 
 class Member(Protocol):
@@ -37,8 +40,7 @@ class BankMember:
 
     def __init__(self, task: Task) -> None:
         self.task, self.strengths = task, _STRENGTHS
-        width = 128 if len(task.rows) > 10_000 else 64
-        self.bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=width)
+        self.bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
         self.bank.build((None, task.expansion.width))
         self.trainer = BankTrainer(self.bank, task)
         self.optimizer = BankAdamW(self.bank.members)
@@ -58,10 +60,11 @@ class BankMember:
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         for variable, first in self._start:
             variable.assign(first)
-        decays, dropouts, l1s = self.strengths.T
-        self.optimizer.set_decays(decays)
+        decays, dropouts, l1s, gains = self.strengths.T
+        self.optimizer.set_decays(decays * np.sqrt(4000 / max(self.task.steps, 400)))
         self.bank.tree_dropout.assign(dropouts)
-        self.bank.l1.assign(l1s)
+        self.bank.l1.assign(l1s / np.sqrt(len(self.task.rows)))
+        self.bank.feature_gains.assign(np.where(self.task.expansion.is_ramp, gains[:, None], 1))
         _run(self.trainer, self.task, rows, budget)
         return self.bank
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -16,7 +17,7 @@ from keras_boostres.tabular.task import Rows
 MIN_ROWS = 20  # fewer cannot spare any
 _FOLDS, _ENOUGH_ROWS, _MOST_ROWS, _PICKS = 4, 1200, 6000, 10
 
-Loss = Callable[[Rows, np.ndarray], float]  # of blended probabilities, or scores
+Loss = Callable[[Rows, np.ndarray], Any]  # of blended probabilities, or scores
 
 
 def validation_folds(
@@ -85,9 +86,7 @@ _CLASS_LOSSES: dict[str, Loss] = {
 _REGRESSION_LOSSES = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error}
 
 
-def _regression_loss(
-    objective: Objective, name: str | None, rows: Rows, score: np.ndarray
-) -> float:
+def _regression_loss(objective: Objective, name: str | None, rows: Rows, score: np.ndarray) -> Any:
     y, scores = (keras.ops.convert_to_tensor(array, "float32") for array in (rows.y, score))
     if name is None:
         return np.average(keras.ops.convert_to_numpy(objective.value(y, scores)), 0, rows.weights)

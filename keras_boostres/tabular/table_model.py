@@ -1,11 +1,11 @@
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_boostres._side_channel import attach, attached_to
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._typing import Shape, Tensor
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.models import GrowNet
 from keras_boostres.models.objective_model import ObjectiveModel
@@ -31,6 +31,8 @@ class TableModel(ObjectiveModel):
     Attributes:
         shares: The blend's weights: one a member, and one for each network of a bank.
     """
+
+    config_names = ("objective", "expansion", "members", "record")
 
     def __init__(
         self,
@@ -92,19 +94,6 @@ class TableModel(ObjectiveModel):
         score = attached_to(y_pred)
         batch = ScoredBatch(self.objective, (x, y, sample_weight))
         return batch.loss(self.scores(x) if score is None else score)
-
-    def get_config(self) -> Config:
-        parts = {"objective": self.objective, "expansion": self.expansion}
-        return {
-            **keras.Layer.get_config(self),
-            **keras.saving.serialize_keras_object({**parts, "members": list(self.members)}),
-            "record": self.record,
-        }
-
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        parts = {name: config[name] for name in ("objective", "expansion", "members")}
-        return cls(**{**config, **keras.saving.deserialize_keras_object(parts)})
 
     def _score_of(
         self, member: keras.Layer, rows: Tensor, expanded: Tensor, training: bool | None

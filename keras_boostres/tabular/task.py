@@ -62,7 +62,7 @@ class Task:
     @property
     def steps(self) -> int:
         """One network's training steps: 60 passes, within limits."""
-        planned = int(np.clip(60 * len(self.rows) // self.batch_size, 400, 5000))
+        planned = int(np.clip(60 * len(self.rows) // self.batch_size, 400, 4000))
         return min(planned, self.max_steps or planned)
 
     def compile_options(self, *, xla: bool = True) -> dict[str, bool | int]:
