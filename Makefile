@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-wheel-check: .venv/installed
+wheel-check:
 	PYTHON=$(PYTHON) bash .ci/check-wheel
 
 .venv/installed: pyproject.toml constraints.txt

@@ -17,6 +17,7 @@ SETS = {
     "mslr_web10k_sample": ("train.txt.gz", None, "test.txt.gz"),
     "lightgbm_lambdarank": ("rank.train.gz", None, "rank.test.gz"),
 }
+OBJECTIVES = ["lambdarank", "pairwise", "i_divergence"]
 SEEDS = range(3)
 
 
@@ -39,12 +40,12 @@ def lightgbm(train, validation, seed):
     return lgb.train(settings, dataset(*train), 2000, [dataset(*validation)]).predict
 
 
-def grownet(train, validation, seed):
+def grown(objective, train, validation, seed):
     keras.utils.set_random_seed(seed)
-    model = kb.zoo.grownet(train[0].shape[1], "lambdarank")
+    model = kb.zoo.grownet(train[0].shape[1], objective, num_stages=15)
     model.compile(keras.optimizers.Adam(0.001), metrics=[kb.metrics.NDCG(10)])
     stop = keras.callbacks.EarlyStopping(
-        "val_ndcg_10", patience=8, mode="max", restore_best_weights=True
+        "val_ndcg_10", patience=4, mode="max", restore_best_weights=True
     )
     model.fit(
         kb.data.query_batches(*train, shuffle=True, seed=seed),
@@ -52,6 +53,13 @@ def grownet(train, validation, seed):
         callbacks=[stop],
         verbose=0,
     )
+    return stop.best, model
+
+
+def grownet(train, validation, seed):
+    """The best of the objectives on the validation queries."""
+    candidates = [grown(objective, train, validation, seed) for objective in OBJECTIVES]
+    _, model = max(candidates, key=lambda candidate: candidate[0])
     return lambda x: model.predict(x, 4096, verbose=0)[:, 0]
 
 

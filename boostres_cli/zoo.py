@@ -55,18 +55,20 @@ def run(
             each: out / settings.name / settings.model["name"] / f"seed-{each}"
             for each in range(seed, seed + seeds)
         }
-        results = [kb.experiments.run_recipe(settings, f, seed=s) for s, f in folders.items()]
+        results = [
+            kb.experiments.run_recipe(
+                settings, folder, seed=each, export=export if each == seed else None
+            )
+            for each, folder in folders.items()
+        ]
 
     for split in results[0]["accuracy"]:
         values = [result["accuracy"][split] for result in results]
         spread = f" ± {statistics.stdev(values):.4f} over {seeds} seeds" if seeds > 1 else ""
         print(f"{split} accuracy: {statistics.mean(values):.4f}{spread}")
     print(f"results: {folders[seed].parent}")
-    if export is not None and kb.distribute.is_chief():
-        import keras
-
-        trained = keras.saving.load_model(folders[seed] / "model.keras", compile=False)
-        print(f"export: {kb.export(trained, export, class_names=results[0]['class_names'])}")
+    if export is not None:
+        print(f"export: {results[0]['export']}")
 
 
 def _given(**options: Any) -> dict[str, Any]:

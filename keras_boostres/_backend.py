@@ -116,6 +116,11 @@ def strategy_scope(model: keras.Model) -> Any:
     return contextlib.nullcontext()
 
 
+def can_chain_steps() -> bool:
+    """Whether `steps_per_execution` may exceed 1: Keras's loop for it fails under a strategy."""
+    return keras.backend.backend() == "tensorflow" and replica_count() == 1
+
+
 def replica_count() -> int:
     if keras.backend.backend() != "tensorflow":
         return 1
@@ -125,7 +130,7 @@ def replica_count() -> int:
 
 
 def replica_sum(value: Tensor) -> Tensor:
-    """Add up a value of each replica, in a training step or outside one."""
+    """In a step, add up the replicas' parts. Outside one each has the whole, so average them."""
     if replica_count() == 1:
         return value
     import tensorflow as tf
@@ -133,4 +138,4 @@ def replica_sum(value: Tensor) -> Tensor:
     if not tf.distribute.in_cross_replica_context():
         return tf.distribute.get_replica_context().all_reduce("SUM", value)
     strategy = tf.distribute.get_strategy()
-    return strategy.reduce("SUM", strategy.run(tf.identity, (value,)), None)
+    return strategy.reduce("MEAN", strategy.run(tf.identity, (value,)), None)

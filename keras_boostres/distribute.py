@@ -36,10 +36,11 @@ def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
         return tf.distribute.TPUStrategy(resolver)
     tasks = sum(map(len, _tf_config().get("cluster", {}).values()))
     if kind == "multi_worker" or (kind == "auto" and tasks > 1):
-        return _multi_worker_class()()
+        return _for_keras(tf.distribute.MultiWorkerMirroredStrategy)()
     gpus = tf.config.list_logical_devices("GPU")
     if kind == "mirrored" or (kind == "auto" and len(gpus) > 1):
-        return tf.distribute.MirroredStrategy(gpus or tf.config.list_logical_devices("CPU"))
+        chosen = gpus or tf.config.list_logical_devices("CPU")
+        return _for_keras(tf.distribute.MirroredStrategy)(chosen)
     return tf.distribute.get_strategy()
 
 
@@ -67,18 +68,24 @@ def _tf_config() -> dict[str, Any]:
 
 
 @functools.cache
-def _multi_worker_class() -> type:
+def _for_keras(strategy: type) -> type:
+    """The strategy, with a `reduce` that copes with what Keras's `fit` asks of it."""
     import tensorflow as tf
 
-    class KerasMultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
-        """Keras asks `reduce` for a nested batch, and for scalars along axis 0; this copes."""
+    def reduce(self: Any, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
+        stock_reduce = functools.partial(strategy.reduce, self)  # type: ignore[attr-defined]
 
-        def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
-            def reduce_leaf(leaf: Any) -> Any:
-                is_scalar = self.experimental_local_results(leaf)[0].shape.rank == 0
-                return stock_reduce(reduce_op, leaf, None if is_scalar else axis)
+        def reduce_leaf(leaf: Any) -> Any:
+            local = self.experimental_local_results(leaf)[0]
+            if not tf.is_tensor(local) or local.shape.rank == 0:  # Keras passes axis=0 for logs
+                return stock_reduce(reduce_op, leaf, None)
+            if axis is None and tf.nest.is_nested(value) and tf.executing_eagerly():
+                # Keras averages the first batch to learn its shapes, even if it splits unevenly.
+                rows = stock_reduce("SUM", self.run(lambda x: tf.shape(x)[0], (leaf,)), None)
+                if rows % self.num_replicas_in_sync:
+                    return local
+            return stock_reduce(reduce_op, leaf, axis)
 
-            stock_reduce = super().reduce
-            return tf.nest.map_structure(reduce_leaf, value)
+        return tf.nest.map_structure(reduce_leaf, value)
 
-    return KerasMultiWorkerStrategy
+    return type(strategy.__name__, (strategy,), {"reduce": reduce})

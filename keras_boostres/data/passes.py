@@ -22,7 +22,7 @@ class ArrayPasses:
 
         self.arrays, self.shuffle = arrays, shuffle
         # Each learner gets one pass, so a small table still needs a few dozen steps in it.
-        self.batch_size = batch_size or int(np.clip(len(arrays[0]) // 64, 16, 2048))
+        self.batch_size = batch_size or int(np.clip(len(arrays[0]) // 1024 * 16, 16, 2048))
         check_integer("batch_size", self.batch_size)
         with tf.device("CPU"):
             self._tensors = [tf.constant(array) for array in arrays]

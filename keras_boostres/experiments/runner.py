@@ -13,8 +13,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres import distribute, zoo
-from keras_boostres._files import staged
+from keras_boostres import distribute, serving, zoo
+from keras_boostres._files import staged_on_chief
 from keras_boostres._typing import PathLike
 from keras_boostres.data import Images, read_images
 from keras_boostres.experiments.checkpoint import Checkpoint, History
@@ -23,15 +23,22 @@ from keras_boostres.experiments.recipe import Data, Recipe
 
 
 def run_recipe(
-    recipe: Recipe, folder: PathLike, *, seed: int = 0, verbose: int = 1
+    recipe: Recipe,
+    folder: PathLike,
+    *,
+    seed: int = 0,
+    export: PathLike | None = None,
+    verbose: int = 1,
 ) -> dict[str, Any]:
     """Train a recipe's model, resuming from `folder` if an earlier run stopped there.
 
     Writes `checkpoint.npz` after each epoch, then `model.keras` and `result.json`. Call it in a
-    strategy's scope to distribute it; then only the chief writes.
+    strategy's scope to distribute it; then only the chief writes. `export` is a path for
+    `kb.export`.
 
     Returns:
-        What `result.json` holds: the recipe, seed, versions, devices, history and accuracies.
+        What `result.json` holds: the recipe, seed, versions, devices, history and accuracies;
+        and under "export", any export's path.
     """
     folder = Path(folder)
     splits = _read_splits(recipe.data, seed)
@@ -52,11 +59,13 @@ def run_recipe(
         "versions": _versions(),
         "history": history,
     }
-    if distribute.is_chief():
-        with staged(folder / "model.keras") as scratch:
-            model.save(scratch)
-        with staged(folder / "result.json") as scratch:
-            scratch.write_text(json.dumps(result, indent=2) + "\n")
+    with staged_on_chief(folder / "model.keras") as scratch:
+        model.save(scratch)
+    with staged_on_chief(folder / "result.json") as scratch:
+        scratch.write_text(json.dumps(result, indent=2) + "\n")
+    if export is not None:
+        exported = serving.export(model, export, class_names=result["class_names"])
+        return result | {"export": str(exported)}
     return result
 
 

@@ -57,8 +57,8 @@ class InputScaler(keras.layers.Layer):
         if training and self.trainable:
             self.adapt(inputs)
         # Rounding leaves a constant feature a trace of spread.
-        varies = self.spread > 1e-7 * ops.abs(self.center)
-        z = (inputs - self.center) / ops.where(varies, self.spread, 1.0)
+        spread = ops.convert_to_tensor(self.spread)
+        z = (inputs - self.center) / ops.where(spread > 1e-7 * ops.abs(self.center), spread, 1.0)
         return soft_clip(ops.where(ops.isnan(z), 0.0, z))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -93,7 +93,7 @@ class GrowingModel(ConfiguredModel):
         initial_epoch, self._initial_epoch = self._initial_epoch or initial_epoch, None
         for epoch in range(initial_epoch, epochs):
             callbacks.on_epoch_begin(epoch)
-            logs = self._guarded_round(passes, _BatchRelay(callbacks))
+            logs = self._guarded_round(passes, _BatchRelay(self, callbacks))
             if validation is not None and (epoch + 1) % validation_freq == 0:
                 scores = self.evaluate(
                     validation, steps=validation_steps, verbose=0, return_dict=True
@@ -141,9 +141,9 @@ class GrowingModel(ConfiguredModel):
 class _BatchRelay(keras.callbacks.Callback):
     """Shows the user's callbacks the batches of a round's passes as one epoch."""
 
-    def __init__(self, callbacks: keras.callbacks.CallbackList) -> None:
+    def __init__(self, grower: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
         super().__init__()
-        self.callbacks, self.steps = callbacks, itertools.count()
+        self.grower, self.callbacks, self.steps = grower, callbacks, itertools.count()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         self.step = next(self.steps)
@@ -151,7 +151,8 @@ class _BatchRelay(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         self.callbacks.on_train_batch_end(self.step, logs)
-        self._model.stop_training = self.callbacks.model.stop_training
+        if self.grower.stop_training:
+            self.model.stop_training = True
 
 
 def _with_class_weight(y: Any, weights: Any, class_weight: dict[int, float] | None) -> Any:

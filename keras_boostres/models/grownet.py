@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_boostres import objectives
-from keras_boostres._backend import gradients, replica_count, replica_sum, run_step
+from keras_boostres._backend import can_chain_steps, gradients, replica_count, replica_sum, run_step
 from keras_boostres._checks import check_integer, check_number
 from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.data.passes import Passes
@@ -146,7 +146,7 @@ class GrowNet(GrowingModel, ObjectiveModel):
         self.scaler.build(input_shape)
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
-        if keras.backend.backend() == "tensorflow":  # a step is too short to call from Python
+        if can_chain_steps():  # a step is too short to call from Python
             kwargs.setdefault("steps_per_execution", 32)
         super().compile(optimizer, loss, **kwargs)
         self._first_state: tuple[Any, ...] | None = None  # the optimizer's
@@ -244,7 +244,7 @@ class GrowNet(GrowingModel, ObjectiveModel):
             (self.score_scale, self.objective.scale(y, weights)),
         ]:
             # Workers may have drawn different samples.
-            variable.assign(replica_sum(ops.cast(value, "float32")) / replica_count())
+            variable.assign(replica_sum(ops.cast(value, "float32")))
 
     def _train_phase(
         self, batches: Any, callback: keras.callbacks.Callback, *, is_stage: bool

@@ -10,9 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres import distribute
 from keras_boostres._checks import check_choice
-from keras_boostres._files import staged
+from keras_boostres._files import staged_on_chief
 from keras_boostres._typing import PathLike
 from keras_boostres.serving.versions import unused, version_folder
 from keras_boostres.serving.warmup import write_warmup_request
@@ -55,9 +54,7 @@ def write_export(
         )
     is_onnx_file = format == "onnx" and Path(path).suffix == ".onnx"
     target = unused(Path(path)) if is_onnx_file else version_folder(path)
-    if not distribute.is_chief():
-        return target
-    with staged(target) as scratch:
+    with staged_on_chief(target) as scratch:
         if format == "saved_model":
             _write_saved_model(model, signatures, extras or {}, scratch)
         else:

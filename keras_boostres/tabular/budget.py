@@ -44,7 +44,7 @@ class Pacer(keras.callbacks.Callback):
         if self.peak_rate is not None:
             at = min(self._done + 0.5 * self.model.steps_per_execution / self.steps, 0.95)
             share = at / 0.1 if at < 0.1 else (1 + math.cos(math.pi * (at - 0.1) / 0.9)) / 2
-            self._model.optimizer.learning_rate = self.peak_rate * share
+            self.model.optimizer.learning_rate = self.peak_rate * share
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         left = self.budget.seconds_left
@@ -56,4 +56,4 @@ class Pacer(keras.callbacks.Callback):
         self.budget.advance(done - self._done)
         self._done = done
         if left <= 0:
-            self._model.stop_training = True
+            self.model.stop_training = True

@@ -9,8 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres import distribute
-from keras_boostres._files import staged
+from keras_boostres._files import staged_on_chief
 from keras_boostres._typing import PathLike
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.encoder import ColumnEncoder
@@ -38,9 +37,8 @@ def save(estimator: Any, path: PathLike) -> None:
         "target_name_": estimator.target_name_,
     }
     estimator.model_.record = json.dumps(record, default=_plain)
-    if distribute.is_chief():
-        with staged(path) as scratch:
-            estimator.model_.save(scratch)
+    with staged_on_chief(path) as scratch:
+        estimator.model_.save(scratch)
 
 
 def load(path: PathLike) -> Any:

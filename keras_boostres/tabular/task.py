@@ -8,6 +8,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 
+from keras_boostres._backend import can_chain_steps, replica_count
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.expansion import FeatureExpansion
 from keras_boostres.tabular.table_model import TableModel
@@ -66,9 +67,11 @@ class Task:
         return min(planned, self.max_steps or planned)
 
     def compile_options(self, *, xla: bool = True) -> dict[str, bool | int]:
-        if self.steps <= _EAGER_STEPS:
+        if self.steps <= _EAGER_STEPS and replica_count() == 1:
             return {"run_eagerly": True, "jit_compile": False}
-        return {"jit_compile": xla and keras.backend.backend() != "torch", "steps_per_execution": 8}
+        if can_chain_steps():
+            return {"jit_compile": xla, "steps_per_execution": 8}
+        return {}
 
     def expanded(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A network's (inputs, labels, weights)."""

@@ -28,9 +28,10 @@ def compare(kind, *names):
         alone = {name: families.trained(name, 16) for name in names}
         with strategy.scope():
             together = {name: families.trained(name, 16) for name in names}
-            estimator = families.ESTIMATORS["classifier"]().partial_fit(
-                families.TABLE, families.Y.astype(str)
-            )
+            # An odd number of rows, which the replicas cannot share evenly.
+            table, labels = families.TABLE[:19], families.Y[:19]
+            estimator = kb.BoostResClassifier(max_steps=2).fit(table, labels)
+            estimator.save("model.keras")
             assert np.isfinite(estimator.predict_proba(families.TABLE)).all()
 
     for name in names:

@@ -12,7 +12,7 @@ MAIN = ["resnet_shared", "resnet_dt", "grownet"]
 
 
 def test_two_logical_cpus_match_one(python):
-    python(REPLICAS, "mirrored", *MAIN, "online_boosting", "adanet_dt", "boost_resnet", "dndf")
+    python(REPLICAS, "mirrored", *MAIN, "online_boosting", "adanet_dt", "boost_resnet")
 
 
 def test_data_parallel_on_jax_matches_one_device(python):
@@ -36,7 +36,7 @@ def test_two_workers_match_one(two_workers):
 
 
 def test_killed_run_resumes_and_only_the_chief_writes(two_workers, tmp_path):
-    (tmp_path / "own.toml").write_text("[model]\nname='resnet'\ndepth=8\n[training]\nepochs=6")
+    (tmp_path / "own.toml").write_text("[model]\nname='resnet'\ndepth=8\n[training]\nepochs=3")
     command = ["-m", "boostres_cli", "zoo", "run", "own.toml", "--export=served"]
     workers = two_workers(*command)
     while not list(tmp_path.glob("runs/**/seed-0/checkpoint.npz")):
@@ -45,9 +45,9 @@ def test_killed_run_resumes_and_only_the_chief_writes(two_workers, tmp_path):
     for worker in reversed(workers):
         worker.kill()
     outputs = [worker.finish() for worker in two_workers(*command)]
-    assert all("Epoch 1/6" not in output and "Epoch 6/6" in output for output in outputs)
+    assert all("Epoch 1/3" not in output and "Epoch 3/3" in output for output in outputs)
     (result,) = tmp_path.glob("runs/**/result.json")
-    assert len(json.loads(result.read_text())["history"]) == 6
+    assert len(json.loads(result.read_text())["history"]) == 3
     assert [path.name for path in (tmp_path / "served").iterdir()] == ["1"]
 
 

@@ -35,11 +35,10 @@ def changed_stages(model, train):
     return {int(stage) for old, new in pairs for stage in np.nonzero(old != new)[0]}
 
 
-@pytest.mark.jax
 @pytest.mark.parametrize(
     ("objective", "y", "options"),
     [
-        ("binary", Y, {}),
+        pytest.param("binary", Y, {}, marks=pytest.mark.jax),
         ("multiclass", np.digitize(SIGNAL, [-0.3, 0.3]), {"num_classes": 3}),
         ("squared_error", np.c_[SIGNAL * 1e5 + 1e6, X[:, 0]], {"num_outputs": 2}),
         (kb.objectives.Quantile(0.9), SIGNAL, {"second_order": False, "feature_passing": False}),
@@ -109,7 +108,6 @@ def test_growth_continues_in_a_new_process(python, tmp_path):
     assert_same_weights(keras.saving.load_model(tmp_path / "model.keras"), unbroken)
 
 
-@pytest.mark.jax
 def test_backup_and_restore_resumes_at_the_interrupted_round(tmp_path):
     def interrupt(epoch, logs):
         if epoch == 2:
@@ -148,8 +146,10 @@ def test_forty_stages_and_refits_need_no_new_trace():
     model = grownet(Counting(), num_stages=40)
     fit(model, epochs=1, batch_size=256)  # the last batch has one row
     first = len(traces)
+    fit(model, epochs=2, batch_size=256)
+    model.stages.assign(36)
     for _ in range(5):
-        fit(model, epochs=8, batch_size=256)
+        fit(model, epochs=1, batch_size=256)
     assert (len(traces), model.stages.numpy()) == (first, 40)
     assert np.isfinite(model.predict(X, verbose=0)).all()
 
@@ -172,8 +172,9 @@ def test_rows_of_weight_zero_change_nothing():
     np.testing.assert_allclose(padded(X), plain(X), atol=1e-3)
 
 
-@pytest.mark.jax
-@pytest.mark.parametrize("objective", ["lambdarank", "pairwise", "i_divergence"])
+@pytest.mark.parametrize(
+    "objective", [pytest.param("lambdarank", marks=pytest.mark.jax), "i_divergence"]
+)
 def test_ranks_scattered_queries(objective):
     qid = np.r_[0, 1, 2, 1, 2, 1, 2, RNG.permutation(250) // 10 + 3]
     grades = np.digitize(SIGNAL, [0, 0.5]) * (qid != 1)

@@ -83,7 +83,6 @@ def test_padding_changes_nothing(objective):
     assert not gradient[padded < 0].any()
 
 
-@pytest.mark.backends
 @pytest.mark.parametrize("k", [1, 3, 10])
 def test_ndcg_agrees_with_lightgbm_through_ties_and_empty_queries(k):
     sizes = np.r_[1, 3, 3, RNG.integers(2, 40, 30)]

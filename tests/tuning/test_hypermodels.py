@@ -62,11 +62,10 @@ def test_a_diverging_trial_fails_alone(tmp_path):
     rates = keras_tuner.HyperParameters()
     rates.Choice("learning_rate", [1e30, 0.01])
     tuner = keras_tuner.RandomSearch(
-        grownets(num_stages=2),
+        grownets(num_stages=2, hidden_units=4, hidden_layers=1, weight_decay=0.0),
         "val_loss",
         2,
         hyperparameters=rates,
-        tune_new_entries=False,
         seed=0,
         directory=tmp_path,
     )
