@@ -22,13 +22,20 @@ x, y = (
 train, test = slice(200_000), slice(-100_000, None)
 
 
-def ours(batch_size, **options):
+def ours(batch_size, epochs=None, **options):
     keras.utils.set_random_seed(0)
     model = kb.zoo.grownet(54, **options)
     model.compile()
-    took = seconds(lambda: model.fit(x[train], y[train], batch_size, verbose=0))
+    took = seconds(lambda: model.fit(x[train], y[train], batch_size, epochs, verbose=0))
     auc = roc_auc_score(y[test], model.predict(x[test], 4096, verbose=0)[:, 1])
-    return {"model": "ours", "batch_size": batch_size, **options, "seconds": took, "auc": auc}
+    return {
+        "model": "ours",
+        "batch_size": batch_size,
+        "epochs": epochs,
+        **options,
+        "seconds": took,
+        "auc": auc,
+    }
 
 
 def authors():
@@ -44,5 +51,5 @@ def authors():
 
 record(
     "grownet_speed",
-    [ours(2048, num_stages=40), authors(), ours(1024, num_stages=10, hidden_units=96)],
+    [ours(2048, num_stages=40), authors(), ours(1024, 16, num_stages=4, hidden_units=128)],
 )

@@ -37,7 +37,7 @@ def as_numbers(x):
 def lightgbm_baseline(name, x, y):
     """Stopped after 50 idle rounds on 15% of the rows, then refitted on all of them."""
     kind = lgb.LGBMRegressor if name in REGRESSION else lgb.LGBMClassifier
-    settings = {"learning_rate": 0.05, "reg_lambda": 1, "verbose": -1}
+    settings = {"learning_rate": 0.05, "reg_lambda": 1, "n_jobs": 1, "verbose": -1}
     fit_x, stop_x, fit_y, stop_y = train_test_split(
         x, y, test_size=0.15, random_state=0, stratify=None if name in REGRESSION else y
     )

@@ -99,6 +99,8 @@ def _text_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
             if not isinstance(chunk.index, pd.RangeIndex):  # pandas made the extra cells an index
                 raise ValueError(f"{path} has rows with more cells than its {len(names)} columns.")
             chunk = chunk.dropna(how="all")
+            if not first_row[-1].strip() and chunk.iloc[:, -1].isna().all() and header:
+                chunk = chunk.iloc[:, :-1]  # every line ends in a separator
             yield chunk.apply(_with_decimal_points) if separator == ";" else chunk
 
 

@@ -9,7 +9,7 @@ from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 
 _DATE = r"(\d{1,4}[-/.]\d\d?[-/.]\d{2,4}|.*[A-Za-z]{3}.*\b\d{4}\b|\d\d?-[A-Za-z]{3}-\d\d\b).*"
-_FORMATTED_NUMBER = r"[-+]?[$€£]? ?[\d,.]*\d ?[%€]?"
+_FORMATTED_NUMBER = "[-+]?[$€£]? ?[0-9,.'\\s\u00a0\u202f]*[0-9] ?[%€]?"
 _BLANKS = " \t\r\n"
 
 
@@ -26,15 +26,22 @@ def infer_kind(column: pd.Series) -> str:
     is_number = pd.to_numeric(texts, errors="coerce").notna()
     if is_number.all():
         return "category" if texts.str.match(r"0\d").any() else "number"  # 01234 is a code
-    if texts.str.fullmatch(_DATE).all() and _date_readings(texts):
-        return "date"
+    is_date = texts.str.fullmatch(_DATE)
+    if is_date.mean() > 0.9 and _date_readings(texts[is_date]):
+        if is_date.all():
+            return "date"
+        raise _stray_text(column, "dates", texts[~is_date].iloc[0])
     looks_numeric = is_number | texts.str.fullmatch(_FORMATTED_NUMBER)
     if looks_numeric.mean() > 0.95 and texts.nunique() > 20:
-        raise ValueError(
-            f"Column {column.name!r} looks numeric, but holds {texts[~is_number].iloc[0]!r}. "
-            "Write plain numbers, with missing ones blank, or list it as categorical."
-        )
+        raise _stray_text(column, "numbers", texts[~is_number].iloc[0])
     return "category"
+
+
+def _stray_text(column: pd.Series, kind: str, text: str) -> ValueError:
+    return ValueError(
+        f"Column {column.name!r} looks like {kind}, but holds {text!r}. Write plain {kind}, with "
+        "missing ones blank, or list the column as categorical."
+    )
 
 
 def as_names(column: pd.Series) -> pd.Series:

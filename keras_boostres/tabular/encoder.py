@@ -143,8 +143,9 @@ def _is_identifier(values: pd.Series, kind: str) -> bool:
 def _fit_column(values: pd.Series, kind: str) -> Column:
     column = Column(values.name, kind)
     if kind == "category":
-        names = cells.as_names(values)
-        column.ignores_case = names.nunique() == names.str.lower().nunique()
+        # "Oslo" and "OSLO" are one city, but codes such as "m" and "M" may differ on purpose.
+        codes = {name for name in cells.as_names(values).unique() if len(name) <= 2}
+        column.ignores_case = len(codes) == len({code.lower() for code in codes})
         counts = column.names_in(values).value_counts().drop("", errors="ignore").sort_index()
         if len(counts) > 10:
             counts = counts[counts >= 3]

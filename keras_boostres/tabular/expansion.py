@@ -80,11 +80,11 @@ class FeatureExpansion(keras.layers.Layer):
         if self.numeric:
             parts.append(soft_clip(ops.take(numbers, np.array(self.numeric), axis=1)))
         if self.num_ramps:
-            feature, start, slope = ops.unstack(self.ramps, axis=1)
+            feature, start, slope = ops.unstack(self.ramps.value, axis=1)
             values = ops.take(numbers, ops.cast(feature, "int32"), axis=1)
             parts.append(ops.clip((values - start) * slope, 0, 1) - 0.5)
         if self.num_indicators:
-            feature, code = ops.unstack(self.indicators, axis=1)
+            feature, code = ops.unstack(self.indicators.value, axis=1)
             feature = ops.cast(feature, "int32")
             is_on = ops.where(
                 code < 0,

@@ -49,7 +49,14 @@ def labelled_chunks(
     path: PathLike, target: str, *, header: bool = True
 ) -> Iterator[tuple[pd.DataFrame, pd.Series]]:
     for chunk in read_chunks(path, header=header):
-        labels = chunk.pop(find_column(target, list(chunk.columns)))
+        try:
+            labels = chunk.pop(find_column(target, list(chunk.columns)))
+        except ValueError as error:
+            if any(map(str.isdigit, chunk.columns)):
+                raise ValueError(
+                    f"{error} If that is data, pass --no-header (header=False)."
+                ) from None
+            raise
         if labels.isna().any():
             raise ValueError(f"The target {labels.name!r} is missing in some rows of {path}.")
         yield chunk, labels

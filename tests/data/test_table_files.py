@@ -17,6 +17,7 @@ def read(tmp_path, content, **options):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "name;size;kind\nNg, A;1,5;x\nBo;;y\nCy;3;x\n",
         "name\tsize\tkind\nNg, A\t1.5\tx\nBo\t?\ty\nCy\t3\tx",
+        CLEAN.replace("\n", ",\n"),
         "Sales, by name\n\n" + CLEAN,
         "Sales,,\n,,\n" + CLEAN.replace("Bo", ",,\n\nBo") + ",,\n",
         CLEAN.replace(",s", " , s").replace(",x", ", x"),

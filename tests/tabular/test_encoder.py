@@ -32,13 +32,20 @@ def test_export_parses_dates_as_pandas_does(dates):
     [
         (["01/02/2024", "03/04/2024"], "day-first or month-first"),
         ([1.0, np.inf], "'a' holds an infinite value"),
-        ([*map(str, range(40)), "n.a."], "looks numeric, but holds 'n.a.'"),
-        ([f"${n},000.50" for n in range(1, 40)], "looks numeric"),
+        ([*map(str, range(40)), "n.a."], "looks like numbers, but holds 'n.a.'"),
+        ([f"${n},000.50" for n in range(1, 40)], "looks like numbers"),
+        ([f"{n} 000" for n in range(1, 40)], "looks like numbers"),
+        (["2024-01-31"] * 20 + ["Total"], "looks like dates, but holds 'Total'"),
     ],
 )
 def test_ambiguous_cells_are_named(values, message):
     with pytest.raises(ValueError, match=message):
         encoded(values)
+
+
+def test_letter_case_tells_only_short_codes_apart():
+    assert encoded(["Oslo", "OSLO", "Rome"]).ravel().tolist() == [1, 1, 2]
+    assert encoded(["m", "M"]).ravel().tolist() == [2, 1]
 
 
 def test_identifiers_are_left_out_with_a_warning():
