@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Compiling modules as they are first used is much quicker than compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test lint wheel-check
 

@@ -29,3 +29,19 @@ def record(name, rows):
     print(lines, end="")
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.jsonl").write_text(lines)
+
+
+def add_missing(name, cases, measure):
+    """Run `measure(**case)` for each case that results/NAME.jsonl lacks; return all its rows."""
+    file = RESULTS / f"{name}.jsonl"
+    file.touch()
+
+    def stored():
+        return [json.loads(line) for line in file.read_text().splitlines()]
+
+    for case in cases:
+        if not any(case.items() <= row.items() for row in stored()):
+            line = json.dumps(case | measure(**case))
+            with file.open("a") as stream:
+                print(line, file=stream)
+    return stored()

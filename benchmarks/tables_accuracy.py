@@ -4,13 +4,12 @@ MODEL is lightgbm, auto, networks (auto without its imported member), resnet_dt 
 result is added to results/tables_accuracy.jsonl, and one that is already there is not run again.
 """
 
-import json
 import sys
 import time
 
 import numpy as np
 import pandas as pd
-from common import RESULTS
+from common import add_missing
 from sklearn.metrics import log_loss, root_mean_squared_error
 from tables import REGRESSION, lightgbm_baseline, split_table
 
@@ -18,7 +17,6 @@ import keras_boostres as kb
 
 TABLES = ["glass", "soybean", "yeast", "dna", "madelon", "satellite", "higgs_sample", "adult"]
 TABLES += ["shuttle", "letter", "covtype", "california_housing", "diamonds"]
-FILE = RESULTS / "tables_accuracy.jsonl"
 
 
 def fit(model, name, x, y):
@@ -28,26 +26,21 @@ def fit(model, name, x, y):
     return (kind(boosted_trees=False) if model == "networks" else kind(model)).fit(x, y)
 
 
-def measure(data, model, name, split):
-    train, test, y_train, y_test = split_table(data, name, split)
+def measure(table, model, split):
+    train, test, y_train, y_test = split_table(sys.argv[1], table, split)
     start = time.process_time()
-    fitted = fit(model, name, train, y_train)
-    took = round(time.process_time() - start, 1)
-    row = {"table": name, "model": model, "split": split, "cpu_seconds": took}
-    if name in REGRESSION:
+    fitted = fit(model, table, train, y_train)
+    row = {"cpu_seconds": round(time.process_time() - start, 1)}
+    if table in REGRESSION:
         return row | {"error": root_mean_squared_error(y_test, fitted.predict(test))}
     probabilities = fitted.predict_proba(test)
     loss = log_loss(y_test, probabilities, labels=fitted.classes_)
     return row | {"error": np.mean(probabilities.argmax(1) != y_test), "log_loss": loss}
 
 
-def stored():
-    return [json.loads(line) for line in FILE.read_text().splitlines()] if FILE.exists() else []
-
-
-def summary(model):
+def summary(results, model):
     """A gain is 1 - our error / the baseline's, over the splits that both have run."""
-    rows = pd.DataFrame(stored()).set_index(["model", "table", "split"])
+    rows = pd.DataFrame(results).set_index(["model", "table", "split"])
     pairs = rows.loc[model].join(rows.loc["lightgbm"], rsuffix="_lightgbm", how="inner")
     means = pairs.groupby("table", sort=False).mean()
     floor = np.where(means.index.isin(REGRESSION), 0, 0.001)
@@ -57,12 +50,6 @@ def summary(model):
     return f"{means.round(4).to_string()}\n\n{means.mean().round(4).to_string()}"
 
 
-if __name__ == "__main__":
-    data, model, *splits = sys.argv[1:]
-    for split in map(int, splits):
-        for name in TABLES:
-            if (name, model, split) not in {(r["table"], r["model"], r["split"]) for r in stored()}:
-                line = json.dumps(measure(data, model, name, split))
-                with FILE.open("a") as file:
-                    print(line, file=file)
-    print(summary(model))
+_, _, model, *splits = sys.argv
+cases = [{"table": t, "model": model, "split": int(split)} for split in splits for t in TABLES]
+print(summary(add_missing("tables_accuracy", cases, measure), model))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from boostres_cli import tables, tune, zoo
+from boostres_cli import models, tables, tune, zoo
 
 app = typer.Typer(
     help="Boosting for Keras 3.",
@@ -13,6 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(tables.app)
+app.add_typer(models.app)
 app.add_typer(tune.app)
 app.add_typer(zoo.app, name="zoo")
 

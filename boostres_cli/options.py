@@ -46,3 +46,14 @@ def load_estimator(path: Path) -> Any:
     if not hasattr(estimator, "encoder_"):
         raise ValueError(f"{path} is a plain Keras model, not one that was trained on a table.")
     return estimator
+
+
+def target_of(estimator: Any, target: str | None) -> str:
+    import keras_boostres as kb
+
+    if isinstance(estimator, kb.BoostResRanker):
+        raise ValueError("A ranker needs queries: use its `score` and `partial_fit` in Python.")
+    target = target or estimator.target_name_
+    if target is None:
+        raise ValueError("This model does not know its target column. Pass --target.")
+    return target

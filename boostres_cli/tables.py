@@ -1,7 +1,5 @@
-"""`boostres train | predict | evaluate | update | export`."""
+"""`boostres train | evaluate | update`: for tables."""
 
-import enum
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,11 +9,6 @@ import typer
 from boostres_cli import options, runtime
 
 app = typer.Typer()
-
-
-class Format(enum.StrEnum):
-    saved_model = "saved_model"
-    onnx = "onnx"
 
 
 @app.command()
@@ -61,25 +54,6 @@ def train(
 
 
 @app.command()
-def predict(
-    model: options.ModelFile,
-    file: options.TableFile,
-    out: Annotated[Path | None, typer.Option(help="A .csv, .tsv or .parquet file.")] = None,
-    header: options.Header = True,
-) -> None:
-    """Predict each row of a table, as CSV on standard output unless there is --out."""
-    stdout = sys.stdout
-    with runtime.library():
-        from keras_boostres.data.table_files import read_chunks, write_chunks
-
-        if out is not None and out.resolve() in (file.resolve(), model.resolve()):
-            raise ValueError(f"--out would replace the input {out}. Choose another file.")
-        estimator = options.load_estimator(model)
-        chunks = read_chunks(file, header=header)
-        write_chunks((_predictions(estimator, chunk) for chunk in chunks), out or stdout)
-
-
-@app.command()
 def evaluate(
     model: options.ModelFile,
     file: options.TableFile,
@@ -115,43 +89,8 @@ def update(
     print(f"{out or model}: learnt from {rows} rows")
 
 
-@app.command()
-def export(
-    model: options.ModelFile,
-    path: Annotated[Path, typer.Argument(help="saved_models/NAME takes the next version.")],
-    format: Annotated[Format, typer.Option(help="What to write.")] = Format.saved_model,
-) -> None:
-    """Export any saved model for serving."""
-    with runtime.library():
-        import keras_boostres as kb
-
-        loaded = kb.load(model)
-        is_estimator = hasattr(loaded, "encoder_")
-        written = loaded.export(path, format) if is_estimator else kb.export(loaded, path, format)
-    print(written)
-
-
 def _labelled(estimator: Any, file: Path, target: str | None, header: bool) -> Iterator[Any]:
-    import keras_boostres as kb
     from keras_boostres.tabular.streaming import labelled_chunks, labels_for
 
-    if isinstance(estimator, kb.BoostResRanker):
-        raise ValueError("A ranker needs queries: use its `score` and `partial_fit` in Python.")
-    target = target or estimator.target_name_
-    if target is None:
-        raise ValueError("This model does not know its target column. Pass --target.")
-    for x, y in labelled_chunks(file, target, header=header):
+    for x, y in labelled_chunks(file, options.target_of(estimator, target), header=header):
         yield x, labels_for(estimator, y)
-
-
-def _predictions(estimator: Any, x: Any) -> Any:
-    import pandas as pd
-
-    if not hasattr(estimator, "classes_"):
-        values = pd.DataFrame(estimator.predict(x))
-        names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{i + 1}" for i in values]
-        return values.set_axis(names, axis=1)
-    probabilities = estimator.predict_proba(x)
-    table = pd.DataFrame(probabilities, columns=estimator.classes_).add_prefix("probability_")
-    table.insert(0, "label", estimator.classes_[probabilities.argmax(axis=1)])
-    return table

@@ -1,4 +1,4 @@
-"""`boostres zoo`: image recipes."""
+"""`boostres zoo`: image recipes and shipped weights."""
 
 import statistics
 import tomllib
@@ -69,6 +69,20 @@ def run(
     print(f"results: {folders[seed].parent}")
     if export is not None:
         print(f"export: {results[0]['export']}")
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="A model repository.")] = Path("saved_models"),
+) -> None:
+    """Export every model that ships with CIFAR-10 weights, into FOLDER/NAME/VERSION."""
+    with runtime.library():
+        import keras_boostres as kb
+        from keras_boostres.zoo.pretrained import CIFAR10_CLASSES, shipped_files
+
+        models = [kb.zoo.create(name, weights="cifar10") for name in shipped_files("cifar10")]
+        written = [kb.export(m, folder / m.name, class_names=CIFAR10_CLASSES) for m in models]
+    print(*written, sep="\n")
 
 
 def _given(**options: Any) -> dict[str, Any]:

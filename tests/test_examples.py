@@ -44,3 +44,8 @@ def test_snippets_run_and_make_a_model(page, monkeypatch, tmp_path):
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet, names)
     assert names["model"].built
+
+
+def test_api_reference_is_current():
+    generator = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "Run docs/make_api.py"

@@ -50,6 +50,11 @@ def read_images(
     return {s: Images(pixels[splits == s], labels[splits == s], class_names) for s in set(splits)}
 
 
+def image_files(folder: Path) -> list[Path]:
+    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    return [file for file in _visible(folder, "**/*") if file.suffix.lower() in suffixes]
+
+
 def _digits(size: Sequence[int] | None) -> dict[str, Images]:
     digits = load_digits()
     pixels = np.round(digits.images * 255 / 16).astype("uint8")[..., None]
@@ -94,13 +99,7 @@ def _folder_table(root: Path) -> pd.DataFrame:
         classes = [(_split_named(f.name), c) for f in folders for c in _visible(f, "*/")]
     else:
         classes = [("train", folder) for folder in folders]
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    rows = [
-        (file, folder.name, split)
-        for split, folder in classes
-        for file in _visible(folder, "**/*")
-        if file.suffix.lower() in suffixes
-    ]
+    rows = [(file, folder.name, split) for split, folder in classes for file in image_files(folder)]
     if not rows:
         raise ValueError(f"{root} holds neither Parquet files nor class folders with images.")
     return pd.DataFrame(rows, columns=["image", "label", "split"])

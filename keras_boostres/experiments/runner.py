@@ -69,6 +69,14 @@ def run_recipe(
     return result
 
 
+def recorded_class_names(model_file: Path) -> list[str] | None:
+    """The class names of a `model.keras` that still lies in its run's folder."""
+    result = model_file.with_name("result.json")
+    if model_file.name == "model.keras" and result.exists():
+        return json.loads(result.read_text()).get("class_names")
+    return None
+
+
 def _read_splits(data: Data, seed: int) -> dict[str, Images]:
     splits = read_images(data.source, size=data.size, data_dir=data.data_dir)
     if "train" not in splits:

@@ -1,5 +1,32 @@
-"""Seeing the boosting."""
+"""Seeing the boosting. Every function takes a Keras model, or a fitted estimator and raw rows."""
 
-from keras_boostres.inspection.stages import staged_predict, truncate
+from keras_boostres.inspection.bounds import margin_bound_terms, regret_bound_terms
+from keras_boostres.inspection.diagnostics import module_edges, module_norms, regret_curve
+from keras_boostres.inspection.plots import (
+    plot_importances,
+    plot_rates,
+    plot_regret,
+    plot_stages,
+    plot_tree,
+)
+from keras_boostres.inspection.rates import learned_rates
+from keras_boostres.inspection.report import write_report
+from keras_boostres.inspection.stages import count_stages, staged_predict, truncate
 
-__all__ = ["staged_predict", "truncate"]
+__all__ = [
+    "count_stages",
+    "learned_rates",
+    "margin_bound_terms",
+    "module_edges",
+    "module_norms",
+    "plot_importances",
+    "plot_rates",
+    "plot_regret",
+    "plot_stages",
+    "plot_tree",
+    "regret_bound_terms",
+    "regret_curve",
+    "staged_predict",
+    "truncate",
+    "write_report",
+]

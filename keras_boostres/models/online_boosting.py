@@ -115,12 +115,20 @@ class OnlineBoosting(ObjectiveModel):
         copy.steps.assign(self.steps)
         return copy
 
-    def _boost(self, inputs: Tensor, training: bool | None) -> tuple[list[Tensor], list[Tensor]]:
-        """Each learner's bounded output, and the partial sums from F_0."""
-        outputs = [
+    def scores(self, inputs: Tensor) -> Tensor:
+        """The `(rows, outputs)` scores before the link."""
+        return self._boost(inputs, training=False)[1][-1]
+
+    def learner_outputs(self, inputs: Tensor, training: bool | None = None) -> list[Tensor]:
+        """Each learner's bounded output."""
+        return [
             cap_norm(ops.cast(learner(inputs, training=training), "float32"), self.radius)
             for learner in self.learners
         ]
+
+    def _boost(self, inputs: Tensor, training: bool | None) -> tuple[list[Tensor], list[Tensor]]:
+        """The learners' outputs, and the partial sums from F_0."""
+        outputs = self.learner_outputs(inputs, training)
         sums = [ops.zeros_like(outputs[0])]
         for index, output in enumerate(outputs):
             shrunk = (1 - self.theta[index]) * sums[-1]

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_boostres._outputs import is_classifier
 from keras_boostres._typing import PathLike, Tensor
 
 
@@ -48,7 +49,7 @@ def export(
             return dict(zip(model.output_names, outputs, strict=True))
         if class_names is not None:
             return class_outputs(outputs, class_names)
-        return {"probabilities" if _is_classifier(model) else "prediction": outputs}
+        return {"probabilities" if is_classifier(model) else "prediction": outputs}
 
     return write_export(model, {"serving_default": Signature(serve, inputs)}, path, format)
 
@@ -65,12 +66,3 @@ def symbolic_inputs(model: keras.Model) -> Any:
     if isinstance(model, keras.Sequential):
         return model.inputs[0]
     return keras.Input(config["input_shape"][1:], name="features")
-
-
-def _is_classifier(layer: keras.Layer) -> bool:
-    if hasattr(layer, "num_classes"):
-        return layer.num_classes is not None
-    if isinstance(layer, keras.Model):
-        return _is_classifier(layer.layers[-1])
-    is_softmax = getattr(layer, "activation", None) in ("softmax", keras.activations.softmax)
-    return is_softmax or isinstance(layer, keras.layers.Softmax) or layer.name == "probabilities"

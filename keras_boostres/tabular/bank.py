@@ -11,7 +11,7 @@ from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.shrinkage_add import Interval
 
-_THETA_UNIT = 0.1  # theta learns at a tenth of the rate
+THETA_UNIT = 0.1  # theta learns at a tenth of the rate
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -43,7 +43,7 @@ class ResNetDTBank(keras.layers.Layer):
         self.theta = self.add_weight(
             (self.num_trees, members),
             "zeros",
-            constraint=Interval(0, 1 / _THETA_UNIT),
+            constraint=Interval(0, 1 / THETA_UNIT),
             aggregation="only_first_replica",
             name="theta",
         )
@@ -74,7 +74,7 @@ class ResNetDTBank(keras.layers.Layer):
             branch = ops.einsum(
                 "mlw,mlr->mwr", tree.leaf_values, reach if kept is None else reach * kept[index]
             )
-            x = (1 - _THETA_UNIT * self.theta[index, :, None, None]) * x + branch
+            x = (1 - THETA_UNIT * self.theta[index, :, None, None]) * x + branch
         scores = ops.einsum("mwu,mwr->mur", self.head, x) * _inverse_rms(x)
         return ops.transpose(scores, (2, 0, 1)) + self.head_bias
 

@@ -6,12 +6,13 @@ import keras
 import numpy as np
 from scipy.special import softmax
 
+from keras_boostres._eager import in_chunks
 from keras_boostres.tabular import selection
 from keras_boostres.tabular.boosted_trees import BoostedTreesMember
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.networks import BankMember, GrowNetMember, Member, ZooMember
 from keras_boostres.tabular.table_model import TableModel
-from keras_boostres.tabular.task import Rows, Task, in_chunks
+from keras_boostres.tabular.task import Rows, Task
 
 # With less time than this left, compiling a member would take most of it.
 _SECONDS_FOR_NETWORKS = 20

@@ -18,7 +18,7 @@ MAX_CATEGORIES_IN_ALL = 5000
 SPARE_CATEGORIES = 64  # for all columns together, to be learnt after `fit`
 
 # A date is also read as its place in the day, the week and the year. 0 is the date itself.
-_DATE_PERIODS = [0, 86_400, 604_800, 31_556_952]
+_DATE_PERIODS = {0: "", 86_400: " (day)", 604_800: " (week from Thursday)", 31_556_952: " (year)"}
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$")
 
 
@@ -93,7 +93,27 @@ class ColumnEncoder:
     @property
     def sources(self) -> list[Column]:
         """The column behind each feature."""
-        return [column for column in self.columns for _ in range(len(column.scalings) or 1)]
+        return [column for column, _ in self._scalings]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [column.name + _DATE_PERIODS[period] for column, (period, _, _) in self._scalings]
+
+    def spell(self, feature: int, value: float) -> str:
+        """An encoded value, as the raw column would show it."""
+        column, (period, center, scale) = self._scalings[feature]
+        if column.kind == "category":
+            return column.categories[int(value) - 1] if 0 < value < np.inf else "other"
+        number = center + scale * float(value)
+        if column.kind != "date":
+            return f"{number:.6g}"
+        if period:
+            return f"{number / period:.0%} through"
+        return str(np.datetime64(round(number), "s")).replace("T", " ")
+
+    @property
+    def _scalings(self) -> list[tuple[Column, Any]]:
+        return [(c, scaling) for c in self.columns for scaling in c.scalings or [(0, 0, 1)]]
 
     def transform(self, table: pd.DataFrame) -> np.ndarray:
         features = np.empty((len(table), len(self.sources)), "float32")

@@ -18,6 +18,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from keras_boostres._checks import check_integer, check_number
+from keras_boostres._eager import in_chunks
 from keras_boostres._typing import PathLike
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import storage
@@ -27,7 +28,7 @@ from keras_boostres.tabular.expansion import FeatureExpansion
 from keras_boostres.tabular.frames import as_frame, find_column
 from keras_boostres.tabular.importances import prediction_shifts
 from keras_boostres.tabular.table_model import TableModel
-from keras_boostres.tabular.task import Rows, Task, in_chunks
+from keras_boostres.tabular.task import Rows, Task
 from keras_boostres.tabular.updating import learn_from
 
 

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from keras_boostres.tabular.task import in_chunks
+from keras_boostres._eager import in_chunks
 
 _ROWS_IN_ALL = 8000
 

@@ -1,29 +1,27 @@
-"""An estimator's scores on labelled chunks."""
+"""An estimator's results on chunks of a file."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from sklearn import metrics
+import pandas as pd
+
+from keras_boostres.inspection.summary import summarise
 
 
 def scores(estimator: Any, chunks: Iterable[tuple[Any, np.ndarray]]) -> dict[str, float]:
     """Keeps the labels and predictions in memory, but not the features."""
-    predict = getattr(estimator, "predict_proba", estimator.predict)
-    y, predicted = map(np.concatenate, zip(*((y, predict(x)) for x, y in chunks), strict=True))
+    pairs = ((estimator._targets(y), estimator._predictions(x)) for x, y in chunks)
+    y, predicted = map(np.concatenate, zip(*pairs, strict=True))
+    return summarise(y, predicted, hasattr(estimator, "classes_"))
+
+
+def prediction_table(estimator: Any, x: Any) -> pd.DataFrame:
     if not hasattr(estimator, "classes_"):
-        return {
-            "rows": len(y),
-            "rmse": metrics.root_mean_squared_error(y, predicted),
-            "mae": metrics.mean_absolute_error(y, predicted),
-            "r2": metrics.r2_score(y, predicted),
-        }
-    classes = estimator.classes_
-    results = {
-        "rows": len(y),
-        "accuracy": metrics.accuracy_score(y, classes[predicted.argmax(axis=1)]),
-        "log_loss": metrics.log_loss(y, predicted, labels=classes),
-    }
-    if len(classes) == len(set(y)) == 2:
-        results["auc"] = metrics.roc_auc_score(y == classes[1], predicted[:, 1])
-    return results
+        values = pd.DataFrame(estimator.predict(x))
+        names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{i + 1}" for i in values]
+        return values.set_axis(names, axis=1)
+    probabilities = estimator.predict_proba(x)
+    table = pd.DataFrame(probabilities, columns=estimator.classes_).add_prefix("probability_")
+    table.insert(0, "label", estimator.classes_[probabilities.argmax(axis=1)])
+    return table

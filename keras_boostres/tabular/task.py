@@ -2,18 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import keras
 import numpy as np
 
 from keras_boostres._backend import can_chain_steps, replica_count
+from keras_boostres._eager import in_chunks
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.expansion import FeatureExpansion
 from keras_boostres.tabular.table_model import TableModel
 
-_CHUNK = 4096
 _EAGER_STEPS = 40  # so few steps are over before a trace would be
 
 
@@ -84,9 +83,3 @@ class Task:
         model.baseline.assign(self.baseline)
         model.score_scale.assign(self.scale)
         return model
-
-
-def in_chunks(function: Callable[..., Any], x: np.ndarray) -> np.ndarray:
-    """Apply a layer or model eagerly, which saves a trace for each model that is tried."""
-    chunks = (keras.ops.convert_to_tensor(x[i : i + _CHUNK]) for i in range(0, len(x), _CHUNK))
-    return np.concatenate([keras.ops.convert_to_numpy(function(chunk)) for chunk in chunks])

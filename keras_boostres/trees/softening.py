@@ -39,6 +39,15 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
             f"routing sends every row through every node, about {gigabytes:.0f} GB for a batch of "
             "256. Train the leaves without softening, or fit fewer or shallower trees."
         )
+    soft = as_soft(hard)
+    thresholds, widths = _blurred_thresholds(hard, rows, softness)
+    soft.thresholds.assign(thresholds)
+    soft.widths.assign(widths)
+    return model_of(soft)
+
+
+def as_soft(hard: TreeEnsemble) -> SoftTreeEnsemble:
+    """The same trees, laid out for soft routing, with every width still 0."""
     level_sizes, slots, trees = _levels(hard)
     soft = SoftTreeEnsemble.from_config({**hard.get_config(), "level_sizes": level_sizes})
     for weight in hard.weights:
@@ -47,10 +56,7 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
     turns = hard.num_outputs // hard.leaf_width
     outputs = np.arange(hard.num_outputs) // hard.leaf_width
     soft.leaf_outputs.assign((trees[-hard.num_leaves :, None] % turns == outputs).astype("float32"))
-    thresholds, widths = _blurred_thresholds(hard, rows, softness)
-    soft.thresholds.assign(thresholds)
-    soft.widths.assign(widths)
-    return model_of(soft)
+    return soft
 
 
 def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:

@@ -9,6 +9,12 @@ import numpy as np
 from keras_boostres._typing import PathLike
 
 SHIPPED = Path(__file__).parent / "weights"
+CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
+
+
+def shipped_files(dataset: str) -> dict[str, Path]:
+    """The file of each model that has weights for `dataset`."""
+    return {file.name.split(".")[0]: file for file in sorted(SHIPPED.glob(f"*.{dataset}.npz"))}
 
 
 def named_weights(model: keras.Model) -> Iterator[tuple[str, keras.Variable]]:
@@ -31,7 +37,7 @@ def load_weights(model: keras.Model, weights: PathLike) -> None:
 
 
 def _load_shipped(model: keras.Model, dataset: str) -> None:
-    files = {f.name.split(".")[0]: f for f in sorted(SHIPPED.glob(f"*.{dataset}.npz"))}
+    files = shipped_files(dataset)
     if model.name not in files:
         raise ValueError(f"{dataset!r} weights exist for {list(files)}. Received: {model.name}.")
     with np.load(files[model.name]) as stored:

@@ -1,13 +1,11 @@
 import io
-import sys
-import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import keras_boostres as kb
-from boostres_cli.main import main
 from keras_boostres.data import table_files
 from keras_boostres.tabular import streaming
 
@@ -17,21 +15,9 @@ TABLE["Sold"] = np.where(TABLE["size"] + (TABLE["kind"] == "a") > 0.5, "yes", "n
 QUICK = "--model dndf --max-steps 30"
 
 
-@pytest.fixture
-def boostres(tmp_path, monkeypatch, capsys):
-    """Run a command; return its standard output, or its error line."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
-    TABLE.to_csv("sales.csv", index=False)
-
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["boostres", *command.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr().out
-        return stop.value.code or printed
-
-    return run
+@pytest.fixture(autouse=True)
+def _sales_file(tmp_path):
+    TABLE.to_csv(tmp_path / "sales.csv", index=False)
 
 
 def test_train_predict_evaluate_update_export(boostres):
@@ -43,6 +29,8 @@ def test_train_predict_evaluate_update_export(boostres):
 
     TABLE.assign(Sold=TABLE["Sold"].str.upper()).to_parquet("sales.parquet")
     assert f"accuracy: {accuracy:.7g}" in boostres("evaluate model.keras sales.parquet")
+    assert boostres("report model.keras sales.parquet") == "report.html\n"
+    assert f"<td>{accuracy:.4g}</td>" in Path("report.html").read_text()
     assert "300 rows" in boostres("update model.keras sales.csv")
     boostres("predict model.keras sales.parquet --out after.parquet")
     assert not np.allclose(pd.read_parquet("after.parquet").iloc[:, 1], predictions.iloc[:, 1])

@@ -1,0 +1,69 @@
+"""Any model's raw scores, and the loss that they are judged by."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_boostres import objectives
+from keras_boostres._eager import in_chunks
+from keras_boostres._outputs import is_classifier
+from keras_boostres.inspection import subjects
+from keras_boostres.inspection.stages import count_stages, truncate
+
+
+class Scored:
+    """Labelled rows under a model's objective: its own, or else log loss or squared error."""
+
+    def __init__(self, subject: Any, x: Any, y: Any) -> None:
+        self.model = subjects.keras_model(subject)
+        self.x, self.y = subjects.inputs(subject, x), subjects.labels(subject, y)
+        if len(self.x) != len(self.y):
+            raise ValueError(f"There are {len(self.x)} rows and {len(self.y)} labels.")
+        self.objective = _objective_of(self.model)
+        if self.objective.listwise:
+            raise ValueError("This needs a loss for each row, and a ranker's is for each query.")
+        self.objective.check_labels(self.y)
+
+    def scores(self, stages: Iterable[int] | None = None) -> np.ndarray:
+        """`(stages, rows, outputs)`."""
+        stages = range(1, count_stages(self.model) + 1) if stages is None else stages
+        return np.stack([raw_scores(truncate(self.model, stage), self.x) for stage in stages])
+
+    def constant(self) -> np.ndarray:
+        """The `(rows, outputs)` scores of the best constant."""
+        return np.tile(self.objective.baseline(self.y, np.ones(len(self.y))), (len(self.y), 1))
+
+    def losses(self, score: np.ndarray) -> np.ndarray:
+        return _on_arrays(self.objective.value, self.y, score)
+
+    def slopes(self, score: np.ndarray) -> np.ndarray:
+        return _on_arrays(self.objective.gradient, self.y, score)
+
+    def predictions(self, score: np.ndarray) -> np.ndarray:
+        return _on_arrays(self.objective.link, score)
+
+
+def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    scores = in_chunks(getattr(model, "scores", model), x).astype(float)
+    if is_classifier(model) and not hasattr(model, "scores"):
+        scores = np.log(scores + 1e-12)
+    if is_classifier(model) and scores.shape[1] > 1:  # a softmax ignores their common part
+        scores -= scores.mean(axis=1, keepdims=True)
+    return scores
+
+
+def _objective_of(model: keras.Model) -> objectives.Objective:
+    if hasattr(model, "objective"):
+        return model.objective
+    classes = getattr(model, "num_classes", None)
+    width = classes or getattr(model, "num_outputs", None) or model.output_shape[-1]
+    if is_classifier(model):
+        return objectives.Multiclass(width)
+    return objectives.SquaredError(num_outputs=width)
+
+
+def _on_arrays(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    tensors = (keras.ops.convert_to_tensor(array, "float32") for array in arrays)
+    return keras.ops.convert_to_numpy(function(*tensors)).astype(float)
