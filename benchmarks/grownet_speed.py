@@ -22,34 +22,32 @@ x, y = (
 train, test = slice(200_000), slice(-100_000, None)
 
 
-def ours(batch_size, epochs=None, **options):
+def ours(name, optimizer, batch_size, epochs=None, **options):
     keras.utils.set_random_seed(0)
     model = kb.zoo.grownet(54, **options)
-    model.compile()
+    model.compile(optimizer)
     took = seconds(lambda: model.fit(x[train], y[train], batch_size, epochs, verbose=0))
-    auc = roc_auc_score(y[test], model.predict(x[test], 4096, verbose=0)[:, 1])
-    return {
-        "model": "ours",
-        "batch_size": batch_size,
-        "epochs": epochs,
-        **options,
-        "seconds": took,
-        "auc": auc,
-    }
+    return row(name, took, model.predict(x[test], 4096, verbose=0)[:, 1])
+
+
+def ours_at_best():
+    muon = kb.models.StackedMuon(0.035, adam_beta_1=0.7, adam_lr_ratio=0.4, momentum=0.8)
+    return ours("ours, best settings", muon, 1024, epochs=10, num_stages=4, hidden_units=128)
 
 
 def authors():
     torch.manual_seed(0)
     model = AuthorsGrowNet(stages=40, hidden=32, batch_size=2048)
     took = seconds(lambda: model.fit(x[train], y[train]))
+    return row("authors", took, model.scores(x[test]))
+
+
+def row(name, took, scores):
     return {
-        "model": "authors",
-        "seconds": took,
-        "auc": roc_auc_score(y[test], model.scores(x[test])),
+        "model": name,
+        "seconds": round(took, 1),
+        "auc": round(roc_auc_score(y[test], scores), 4),
     }
 
 
-record(
-    "grownet_speed",
-    [ours(2048, num_stages=40), authors(), ours(1024, 16, num_stages=4, hidden_units=128)],
-)
+record("grownet_speed", [ours("ours", None, 2048, num_stages=40), authors(), ours_at_best()])

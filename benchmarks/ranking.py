@@ -43,7 +43,7 @@ def lightgbm(train, validation, seed):
 def grown(objective, train, validation, seed):
     keras.utils.set_random_seed(seed)
     model = kb.zoo.grownet(train[0].shape[1], objective, num_stages=15)
-    model.compile(keras.optimizers.Adam(0.001), metrics=[kb.metrics.NDCG(10)])
+    model.compile(keras.optimizers.Adam(0.002), metrics=[kb.metrics.NDCG(10)])
     stop = keras.callbacks.EarlyStopping(
         "val_ndcg_10", patience=4, mode="max", restore_best_weights=True
     )

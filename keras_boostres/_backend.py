@@ -80,18 +80,41 @@ def differentiable_fold(
         return state
     import tensorflow as tf
 
-    # The gradient of a gather would add up a whole stack at every step, so they are unstacked:
-    # only the part in use, unless XLA needs static shapes.
-    first, size = 0, length
     if tf.__internal__.get_enclosing_xla_context() is None:
-        first, size, stacks = start, stop - start, [stack[start:stop] for stack in stacks]
-    arrays = [tf.TensorArray(s.dtype, size, element_shape=s.shape[1:]).unstack(s) for s in stacks]
+        return _fold_by_popping(body, state, stacks, start, stop)
+    # The gradient of a gather would have a dynamic shape, which XLA refuses.
+    arrays = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s) for s in stacks]
     return tf.while_loop(
         lambda i, _: i < stop,
-        lambda i, state: (i + 1, body(i, [array.read(i - first) for array in arrays], state)),
+        lambda i, state: (i + 1, body(i, [array.read(i) for array in arrays], state)),
         (tf.convert_to_tensor(start), state),
         maximum_iterations=length,
     )[1]
+
+
+def _fold_by_popping(
+    body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor
+) -> Any:
+    """Each step pops its slices, packed into one row, off a TensorFlow list.
+
+    The gradient of a pop is a push. That of an indexed read adds up a whole list at every step.
+    """
+    import tensorflow as tf
+
+    shapes = [stack.shape[1:] for stack in stacks]
+    sizes = [shape.num_elements() for shape in shapes]
+    packed = tf.concat([tf.reshape(stack, (stack.shape[0], -1)) for stack in stacks], axis=1)
+    row, dtype = {"element_shape": [sum(sizes)]}, packed.dtype
+
+    def step(i: Tensor, rows: Tensor, state: Any) -> tuple[Tensor, Tensor, Any]:
+        rows, top = tf.raw_ops.TensorListPopBack(input_handle=rows, element_dtype=dtype, **row)
+        slices = list(map(tf.reshape, tf.split(top, sizes), shapes))
+        return i + 1, rows, body(i, slices, state)
+
+    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[start:stop], [0]), **row)
+    return tf.while_loop(lambda i, *_: i < stop, step, (tf.convert_to_tensor(start), rows, state))[
+        2
+    ]
 
 
 def run_step(

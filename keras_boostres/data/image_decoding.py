@@ -25,9 +25,9 @@ def allocate(count: int, shape: Sequence[int]) -> np.ndarray:
 
 def decode_all(sources: Sequence[Encoded], size: Sequence[int] | None) -> np.ndarray:
     """Decode to (images, height, width, 3), resized to `size` if that is given."""
-    pixels = allocate(len(sources), decode(sources[0], size, "image 0").shape)
+    pixels = allocate(len(sources), decode(sources[0], size, _name(sources[0], 0)).shape)
     for row, source in enumerate(sources):
-        name = str(source) if isinstance(source, Path) else f"image {row}"
+        name = _name(source, row)
         image = decode(source, size, name)
         if image.shape != pixels.shape[1:]:
             raise ValueError(
@@ -48,3 +48,7 @@ def decode(source: Encoded, size: Sequence[int] | None, name: str) -> np.ndarray
     except (OSError, TypeError) as error:
         raise ValueError(f"Cannot decode {name}: {error}") from error
     return np.asarray(image if size is None else image.resize((size[1], size[0])))
+
+
+def _name(source: Encoded, row: int) -> str:
+    return str(source) if isinstance(source, Path) else f"image {row}"

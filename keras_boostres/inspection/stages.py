@@ -44,7 +44,7 @@ def truncate(model: Any, stages: int) -> Any:
     rest. The result may share layers with `model`.
     """
     check_integer("stages", stages, 1, count_stages(model))
-    shorter = first_stages(subjects.keras_model(model), stages)
+    shorter = first_stages(subjects.keras_model(model), int(stages))
     if isinstance(model, keras.Model):
         return shorter
     estimator = copy.copy(model)

@@ -45,7 +45,8 @@ class GrowNet(GrowingModel, ObjectiveModel):
         train_rates: If False, the alphas stay fixed.
         correct_every: Correct in every n-th round, or with None never.
         anneal: Scale the optimizer's steps up over the first tenth of each pass, and down to 0
-            over the rest. A stream of unknown length is annealed from its second pass.
+            over the rest; a stream of unknown length is annealed from its second pass. Also
+            divide them by the square root of the number of learners, whose steps add up.
         scale_inputs: Turn it off for features that are scaled already.
 
     Shapes: `(rows, features)` in, `(rows, outputs)` out; or `(queries, list, features)` in,
@@ -148,6 +149,8 @@ class GrowNet(GrowingModel, ObjectiveModel):
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         if can_chain_steps():  # a step is too short to call from Python
             kwargs.setdefault("steps_per_execution", 32)
+        # Passes are short, so the momentum is too.
+        optimizer = optimizer or keras.optimizers.Adam(0.025, beta_1=0.7, beta_2=0.95)
         super().compile(optimizer, loss, **kwargs)
         self._first_state: tuple[Any, ...] | None = None  # the optimizer's
 
@@ -315,7 +318,7 @@ class GrowNet(GrowingModel, ObjectiveModel):
         length = ops.cast(self.pass_length, "float32")
         rise = ops.ceil(0.1 * length)
         share = ops.minimum((step + 1) / rise, (length - step) / (length - rise + 1))
-        return ops.where(step < length, share, 1.0)
+        return ops.where(step < length, share, 1.0) * ops.rsqrt(ops.cast(self.stages, "float32"))
 
     def _test_on(self, data: Any) -> dict[str, Tensor]:
         batch = ScoredBatch(self.objective, data)

@@ -155,7 +155,7 @@ class GrowNetMember:
         self.task, self.best_rounds = task, list[int]()
         self.ranks = task.rows.queries is not None
         options = {"scale_inputs": False, **options}
-        rate = options.pop("learning_rate", PEAK_RATE / (10 if self.ranks else 2))
+        rate = options.pop("learning_rate", PEAK_RATE / (5 if self.ranks else 1))
         optimizer = keras.optimizers.AdamW(rate, options.pop("weight_decay", 0.1), beta_2=0.95)
         self.model = zoo.grownet(task.expansion.width, task.objective, **options)
         ndcg = [metrics.NDCG(ndcg_at, name="ndcg")] if self.ranks else None

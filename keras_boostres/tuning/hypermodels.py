@@ -141,7 +141,7 @@ class GrowNetHyperModel(_ZooHyperModel):
             "hidden_units": self._choice(hp, "hidden_units", [32, 16, 64, 128]),
             "hidden_layers": self._choice(hp, "hidden_layers", [2, 1]),
             "weight_decay": self._choice(hp, "weight_decay", [0.0, 0.03, 0.3]),
-            "learning_rate": self._rate(hp, 1e-3, 5e-3, 3e-2),
+            "learning_rate": self._rate(hp, 2e-3, 1e-2, 5e-2),
         }
 
     def build(self, hp: HyperParameters) -> keras.Model:

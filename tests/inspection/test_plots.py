@@ -51,7 +51,9 @@ def test_an_imported_tree_shows_its_split_and_leaves(ax):
 
 def test_a_neural_tree_sends_rows_that_pass_its_test_left(ax):
     model = kb.zoo.dndf(2, None, 1, 1, feature_fraction=1, hard=True, scale_inputs=False)
-    model.set_weights([np.array([[[0.0], [2.0]]]), np.array([[-3.0]]), np.array([[[7.0], [9.0]]])])
+    values = {"kernel": [[[0.0], [2.0]]], "bias": [[-3.0]], "leaf_values": [[[7.0], [9.0]]]}
+    for weight in model.trainable_weights:
+        weight.assign(np.array(values[weight.name]))
     assert texts(inspection.plot_tree(model, ax=ax)) == ["+2 x1\n≥ 3", "+7", "+9"]
     assert np.ravel(model(np.array([[0, 2.0], [0, 1.0]]))).tolist() == [7, 9]
 

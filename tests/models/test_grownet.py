@@ -85,6 +85,18 @@ def test_only_the_right_stages_move_under_adamw():
     assert (model.chain.boost_rates.numpy() != 1).tolist() == [True] * 3 + [False] * 2
 
 
+def test_stacked_muon_steps_each_stage_as_muon_steps_one_kernel():
+    slopes = RNG.normal(size=(2, 16, 8)).astype("float32") * [[[1]], [[100]]]
+    stack, kernels = (
+        keras.Variable(np.ones((2, 16, 8))),
+        [keras.Variable(np.ones((16, 8))) for _ in slopes],
+    )
+    slopes = keras.ops.convert_to_tensor(slopes, "float32")
+    kb.models.StackedMuon(0.1).apply([slopes], [stack])
+    keras.optimizers.Muon(0.1).apply(keras.ops.unstack(slopes), kernels)
+    np.testing.assert_allclose(stack, [kernel.numpy() for kernel in kernels], atol=1e-5)
+
+
 def test_fixed_rates_stay_fixed():
     model = grownet(train_rates=False, boost_rate=0.5)
     fit(model, epochs=2)

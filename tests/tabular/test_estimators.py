@@ -40,6 +40,7 @@ LABELS = np.where(SIGNAL > 0, "yes", "no")
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "repeated rows draw other batches",
         "check_methods_sample_order_invariance": "it asks for 1e-7, and float32 rounds by place",
+        "check_methods_subset_invariance": "it asks for 1e-7, and float32 rounds by batch size",
     },
 )
 def test_scikit_learn_conventions(estimator, check):
@@ -96,6 +97,7 @@ def test_export_answers_a_json_request_as_python_does(auto_file, tmp_path):
 def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
     new = TABLE[:64].assign(**{"a/b": ["c", "d"] * 32})
     labels, unbroken = np.array(["yes", "no"] * 32), kb.load(auto_file)
+    unbroken.model_.members[1].tree_dropout.assign(np.zeros(4))  # it draws afresh after loading
     unbroken.partial_fit(new, labels).save(tmp_path / "model.keras")
     resumed = kb.load(tmp_path / "model.keras")
 
@@ -108,9 +110,7 @@ def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
         estimator.partial_fit(new[:1], labels[:1])
         estimator.partial_fit(pd.concat([new] * 100), np.tile(labels, 100))
     assert contrast(resumed) > before + 0.02
-    np.testing.assert_allclose(
-        resumed.predict_proba(new), unbroken.predict_proba(new), atol=0.05
-    )  # tree dropout draws afresh
+    np.testing.assert_allclose(resumed.predict_proba(new), unbroken.predict_proba(new), atol=1e-4)
     assert resumed.model_.optimizer.iterations.numpy() == 27
     rows = new[:3].astype({"2nd visit": str})
     answer = serve(resumed.export(tmp_path / "served"), request_for(rows))
