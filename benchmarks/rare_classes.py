@@ -1,4 +1,4 @@
-"""Probabilities of a rare class, beside LightGBM: python benchmarks/rare_classes.py DATA SPLIT..."""
+"""Rare classes, beside LightGBM: python benchmarks/rare_classes.py DATA SPLIT..."""
 
 import sys
 from pathlib import Path

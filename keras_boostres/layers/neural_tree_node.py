@@ -115,11 +115,11 @@ class NeuralTreeNode(keras.layers.Layer):
 
         Rows come last so that the narrow levels near the root are vectorised too.
         """
-        return self.descend(ops.einsum("...fn,rf->...nr", self.split_kernel(), rows))
+        products = ops.einsum("...fn,rf->...nr", self.split_kernel(), rows)
+        return self.descend(products + self.bias[..., None])
 
-    def descend(self, products: Tensor) -> Tensor:
-        """As `route`, from the `([trees,] nodes, rows)` products of the kernel and the rows."""
-        z = products + self.bias[..., None]
+    def descend(self, z: Tensor) -> Tensor:
+        """As `route`, from the splits' `(..., nodes, rows)` logits."""
         left = ops.sigmoid(z if self.temperature == 1 else z / self.temperature)
         if self.hard:
             left = _straight_through(ops.cast(z >= 0, left.dtype), left)
@@ -129,7 +129,7 @@ class NeuralTreeNode(keras.layers.Layer):
         for level in levels:
             to_left = reach * level
             children = ops.stack([to_left, reach - to_left], axis=-2)
-            reach = ops.reshape(children, (*self._tree_axis, 2 * level.shape[-2], -1))
+            reach = ops.reshape(children, (*z.shape[:-2], 2 * level.shape[-2], -1))
         return reach
 
     def call(self, inputs: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from keras import ops
 from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.shrinkage_add import Interval
+from keras_boostres.models import StackedMuon
 
 THETA_UNIT = 0.1  # theta learns at a tenth of the rate
 
@@ -29,7 +30,8 @@ class ResNetDTBank(keras.layers.Layer):
         super().__init__(**kwargs)
         self.members, self.units = members, units
         self.num_trees, self.depth, self.width = num_trees, depth, width
-        self.trees = [NeuralTree(depth, width, num_trees=members) for _ in range(num_trees)]
+        # One layer holds all trees, stage by stage: few variables compile and update quickly.
+        self.trees = NeuralTree(depth, width, num_trees=num_trees * members)
         self.seeds = keras.random.SeedGenerator()
 
     def build(self, input_shape: Shape) -> None:
@@ -49,31 +51,33 @@ class ResNetDTBank(keras.layers.Layer):
         )
         self.head = self.add_weight((members, width, self.units), "zeros", name="head")
         self.head_bias = self.add_weight((members, self.units), "zeros", name="head_bias")
-        self.tree_dropout, self.l1 = (
+        self.tree_dropout, self.l1, self.input_noise = (
             self.add_weight((members,), "zeros", trainable=False, name=name)
-            for name in ("tree_dropout", "l1")
+            for name in ("tree_dropout", "l1", "input_noise")
         )
         self.feature_gains = self.add_weight(
             (members, features), "ones", trainable=False, name="feature_gains"
         )
-        for tree in self.trees:
-            tree.build((None, width))
+        self.trees.build((None, width))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         # The stream is (members, width, rows), the layout that routing is fastest in.
-        projection = ops.reshape(
-            self.projection * (self.feature_scales * self.feature_gains)[:, None],
-            (-1, inputs.shape[1]),
-        )
-        x = ops.reshape(ops.einsum("wf,rf->wr", projection, inputs), (self.members, self.width, -1))
+        projection = self.projection * (self.feature_scales * self.feature_gains)[:, None]
+        if training:
+            x = ops.einsum("mwf,mrf->mwr", projection, self._jittered(inputs))
+        else:
+            x = ops.einsum("wf,rf->wr", ops.reshape(projection, (-1, inputs.shape[1])), inputs)
+            x = ops.reshape(x, (self.members, self.width, -1))
         x = x + self.offset[..., None]
         kept = self._kept_trees(ops.shape(inputs)[0]) if training else None
-        for index, tree in enumerate(self.trees):
-            products = ops.einsum("mwn,mwr->mnr", tree.node.kernel, x) * _inverse_rms(x)
-            reach = tree.node.descend(products)
-            branch = ops.einsum(
-                "mlw,mlr->mwr", tree.leaf_values, reach if kept is None else reach * kept[index]
-            )
+        node = self.trees.node
+        weights = (node.kernel, node.bias, self.trees.leaf_values)
+        by_stage = [ops.split(ops.convert_to_tensor(w), self.num_trees) for w in weights]
+        for index, (kernel, bias, leaves) in enumerate(zip(*by_stage, strict=True)):
+            products = ops.einsum("mwn,mwr->mnr", kernel, x) * _inverse_rms(x)
+            reach = node.descend(products + bias[..., None])
+            reach = reach if kept is None else reach * kept[index]
+            branch = ops.einsum("mlw,mlr->mwr", leaves, reach)
             x = (1 - THETA_UNIT * self.theta[index, :, None, None]) * x + branch
         scores = ops.einsum("mwu,mwr->mur", self.head, x) * _inverse_rms(x)
         return ops.transpose(scores, (2, 0, 1)) + self.head_bias
@@ -90,6 +94,12 @@ class ResNetDTBank(keras.layers.Layer):
         names = ["members", "units", "num_trees", "depth", "width"]
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
+    def _jittered(self, inputs: Tensor) -> Tensor:
+        """Each member's copy of the inputs, with noise relative to each feature's spread."""
+        shape, dtype = ops.shape(inputs), self.compute_dtype
+        draws = keras.random.uniform(shape, -(3**0.5), 3**0.5, dtype, self.seeds)
+        return inputs + self.input_noise[:, None, None] * (draws * ops.std(inputs, axis=0))
+
     def _kept_trees(self, rows: Tensor) -> Tensor:
         shape, rate = (self.num_trees, self.members, 1, rows), self.tree_dropout[:, None, None]
         draws = keras.random.uniform(shape, dtype=self.compute_dtype, seed=self.seeds)
@@ -100,11 +110,12 @@ def _inverse_rms(x: Tensor) -> Tensor:
     return ops.rsqrt(ops.mean(ops.square(x), axis=1, keepdims=True) + 1e-6)
 
 
-class BankAdamW(keras.optimizers.Adam):
-    """AdamW with one weight decay a member, on the bank's matrices alone."""
+class BankMuon(StackedMuon):
+    """Muon with one weight decay a member, on the bank's matrices alone."""
 
     def __init__(self, members: int) -> None:
-        super().__init__(beta_2=0.95)
+        no_decay = {"weight_decay": None, "adam_weight_decay": None}
+        super().__init__(adam_beta_2=0.95, momentum=0.9, ns_steps=4, rms_rate=0.4, **no_decay)
         self.decays = self.add_variable((members, 1, 1), name="decays")
 
     def set_decays(self, decays: np.ndarray) -> None:
@@ -112,5 +123,9 @@ class BankAdamW(keras.optimizers.Adam):
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         if len(variable.shape) == 3:
-            self.assign_sub(variable, learning_rate * self.decays * variable)
+            decays = ops.tile(self.decays, (variable.shape[0] // self.decays.shape[0], 1, 1))
+            self.assign_sub(variable, learning_rate * decays * variable)
         super().update_step(gradient, variable, learning_rate)
+
+    def _should_use_adamw(self, variable: keras.Variable) -> bool:
+        return variable.name == "head" or super()._should_use_adamw(variable)

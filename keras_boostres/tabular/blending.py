@@ -8,9 +8,11 @@ from scipy.special import softmax
 
 from keras_boostres._eager import in_chunks
 from keras_boostres.tabular import selection
+from keras_boostres.tabular.bank_member import BankMember
 from keras_boostres.tabular.boosted_trees import BoostedTreesMember
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.networks import BankMember, GrowNetMember, Member, ZooMember
+from keras_boostres.tabular.forests import ForestMember
+from keras_boostres.tabular.networks import GrowNetMember, Member, ZooMember
 from keras_boostres.tabular.table_model import TableModel
 from keras_boostres.tabular.task import Rows, Task
 
@@ -102,6 +104,8 @@ def _members(task: Task, budget: Budget, boosted_trees: bool) -> list[Member]:
     members: list[Member] = []
     if boosted_trees and BoostedTreesMember.suits(task):
         members.append(BoostedTreesMember(task))
+        if ForestMember.suits(task) and budget.seconds_left > _SECONDS_FOR_NETWORKS:
+            members.append(ForestMember(task))
     if budget.seconds_left > _SECONDS_FOR_NETWORKS or not members:
         members.append(BankMember(task))
     if budget.seconds_left > 2 * _SECONDS_FOR_NETWORKS:

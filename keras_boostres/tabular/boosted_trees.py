@@ -61,7 +61,7 @@ class BoostedTreesMember:
             self.best_rounds.append(best)
             forest.trees = forest.trees[: best * fitted.n_trees_per_iteration_]
         budget.advance(1)
-        return _as_member(forest, self.task)
+        return as_member(forest, self.task)
 
     def _estimator(self, rows: int, *, stops_early: bool) -> Any:
         settings = {
@@ -91,7 +91,7 @@ def import_own_trees(
         raise ValueError(
             f"`init_model` was fitted on {forest.num_features} columns, and X has {len(names)}."
         )
-    member = _as_member(reencode(forest, encoder, names), task)
+    member = as_member(reencode(forest, encoder, names), task)
     outputs = (task.objective.num_classes, task.objective.num_outputs)
     if (member.num_classes, member.num_classes or member.num_outputs) != outputs:
         raise ValueError(
@@ -101,7 +101,7 @@ def import_own_trees(
     return member
 
 
-def _as_member(forest: Forest, task: Task) -> keras.Layer:
+def as_member(forest: Forest, task: Task) -> keras.Layer:
     """In regression, make the trees give standardised scores, as networks do."""
     if task.objective.num_classes:
         return pack(forest)

@@ -67,6 +67,14 @@ class FeatureExpansion(keras.layers.Layer):
             [False, True, False], [len(self.numeric), self.num_ramps, self.num_indicators]
         )
 
+    @property
+    def sources(self) -> np.ndarray:
+        """The encoded feature that each output reads."""
+        tables = (self.ramps, self.indicators)
+        return np.concatenate([self.numeric, *(table.numpy()[:, 0] for table in tables)]).astype(
+            int
+        )
+
     def add_categories(self, learnt: list[tuple[int, int]]) -> None:
         """Give spare indicators to these (feature, code) pairs."""
         table = self.indicators.numpy().copy()

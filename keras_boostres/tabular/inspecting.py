@@ -62,9 +62,8 @@ def _bank_stages(bank: ResNetDTBank) -> int:
 def _shorter_bank(bank: ResNetDTBank, stages: int) -> ResNetDTBank:
     shorter = ResNetDTBank.from_config({**bank.get_config(), "num_trees": stages})
     shorter.build(bank.get_build_config()["input_shape"])
-    # The trees' weights come last, in order.
-    for target, source in zip(shorter.weights, bank.weights, strict=False):
-        target.assign(source[:stages] if source is bank.theta else source)
+    for target, source in zip(shorter.weights, bank.weights, strict=True):
+        target.assign(source[: target.shape[0]])
     return shorter
 
 

@@ -7,22 +7,13 @@ import numpy as np
 from keras import ops
 
 from keras_boostres import metrics, zoo
-from keras_boostres._backend import replica_count
-from keras_boostres._typing import Tensor
 from keras_boostres.data import query_batches
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models import AdaNet
-from keras_boostres.tabular.bank import BankAdamW, ResNetDTBank
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.task import Rows, Task
 
 PEAK_RATE = 0.01
-
-# No one strength suits every table. Each row is: weight decay for 4,000 steps; tree dropout;
-# L1 times the square root of the number of rows, as in the lasso; the gain on bin features.
-_STRENGTHS = np.array(
-    [(0.05, 0, 0, 0), (0.2, 0.1, 0.02, 0.5), (0.3, 0.15, 0.2, 1), (0.4, 0.3, 0.85, 1)]
-)
 
 
 class Member(Protocol):
@@ -31,65 +22,6 @@ class Member(Protocol):
     cost: float  # roughly, relative to the others
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer: ...
-
-
-class BankMember:
-    """Four differently regularised ResNet-DTs."""
-
-    cost = 4.0
-
-    def __init__(self, task: Task) -> None:
-        self.task, self.strengths = task, _STRENGTHS
-        self.bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
-        self.bank.build((None, task.expansion.width))
-        self.trainer = BankTrainer(self.bank, task)
-        self.optimizer = BankAdamW(self.bank.members)
-        self.trainer.compile(self.optimizer, **task.compile_options())
-        self.trainer.optimizer.build(self.bank.trainable_variables)
-        variables = [*self.bank.variables, *self.trainer.optimizer.variables]
-        self._start = [(variable, variable.numpy().copy()) for variable in variables]
-
-    def favour(self, shares: np.ndarray) -> np.ndarray:
-        """Deal the bank's places to the strengths that earned `shares`; return their counts."""
-        places = np.zeros(len(shares), int)
-        for _ in shares:
-            places[np.argmax(shares / (2 * places + 1))] += 1
-        self.strengths = np.repeat(_STRENGTHS, places, axis=0)
-        return places
-
-    def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
-        for variable, first in self._start:
-            variable.assign(first)
-        decays, dropouts, l1s, gains = self.strengths.T
-        self.optimizer.set_decays(decays * np.sqrt(4000 / max(self.task.steps, 400)))
-        self.bank.tree_dropout.assign(dropouts)
-        self.bank.l1.assign(l1s / np.sqrt(len(self.task.rows)))
-        self.bank.feature_gains.assign(np.where(self.task.expansion.is_ramp, gains[:, None], 1))
-        _run(self.trainer, self.task, rows, budget)
-        return self.bank
-
-
-class BankTrainer(keras.Model):
-    def __init__(self, bank: ResNetDTBank, task: Task) -> None:
-        super().__init__()
-        self.bank, self.loss_of = bank, _standard_loss(task)
-        self.built = True
-
-    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return ops.cast(self.bank(inputs, training=training), "float32")
-
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Tensor:
-        members, units = y_pred.shape[1:]
-        losses = self.loss_of(ops.repeat(y, members, axis=0), ops.reshape(y_pred, (-1, units)))
-        total = ops.mean(ops.sum(ops.reshape(losses, (-1, members)), axis=1) * sample_weight)
-        return (total + ops.cast(self.bank.penalty(), "float32")) / replica_count()
 
 
 class ZooMember:
@@ -119,7 +51,7 @@ class ZooMember:
         loss = "sparse_categorical_crossentropy"
         self.model.compile(
             optimizer,
-            loss if task.objective.num_classes else _standard_loss(task),
+            loss if task.objective.num_classes else standard_loss(task),
             **task.compile_options(),
         )
 
@@ -127,7 +59,7 @@ class ZooMember:
         if isinstance(self.model, AdaNet):
             self._grow(rows, budget)
         else:
-            _run(self.model, self.task, rows, budget, self.rate)
+            run_steps(self.model, self.task, rows, budget, self.task.steps, self.rate)
         return uncompiled(self.model)
 
     def _grow(self, rows: Rows, budget: Budget) -> None:
@@ -210,7 +142,7 @@ def uncompiled(model: keras.Model) -> keras.Model:
     return copy
 
 
-def _standard_loss(task: Task) -> Any:
+def standard_loss(task: Task) -> Any:
     """The objective of a network's raw outputs; in regression, relative to the baseline's loss."""
     baseline, scale = task.baseline.astype("float32"), task.scale.astype("float32")
     unit = 1.0
@@ -223,14 +155,14 @@ def _standard_loss(task: Task) -> Any:
     return lambda y, outputs: task.objective.value(y, baseline + scale * outputs) / unit
 
 
-def _run(
-    model: keras.Model, task: Task, rows: Rows, budget: Budget, rate: float = PEAK_RATE
+def run_steps(
+    model: keras.Model, task: Task, rows: Rows, budget: Budget, steps: int, rate: float
 ) -> None:
     passes = ArrayPasses(task.expanded(rows), task.batch_size, shuffle=True)
     history = model.fit(
-        passes.full_batches(task.steps, task.rng),
+        passes.full_batches(steps, task.rng),
         shuffle=False,
-        callbacks=[Pacer(budget, task.steps, rate)],
+        callbacks=[Pacer(budget, steps, rate)],
         verbose=0,
     )
     if not np.isfinite(history.history["loss"][-1]):

@@ -15,7 +15,7 @@ from keras_boostres.objectives import Objective
 from keras_boostres.tabular.task import Rows
 
 MIN_ROWS = 20  # fewer cannot spare any
-_FOLDS, _ENOUGH_ROWS, _MOST_ROWS, _PICKS = 4, 1200, 6000, 10
+_FOLDS, _ENOUGH_ROWS, _MOST_ROWS, _PICKS = 4, 1200, 6000, 20
 
 Loss = Callable[[Rows, np.ndarray], Any]  # of blended probabilities, or scores
 

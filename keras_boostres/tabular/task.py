@@ -61,8 +61,8 @@ class Task:
 
     @property
     def steps(self) -> int:
-        """One network's training steps: 60 passes, within limits."""
-        planned = int(np.clip(60 * len(self.rows) // self.batch_size, 400, 4000))
+        """One network's training steps: 45 passes, within limits."""
+        planned = int(np.clip(45 * len(self.rows) // self.batch_size, 250, 3200))
         return min(planned, self.max_steps or planned)
 
     def compile_options(self, *, xla: bool = True) -> dict[str, bool | int]:

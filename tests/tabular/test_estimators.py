@@ -97,7 +97,9 @@ def test_export_answers_a_json_request_as_python_does(auto_file, tmp_path):
 def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
     new = TABLE[:64].assign(**{"a/b": ["c", "d"] * 32})
     labels, unbroken = np.array(["yes", "no"] * 32), kb.load(auto_file)
-    unbroken.model_.members[1].tree_dropout.assign(np.zeros(4))  # it draws afresh after loading
+    bank = unbroken.model_.members[2]
+    for rate in (bank.tree_dropout, bank.input_noise):  # they draw afresh after loading
+        rate.assign(np.zeros(4))
     unbroken.partial_fit(new, labels).save(tmp_path / "model.keras")
     resumed = kb.load(tmp_path / "model.keras")
 
