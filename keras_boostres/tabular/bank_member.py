@@ -11,7 +11,7 @@ from keras_boostres._typing import Tensor
 from keras_boostres.tabular.bank import BankMuon, ResNetDTBank
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.forests import relevance
-from keras_boostres.tabular.networks import PEAK_RATE, run_steps, standard_loss
+from keras_boostres.tabular.networks import run_steps, standard_loss
 from keras_boostres.tabular.task import Rows, Task
 
 _SHORTEST_TRIAL = 400  # steps
@@ -74,7 +74,7 @@ class BankMember:
         gains = relevance(self.task, rows)[expansion.sources] ** focuses[:, None]
         gains /= np.sqrt(np.mean(gains**2, axis=1, keepdims=True))
         self.bank.feature_gains.assign(gains * np.where(expansion.is_ramp, ramp_gains[:, None], 1))
-        run_steps(self.trainer, self.task, rows, budget, steps, PEAK_RATE)
+        run_steps(self.trainer, self.task.batches(rows, steps), budget)
         return self.bank
 
 

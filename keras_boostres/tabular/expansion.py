@@ -8,7 +8,8 @@ from keras import ops
 from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.input_scaler import soft_clip
 
-_MAX_BINS, _MAX_BINS_IN_ALL, _ROWS_A_BIN = 48, 600, 30
+_MAX_BINS, _MAX_BINS_IN_ALL = 48, 600
+_ROWS_FOR_BINS = 2000  # on fewer, networks use the bins to memorise rows
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -43,9 +44,9 @@ class FeatureExpansion(keras.layers.Layer):
     @classmethod
     def fit(cls, x: np.ndarray, category_counts: dict[int, int], spare: int) -> Self:
         numeric = [feature for feature in range(x.shape[1]) if feature not in category_counts]
-        bins = min(_MAX_BINS, _MAX_BINS_IN_ALL // max(len(numeric), 1), len(x) // _ROWS_A_BIN)
+        bins = min(_MAX_BINS, _MAX_BINS_IN_ALL // max(len(numeric), 1))
         ramps = []
-        for feature in numeric:
+        for feature in numeric if len(x) >= _ROWS_FOR_BINS else []:
             values = np.nan_to_num(x[:, feature])
             edges = _bin_edges(values, bins)
             if len(edges) > 3:

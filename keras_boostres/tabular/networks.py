@@ -1,6 +1,6 @@
 """The neural members of a blend, and how each is trained."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import keras
 import numpy as np
@@ -8,10 +8,12 @@ from keras import ops
 
 from keras_boostres import metrics, zoo
 from keras_boostres.data import query_batches
-from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models import AdaNet
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.task import Rows, Task
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 PEAK_RATE = 0.01
 
@@ -40,6 +42,7 @@ class ZooMember:
         }
         self.rate = options.pop("learning_rate", PEAK_RATE if is_residual else 5 * PEAK_RATE)
         decay = options.pop("weight_decay", 0.1 if is_residual else 0.01)
+        self.noise = 0.4 * min(1000 / len(task.rows), 1) ** 0.5 if is_residual else 0.0
         self.model = zoo.create(
             name,
             num_features=task.expansion.width,
@@ -59,7 +62,8 @@ class ZooMember:
         if isinstance(self.model, AdaNet):
             self._grow(rows, budget)
         else:
-            run_steps(self.model, self.task, rows, budget, self.task.steps, self.rate)
+            batches = self.task.batches(rows, self.task.steps, self.noise)
+            run_steps(self.model, batches, budget, self.rate)
         return uncompiled(self.model)
 
     def _grow(self, rows: Rows, budget: Budget) -> None:
@@ -156,14 +160,10 @@ def standard_loss(task: Task) -> Any:
 
 
 def run_steps(
-    model: keras.Model, task: Task, rows: Rows, budget: Budget, steps: int, rate: float
+    model: keras.Model, batches: "tf.data.Dataset", budget: Budget, rate: float = PEAK_RATE
 ) -> None:
-    passes = ArrayPasses(task.expanded(rows), task.batch_size, shuffle=True)
-    history = model.fit(
-        passes.full_batches(steps, task.rng),
-        shuffle=False,
-        callbacks=[Pacer(budget, steps, rate)],
-        verbose=0,
-    )
+    """One cycle of the learning rate over `batches`."""
+    pacer = Pacer(budget, len(batches), rate)
+    history = model.fit(batches, shuffle=False, callbacks=[pacer], verbose=0)
     if not np.isfinite(history.history["loss"][-1]):
         raise FloatingPointError("Training diverged. Check the targets and weights for outliers.")

@@ -60,13 +60,14 @@ class BoostResClassifier(ClassifierMixin, _PointwiseEstimator):
     booleans and dates. Named columns are matched by name.
 
     Args:
-        model: "auto" blends ResNet-DTs, a GrowNet and imported boosted trees, weighted on
+        model: "auto" blends ResNet-DTs, a GrowNet and imported trees, weighted on
             validation rows. Or one of "resnet_dt", "resnet_dt_shared", "grownet", "dndf" and
             "adanet_dt".
         model_options: Arguments for a named model's builder in `kb.zoo`, and its
             `learning_rate` and `weight_decay`.
-        boosted_trees: Whether "auto" has its imported member.
-        init_model: Your own fitted trees, as that member: anything that `kb.from_trees` takes,
+        boosted_trees: Whether "auto" has its imported members: boosted trees, and on a small
+            table a random forest.
+        init_model: Your own fitted trees, in their place: anything that `kb.from_trees` takes,
             fitted on the same columns. Wrap it in `FrozenEstimator` if this will be cloned.
         time_limit: Seconds that `fit` may take. Results then vary with the machine's speed.
         max_steps: A cap on each member's training steps or trees, for a quick, rough fit.

@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import keras
 import numpy as np
 
 from keras_boostres._backend import can_chain_steps, replica_count
 from keras_boostres._eager import in_chunks
+from keras_boostres._typing import Tensor
+from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.expansion import FeatureExpansion
 from keras_boostres.tabular.table_model import TableModel
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _EAGER_STEPS = 40  # so few steps are over before a trace would be
 
@@ -76,6 +81,22 @@ class Task:
         """A network's (inputs, labels, weights)."""
         inputs = in_chunks(self.expansion, rows.x)
         return inputs, rows.y.astype("float32"), rows.weights.astype("float32")
+
+    def batches(self, rows: Rows, steps: int, noise: float = 0.0) -> "tf.data.Dataset":
+        """So many shuffled batches, with Gaussian `noise` relative to each input's spread."""
+        import tensorflow as tf
+
+        arrays = self.expanded(rows)
+        batches = ArrayPasses(arrays, self.batch_size, shuffle=True).full_batches(steps, self.rng)
+        if not noise:
+            return batches
+        spread, seed = noise * arrays[0].std(axis=0), self.rng.integers(2**31)
+
+        def jittered(step: Tensor, batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            draws = tf.random.stateless_normal(tf.shape(batch[0]), [seed, step])
+            return batch[0] + spread * draws, *batch[1:]
+
+        return batches.enumerate().map(jittered)
 
     def blend_of(self, members: list[keras.Layer]) -> TableModel:
         model = TableModel(self.objective, self.expansion, members)

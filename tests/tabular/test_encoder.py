@@ -62,11 +62,11 @@ def test_too_many_columns_are_refused():
 
 
 def test_expansion_is_piecewise_linear_with_indicators():
-    x = np.c_[np.linspace(0, 4, 121), np.arange(121) % 3].astype("float32")
+    x = np.c_[np.linspace(0, 48, 2401), np.arange(2401) % 3].astype("float32")
     x[0, 1] = np.nan
     layer = FeatureExpansion.fit(x, {1: 2}, spare=1)
     layer.add_categories([(1, 3)])
-    expanded = layer(np.array([[1.5, 2], [9, np.nan], [0, 3]], "float32")).numpy()
-    ramps = [[1, 0.5, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]]
-    np.testing.assert_allclose(expanded[:, 1:5] + 0.5, ramps, atol=1e-6)
-    assert expanded[:, 5:].tolist() == [[0, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1]]
+    expanded = layer(np.array([[1.5, 2], [99, np.nan], [0, 3]], "float32")).numpy()
+    ramps = [[1, 0.5] + [0] * 46, [1] * 48, [0] * 48]
+    np.testing.assert_allclose(expanded[:, 1:49] + 0.5, ramps, atol=1e-6)
+    assert expanded[:, 49:].tolist() == [[0, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1]]
