@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,7 +41,7 @@ def predict(
         loaded, class_names = _load(model)
         if _is_estimator(loaded):
             chunks = (chunk for file in files for chunk in read_chunks(file, header=header))
-            tables = (prediction_table(loaded, chunk) for chunk in chunks)
+            tables: Iterator[Any] = (prediction_table(loaded, chunk) for chunk in chunks)
         else:
             tables = label_images(loaded, files, class_names)
         write_chunks(tables, out or stdout)

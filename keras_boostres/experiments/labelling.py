@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -52,7 +53,7 @@ def labelled_images(model: keras.Model, source: Path, class_names: Sequence[str]
 
 
 def _image_shape(model: keras.Model) -> tuple[int, int, int]:
-    shape = getattr(model, "input_shape", ())[1:]
+    shape: Any = getattr(model, "input_shape", ())[1:]
     if len(shape) != 3 or None in shape or shape[-1] not in (1, 3):
         raise ValueError(
             f"{model.name} is neither an estimator that was trained on a table, nor a model of "

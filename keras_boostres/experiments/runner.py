@@ -64,7 +64,7 @@ def run_recipe(
     with staged_on_chief(folder / "result.json") as scratch:
         scratch.write_text(json.dumps(result, indent=2) + "\n")
     if export is not None:
-        exported = serving.export(model, export, class_names=result["class_names"])
+        exported = serving.export(model, export, class_names=splits["train"].class_names)
         return result | {"export": str(exported)}
     return result
 

@@ -1,6 +1,6 @@
 """Whether a model's modules behave as the theory of boosting assumes."""
 
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -42,7 +42,7 @@ def module_norms(model: Any, x: Any) -> np.ndarray:
     if isinstance(model, OnlineBoosting):
         return in_chunks(lambda rows: _norms(model.learner_outputs(rows)), x).T
     if isinstance(model, keras.Function):
-        symbolic, branches = graphs.residual_branches(model)
+        symbolic, branches = graphs.residual_branches(cast(keras.Model, model))
         if len(branches) == stages:
             tapped = keras.Model(symbolic, branches)
             return in_chunks(lambda rows: _norms(tapped(rows)), x).T

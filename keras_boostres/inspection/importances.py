@@ -12,13 +12,14 @@ from keras_boostres.inspection.scores import Scored, raw_scores
 
 
 def permutation_importances(
-    model: Any, x: Any, y: Any, names: Sequence[str] | None, repeats: int
+    model: Any, x: Any, y: Any, feature_names: Sequence[str] | None, repeats: int
 ) -> tuple[list[str], np.ndarray]:
     """The columns' names, and the `(columns, repeats)` rises in the loss."""
     check_integer("repeats", repeats)
     scored = Scored(model, x, y)
     if scored.x.ndim != 2:
         raise ValueError(f"Importances need (rows, columns). Received shape: {scored.x.shape}.")
+    names: Any = feature_names
     if model is not scored.model:  # a date is several features, and an identifier none
         sources = [column.name for column in model.encoder_.sources]
         names, owners = np.unique(sources, return_inverse=True)

@@ -46,7 +46,7 @@ class Scored:
 
 
 def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    scores = in_chunks(getattr(model, "scores", model), x).astype(float)
+    scores = in_chunks(model.scores if hasattr(model, "scores") else model, x).astype(float)
     if is_classifier(model) and not hasattr(model, "scores"):
         scores = np.log(scores + 1e-12)
     if is_classifier(model) and scores.shape[1] > 1:  # a softmax ignores their common part

@@ -113,7 +113,7 @@ class ColumnEncoder:
 
     @property
     def _scalings(self) -> list[tuple[Column, Any]]:
-        return [(c, scaling) for c in self.columns for scaling in c.scalings or [(0, 0, 1)]]
+        return [(c, scaling) for c in self.columns for scaling in c.scalings or [[0, 0, 1]]]
 
     def transform(self, table: pd.DataFrame) -> np.ndarray:
         features = np.empty((len(table), len(self.sources)), "float32")

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from families import FIXTURES, X, Y
 from matplotlib.figure import Figure
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.inspection import permutation_importance
 from sklearn.metrics import log_loss
 from sklearn.tree import DecisionTreeClassifier
@@ -76,7 +77,10 @@ def test_report_stands_alone_in_raw_units_and_names_stay_text(tmp_path):
     price, kind = r"$\x$ <b>価格", "--><script>"
     table = pd.DataFrame({price: np.tile([100.0, 300.0], 40), kind: np.tile(list("uuvv"), 20)})
     labels = np.where((table[price] > 200) & (table[kind] == "u"), "<img src=x>", "a & b")
-    estimator = kb.BoostResClassifier(time_limit=15, max_steps=20).fit(table, labels)
+    table = table.astype({kind: "category"})
+    trees = HistGradientBoostingClassifier(max_iter=2, min_samples_leaf=5).fit(table, labels)
+    estimator = kb.BoostResClassifier(init_model=trees, time_limit=15, max_steps=20)
+    estimator.fit(table, labels)
     inspection.write_report(estimator, table, labels, tmp_path / "page.html", title="<i>")
     page = Page((tmp_path / "page.html").read_text("utf-8"))
     assert {price, kind, "<img src=x>", "a & b", "<i>", "≤ 200"} <= set(page.text)
