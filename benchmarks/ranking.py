@@ -1,13 +1,12 @@
-"""NDCG@10 of GrowNet and LightGBM, by one metric: python benchmarks/ranking.py DATA"""
+"""NDCG@10 of the default ranker and LightGBM, by one metric: python benchmarks/ranking.py DATA"""
 
 import sys
 from pathlib import Path
 
-import keras
 import lightgbm as lgb
 import numpy as np
 import scipy.stats
-from common import record
+from common import add_missing
 from sklearn.model_selection import GroupShuffleSplit
 
 import keras_boostres as kb
@@ -17,7 +16,6 @@ SETS = {
     "mslr_web10k_sample": ("train.txt.gz", None, "test.txt.gz"),
     "lightgbm_lambdarank": ("rank.train.gz", None, "rank.test.gz"),
 }
-OBJECTIVES = ["lambdarank", "pairwise", "i_divergence"]
 SEEDS = range(3)
 
 
@@ -40,27 +38,10 @@ def lightgbm(train, validation, seed):
     return lgb.train(settings, dataset(*train), 2000, [dataset(*validation)]).predict
 
 
-def grown(objective, train, validation, seed):
-    keras.utils.set_random_seed(seed)
-    model = kb.zoo.grownet(train[0].shape[1], objective, num_stages=15)
-    model.compile(keras.optimizers.Adam(0.002), metrics=[kb.metrics.NDCG(10)])
-    stop = keras.callbacks.EarlyStopping(
-        "val_ndcg_10", patience=4, mode="max", restore_best_weights=True
-    )
-    model.fit(
-        kb.data.query_batches(*train, shuffle=True, seed=seed),
-        validation_data=kb.data.query_batches(*validation),
-        callbacks=[stop],
-        verbose=0,
-    )
-    return stop.best, model
-
-
-def grownet(train, validation, seed):
-    """The best of the objectives on the validation queries."""
-    candidates = [grown(objective, train, validation, seed) for objective in OBJECTIVES]
-    _, model = max(candidates, key=lambda candidate: candidate[0])
-    return lambda x: model.predict(x, 4096, verbose=0)[:, 0]
+def grownets(train, validation, seed):
+    ranker = kb.BoostResRanker(random_state=seed)
+    ranker.fit(*train[:2], qid=train[2], eval_set=validation[:2], eval_qid=validation[2])
+    return ranker.predict
 
 
 def per_query(ranker, name, seed):
@@ -71,14 +52,13 @@ def per_query(ranker, name, seed):
 
 
 def compare(name):
-    ours, theirs = (np.array([per_query(r, name, s) for s in SEEDS]) for r in (grownet, lightgbm))
+    ours, theirs = (np.array([per_query(r, name, s) for s in SEEDS]) for r in (grownets, lightgbm))
     interval = scipy.stats.ttest_rel(ours.mean(0), theirs.mean(0)).confidence_interval()
     return {
-        "set": name,
         "grownet": ours.mean(1).round(4).tolist(),
         "lightgbm": theirs.mean(1).round(4).tolist(),
         "difference_95": np.round(interval, 4).tolist(),
     }
 
 
-record("ranking", [compare(name) for name in SETS])
+print(*add_missing("ranking", [{"name": name} for name in SETS], compare), sep="\n")

@@ -12,7 +12,7 @@ from keras_boostres.tabular import streaming
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(3), "kind": RNG.choice(["a", "b"], 300)})
 TABLE["Sold"] = np.where(TABLE["size"] + (TABLE["kind"] == "a") > 0.5, "yes", "no")
-QUICK = "--model dndf --max-steps 30"
+QUICK = "--model dndf --max-steps 100"
 
 
 @pytest.fixture(autouse=True)

@@ -88,8 +88,8 @@ def test_only_the_right_stages_move_under_adamw():
 def test_stacked_muon_steps_each_stage_as_muon_steps_one_kernel():
     slopes = RNG.normal(size=(2, 16, 8)).astype("float32") * [[[1]], [[100]]]
     stack, kernels = (
-        keras.Variable(np.ones((2, 16, 8))),
-        [keras.Variable(np.ones((16, 8))) for _ in slopes],
+        keras.Variable(np.ones((2, 16, 8), "float32")),
+        [keras.Variable(np.ones((16, 8), "float32")) for _ in slopes],
     )
     slopes = keras.ops.convert_to_tensor(slopes, "float32")
     kb.models.StackedMuon(0.1).apply([slopes], [stack])
