@@ -1,5 +1,10 @@
 """Forward and backward through 15 residual trees: python benchmarks/tree_speed.py"""
 
+import concurrent.futures
+import multiprocessing
+import os
+
+import jax
 import keras
 import tensorflow as tf
 from common import median_seconds, record
@@ -20,36 +25,65 @@ def literal_q(tree, x):
 
 
 def mlp(tree, x):
-    hidden = tf.nn.relu(x @ tree.node.kernel + tree.node.bias)
+    hidden = keras.ops.relu(keras.ops.matmul(x, tree.node.kernel) + tree.node.bias)
     return hidden @ tree.leaf_values[1:]
 
 
-def gradient_step(module, trees, jit_compile):
+def loss(module, trees, x):
+    for tree in trees:
+        x = x + module(tree, x)
+    return keras.ops.mean(x**2)
+
+
+def tensorflow_step(module, trees, jit_compile):
     weights = [weight.value for tree in trees for weight in tree.trainable_weights]
     inputs = keras.random.normal((BATCH, WIDTH))
 
     @tf.function(jit_compile=jit_compile)
     def step(x):
         with tf.GradientTape() as tape:
-            for tree in trees:
-                x = x + module(tree, x)
-            loss = tf.reduce_mean(x**2)
-        return tape.gradient(loss, weights)
+            value = loss(module, trees, x)
+        return tape.gradient(value, weights)
 
     return lambda: step(inputs)[0].numpy()
 
 
-def measure(depth):
+def jax_step(module, trees):
+    weights = [weight for tree in trees for weight in tree.trainable_weights]
+    arguments = [weight.value for weight in weights], keras.random.normal((BATCH, WIDTH))
+
+    @jax.jit
+    @jax.grad
+    def step(values, x):
+        with keras.StatelessScope(list(zip(weights, values, strict=True))):
+            return loss(module, trees, x)
+
+    return lambda: jax.block_until_ready(step(*arguments))
+
+
+def milliseconds(depth):
     trees = [kb.layers.NeuralTree(depth, WIDTH) for _ in range(TREES)]
     for tree in trees:
         tree.build((BATCH, WIDTH))
-    steps = {
-        f"{module.__name__}_{'xla' if xla else 'graph'}_ms": gradient_step(module, trees, xla)
-        for module in (ours, literal_q, mlp)
-        for xla in (False, True)
-    }
+    if keras.backend.backend() == "jax":
+        steps = {f"{module.__name__}_jax_ms": jax_step(module, trees) for module in (ours, mlp)}
+    else:
+        steps = {
+            f"{module.__name__}_{'xla' if xla else 'graph'}_ms": tensorflow_step(module, trees, xla)
+            for module in (ours, literal_q, mlp)
+            for xla in (False, True)
+        }
     timings = median_seconds(steps, rounds=7, repeats=10)
-    return {"depth": depth} | {name: round(1e3 * value, 2) for name, value in timings.items()}
+    return {name: round(1e3 * value, 2) for name, value in timings.items()}
 
 
-record("tree_speed", [measure(5), measure(8)])
+def on_backend(backend, depth):
+    """A process has one Keras backend."""
+    os.environ["KERAS_BACKEND"] = backend
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(milliseconds, depth).result()
+
+
+if __name__ == "__main__":
+    rows = [{"depth": d} | on_backend("tensorflow", d) | on_backend("jax", d) for d in (5, 8)]
+    record("tree_speed", rows)
