@@ -41,7 +41,7 @@ def measure(table, model, split):
 def summary(results, model):
     """A gain is 1 - our error / the baseline's, over the splits that both have run."""
     rows = pd.DataFrame(results).set_index(["model", "table", "split"])
-    pairs = rows.loc[model].join(rows.loc["lightgbm"], rsuffix="_lightgbm", how="inner")
+    pairs = rows.loc[model].join(rows.loc["lightgbm"].add_suffix("_lightgbm"), how="inner")
     means = pairs.groupby("table", sort=False).mean()
     floor = np.where(means.index.isin(REGRESSION), 0, 0.001)
     means["gain"] = 1 - (means["error"] + floor) / (means["error_lightgbm"] + floor)
