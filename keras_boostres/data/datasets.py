@@ -52,7 +52,16 @@ def from_passes(
     )
     if steps is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps))
-    return dataset.prefetch(2)
+    return without_autotune(dataset.prefetch(2))
+
+
+def without_autotune(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
+    """The end of a pass can wait for tf.data's tuning thread, which sleeps for up to a minute."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 def row_chunks(count: int, size: int, rng: np.random.Generator | None) -> list[np.ndarray]:

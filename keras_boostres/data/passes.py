@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_boostres._checks import check_integer
-from keras_boostres.data.datasets import Batch, as_batch, from_passes
+from keras_boostres.data.datasets import Batch, as_batch, from_passes, without_autotune
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -53,8 +53,7 @@ class ArrayPasses:
         )
         options = tf.data.Options()  # planning this pipeline would take longer than running it
         options.experimental_optimization.apply_default_optimizations = False
-        options.autotune.enabled = False
-        return rows.map(take).with_options(options)
+        return without_autotune(rows.map(take).with_options(options))
 
 
 class StreamPasses:

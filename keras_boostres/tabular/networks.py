@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_boostres import metrics, zoo
 from keras_boostres.data import query_batches
+from keras_boostres.data.datasets import without_autotune
 from keras_boostres.models import AdaNet
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.task import Rows, Task
@@ -136,7 +137,7 @@ class GrowNetMember:
 
         dataset = tf.data.Dataset.from_tensor_slices((x, y, weights))
         dataset = dataset.shuffle(len(x), seed) if shuffle else dataset
-        return dataset.batch(self.task.batch_size)
+        return without_autotune(dataset.batch(self.task.batch_size))
 
 
 def uncompiled(model: keras.Model) -> keras.Model:
