@@ -1,5 +1,6 @@
 """Training images a second: python benchmarks/resnet_speed.py DATA"""
 
+import ctypes
 import functools
 import sys
 from pathlib import Path
@@ -11,7 +12,12 @@ from torch import nn
 
 import keras_boostres as kb
 
-BATCH, STEPS = 128, 12
+BATCH, STEPS = 128, 8
+
+# By default glibc returns PyTorch's activations to the system, and it faults them in every step.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
 
 class TorchBlock(nn.Module):
@@ -35,7 +41,7 @@ def torch_pass(images):
     model = nn.Sequential(
         *(nn.Conv2d(3, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU(inplace=True)),
         *map(TorchBlock, widths[:-1], widths[1:]),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+        *(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(64, 10)),
     ).to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True)
     pixels = torch.tensor(images.pixels).permute(0, 3, 1, 2) / 127.5 - 1
@@ -62,5 +68,5 @@ def keras_pass(name, images):
 test = kb.data.read_images(Path(sys.argv[1]) / "images/cifar10/test.parquet")["test"]
 sample = kb.data.Images(test.pixels[: BATCH * STEPS], test.labels[: BATCH * STEPS])
 passes = {n: keras_pass(n, sample) for n in ["resnet20", "resnet20_shrinkage", "resnet20_shared"]}
-timings = median_seconds(passes | {"pytorch": torch_pass(sample)}, rounds=7)
+timings = median_seconds(passes | {"pytorch": torch_pass(sample)}, rounds=9)
 record("resnet_speed", [{name: round(len(sample) / t) for name, t in timings.items()}])
