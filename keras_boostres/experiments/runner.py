@@ -42,6 +42,8 @@ def run_recipe(
     """
     folder = Path(folder)
     splits = _read_splits(recipe.data, seed)
+    if distribute.is_chief():
+        folder.mkdir(parents=True, exist_ok=True)  # fails now, and not after an epoch
     model = _compiled_model(recipe, splits["train"], seed)
     settings = {"recipe": dataclasses.asdict(recipe), "seed": seed}
     checkpoint = Checkpoint(folder / "checkpoint.npz", model, settings)

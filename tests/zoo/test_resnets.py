@@ -115,13 +115,14 @@ def test_registry_suggests_and_guards_names():
         kb.zoo.register(kb.zoo.resnet20)
 
 
-def test_shipped_weights_know_an_airplane_and_fine_tune_to_other_classes():
+@pytest.mark.parametrize("name", ["resnet20_shrinkage", "resnet20_shared"])
+def test_shipped_weights_know_an_airplane_and_fine_tune_to_other_classes(name):
     sky = np.full((1, 32, 32, 3), (110, 160, 230), "float32")
     sky[0, 15:18, 4:28] = sky[0, 8:25, 15:18] = 60  # a fuselage and wings
-    trained = kb.zoo.resnet20_shrinkage(weights="cifar10")
+    trained = kb.zoo.create(name, weights="cifar10")
     assert np.argmax(trained(sky)) == 0  # airplane
-    tuned = kb.zoo.resnet20_shrinkage(weights="cifar10", num_classes=3)
+    tuned = kb.zoo.create(name, weights="cifar10", num_classes=3)
     np.testing.assert_array_equal(tuned.get_weights()[0], trained.get_weights()[0])
     assert tuned(sky).shape == (1, 3)
     with pytest.raises(ValueError, match="need 3 channels"):
-        kb.zoo.resnet20_shrinkage(weights="cifar10", input_shape=(32, 32, 1))
+        kb.zoo.create(name, weights="cifar10", input_shape=(32, 32, 1))
