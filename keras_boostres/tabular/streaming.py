@@ -1,5 +1,6 @@
 """Training on a file that may be larger than memory."""
 
+import gc
 import math
 import tempfile
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ def fit_file(estimator: Any, path: PathLike, target: str, *, header: bool = True
         parts, rng = math.ceil(total / SAMPLE_ROWS), np.random.default_rng(estimator.random_state)
         for index, rows in enumerate(_shuffled(encoded, parts, rng)):
             learn_from(estimator.model_, rows, _PEAK_RATE * (1 - (index + 0.5) / parts))
+            gc.collect()  # a finished `fit` holds its data in reference cycles
     return estimator
 
 
