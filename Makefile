@@ -4,14 +4,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Compiling modules as they are first used is much quicker than compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test lint wheel-check
+.PHONY: quickstart test test-slow lint wheel-check
 
 quickstart: .venv/installed
 	$(BIN)/boostres zoo run digits --export saved_models/digits
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python examples/call_export.py saved_models/digits
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

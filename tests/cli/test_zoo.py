@@ -2,6 +2,8 @@ import json
 import statistics
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -12,6 +14,7 @@ def test_help_and_list_do_not_load_tensorflow(python):
         assert " tensorflow\n" not in output
 
 
+@pytest.mark.slow
 def test_run_reports_seeds_and_exports(python, tmp_path):
     (tmp_path / "own.toml").write_text(
         "[model]\nname = 'resnet'\ndepth = 8\nbatch_norm_momentum = 0.5\n"

@@ -11,13 +11,17 @@ REPLICAS = Path(__file__).with_name("replicas.py")
 MAIN = ["resnet_shared", "resnet_dt", "grownet"]
 
 
-def test_two_logical_cpus_match_one(python):
-    python(REPLICAS, "mirrored", *MAIN, "online_boosting", "adanet_dt", "boost_resnet")
+@pytest.mark.parametrize(
+    "names",
+    [MAIN, pytest.param(["online_boosting", "adanet_dt", "boost_resnet"], marks=pytest.mark.slow)],
+    ids=["main", "others"],
+)
+def test_two_logical_cpus_match_one(names, python):
+    python(REPLICAS, "mirrored", *names)
 
 
 def test_data_parallel_on_jax_matches_one_device(python):
-    devices = "--xla_force_host_platform_device_count=2"
-    python(REPLICAS, "data_parallel", *MAIN, KERAS_BACKEND="jax", XLA_FLAGS=devices)
+    python(REPLICAS, "data_parallel", *MAIN, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
 
 
 @pytest.fixture
@@ -35,6 +39,7 @@ def test_two_workers_match_one(two_workers):
         worker.finish()
 
 
+@pytest.mark.slow
 def test_killed_run_resumes_and_only_the_chief_writes(two_workers, tmp_path):
     (tmp_path / "own.toml").write_text("[model]\nname='resnet'\ndepth=8\n[training]\nepochs=3")
     command = ["-m", "boostres_cli", "zoo", "run", "own.toml", "--export=served"]

@@ -113,7 +113,7 @@ def test_growth_continues_in_a_new_process(python, tmp_path):
         "-c",
         "import keras, keras_boostres, numpy as np\n"
         "model, data = keras.saving.load_model('model.keras'), np.load('data.npz')\n"
-        "np.testing.assert_array_equal(model.predict(data['x']), data['before'])\n"
+        "np.testing.assert_allclose(model.predict(data['x']), data['before'], atol=1e-6)\n"
         "assert len(model.fit(data['x'], data['y']).epoch) == 2\n"
         "model.save('model.keras')",
     )

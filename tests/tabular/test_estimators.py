@@ -142,6 +142,7 @@ def test_auto_learns_is_reproducible_and_finds_the_columns_that_matter():
     np.testing.assert_array_equal(np.random.get_state()[1], state)
 
 
+@pytest.mark.slow
 def test_compiled_networks_alone_give_calibrated_probabilities():
     x = RNG.normal(size=(6000, 3))
     chance = 1 / (1 + np.exp(-2 * x[:, 0] * x[:, 1]))

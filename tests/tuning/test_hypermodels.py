@@ -86,6 +86,7 @@ def test_resnet_space_builds(variant):
     assert np.isfinite(model.test_on_batch(IMAGES, Y)).all()
 
 
+@pytest.mark.slow
 def test_example_search_runs_with_a_chief_and_two_workers(start_python, free_port, tmp_path):
     oracle = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port())}
     example = Path(__file__).parents[2] / "examples" / "search.py"
