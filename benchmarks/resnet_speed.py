@@ -12,7 +12,7 @@ from torch import nn
 
 import keras_boostres as kb
 
-BATCH, STEPS = 128, 8
+BATCH, STEPS = 128, 4
 
 # By default glibc returns PyTorch's activations to the system, and it faults them in every step.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -68,5 +68,5 @@ def keras_pass(name, images):
 test = kb.data.read_images(Path(sys.argv[1]) / "images/cifar10/test.parquet")["test"]
 sample = kb.data.Images(test.pixels[: BATCH * STEPS], test.labels[: BATCH * STEPS])
 passes = {n: keras_pass(n, sample) for n in ["resnet20", "resnet20_shrinkage", "resnet20_shared"]}
-timings = median_seconds(passes | {"pytorch": torch_pass(sample)}, rounds=9)
+timings = median_seconds(passes | {"pytorch": torch_pass(sample)}, rounds=21)
 record("resnet_speed", [{name: round(len(sample) / t) for name, t in timings.items()}])
