@@ -20,6 +20,7 @@ def test_two_logical_cpus_match_one(names, python):
     python(REPLICAS, "mirrored", *names)
 
 
+@pytest.mark.slow
 def test_data_parallel_on_jax_matches_one_device(python):
     python(REPLICAS, "data_parallel", *MAIN, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
 
@@ -34,6 +35,7 @@ def two_workers(start_python, free_port):
     return start
 
 
+@pytest.mark.slow
 def test_two_workers_match_one(two_workers):
     for worker in two_workers(REPLICAS, "auto", *MAIN):
         worker.finish()

@@ -103,6 +103,7 @@ def test_fixed_rates_stay_fixed():
     assert (model.chain.boost_rates.numpy() == 0.5).all()
 
 
+@pytest.mark.slow
 def test_growth_continues_in_a_new_process(python, tmp_path):
     unbroken, broken = grownet(), grownet()
     fit(unbroken)

@@ -129,6 +129,7 @@ def test_columns_are_matched_by_name_from_any_kind_of_table(auto_file):
         estimator.predict(TABLE.drop(columns="a/b"))
 
 
+@pytest.mark.slow
 def test_auto_learns_is_reproducible_and_finds_the_columns_that_matter():
     state = np.random.get_state()[1].copy()
     options = {"max_steps": 10, "random_state": 3}

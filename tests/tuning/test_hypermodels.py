@@ -42,6 +42,7 @@ def test_tree_search_resumes_and_its_best_model_repeats_its_score(tmp_path):
     assert loss == pytest.approx(min(scores.values()), 1e-5)
 
 
+@pytest.mark.slow
 def test_hyperband_grows_a_promoted_grownet_on(tmp_path):
     rounds = []
 
