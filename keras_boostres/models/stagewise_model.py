@@ -31,6 +31,7 @@ class StagewiseModel(GrowingModel):
             layer.trainable = False
         try:
             part.compile(self.fresh_optimizer(), self.loss, jit_compile=self.jit_compile)
+            part.optimizer.build(part.trainable_variables)  # or TensorFlow traces the step twice
             first = int(self.rounds.numpy()) * self.passes_per_round
             for number in range(first, first + self.passes_per_round):
                 self.train_pass(part, passes.batches(number), callback)

@@ -164,6 +164,8 @@ def run_steps(
     model: keras.Model, batches: "tf.data.Dataset", budget: Budget, rate: float = PEAK_RATE
 ) -> None:
     """One cycle of the learning rate over `batches`."""
+    if not model.optimizer.built:  # or TensorFlow traces the step twice
+        model.optimizer.build(model.trainable_variables)
     pacer = Pacer(budget, len(batches), rate)
     history = model.fit(batches, shuffle=False, callbacks=[pacer], verbose=0)
     if not np.isfinite(history.history["loss"][-1]):
