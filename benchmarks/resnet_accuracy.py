@@ -1,0 +1,48 @@
+"""Siu's three ResNets on CIFAR-10 and SVHN: python benchmarks/resnet_accuracy.py DATA
+
+The runs are those of `boostres zoo run`, and resume as they do. Stored results are not measured
+again. The default precision is fast on a GPU, and on a CPU that has bfloat16.
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+from common import add_missing
+
+import keras_boostres as kb
+
+SOURCES = {"cifar10": "images/cifar10", "svhn_short": "images/svhn.parquet"}
+MODELS = ["resnet20", "resnet20_shrinkage", "resnet20_shared"]
+PAPER = {"cifar10": [0.9153, 0.9187, 0.8857], "svhn_short": [0.9463, 0.9485, 0.9463]}
+
+
+def measure(recipe, model, precision, seed):
+    settings = kb.experiments.read_recipe(
+        recipe,
+        model={"name": model},
+        data={"source": str(arguments.data / SOURCES[recipe])},
+        training={"precision": precision},
+    )
+    folder = arguments.out / recipe / model / f"seed-{seed}"
+    return kb.experiments.run_recipe(settings, folder, seed=seed, verbose=2)["accuracy"]
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path)
+parser.add_argument("--recipes", nargs="+", choices=SOURCES, default=SOURCES)
+parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+parser.add_argument("--precision", default="mixed_bfloat16")
+parser.add_argument("--out", type=Path, default=Path("runs"))
+arguments = parser.parse_args()
+cases = [
+    {"recipe": recipe, "model": model, "precision": arguments.precision, "seed": seed}
+    for seed in arguments.seeds
+    for recipe in arguments.recipes
+    for model in arguments.models
+]
+rows = pd.DataFrame(add_missing("resnet_accuracy", cases, measure))
+table = rows.groupby(["recipe", "precision", "model"])["test"].agg(["mean", "std", "count"])
+table["paper"] = [PAPER[recipe][MODELS.index(model)] for recipe, _, model in table.index]
+print(table.round(4).to_string())
