@@ -115,7 +115,7 @@ def test_registry_suggests_and_guards_names():
         kb.zoo.register(kb.zoo.resnet20)
 
 
-@pytest.mark.parametrize("name", ["resnet20_shrinkage", "resnet20_shared"])
+@pytest.mark.parametrize("name", ["resnet20", "resnet20_shrinkage", "resnet20_shared"])
 def test_shipped_weights_know_an_airplane_and_fine_tune_to_other_classes(name):
     sky = np.full((1, 32, 32, 3), (110, 160, 230), "float32")
     sky[0, 15:18, 4:28] = sky[0, 8:25, 15:18] = 60  # a fuselage and wings
