@@ -56,7 +56,8 @@ class ZooMember:
         self.model.compile(
             optimizer,
             loss if task.objective.num_classes else standard_loss(task),
-            **task.compile_options(),
+            # AdaNet compiles anew each round, which XLA never repays and TensorFlow never frees.
+            **task.compile_options(xla=not isinstance(self.model, AdaNet)),
         )
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
