@@ -35,9 +35,11 @@ def two_workers(start_python, free_port):
     return start
 
 
-@pytest.mark.slow
-def test_two_workers_match_one(two_workers):
-    for worker in two_workers(REPLICAS, "auto", *MAIN):
+@pytest.mark.parametrize(
+    "names", [["resnet_dt"], pytest.param(MAIN, marks=pytest.mark.slow)], ids=["one", "main"]
+)
+def test_two_workers_match_one(names, two_workers):
+    for worker in two_workers(REPLICAS, "auto", *names):
         worker.finish()
 
 

@@ -1,0 +1,70 @@
+"""How `auto` weighs its members."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import mean_absolute_error, root_mean_squared_error
+from sklearn.tree import DecisionTreeRegressor
+
+import keras_boostres as kb
+
+X = np.random.default_rng(0).normal(size=(6000, 12))
+TRAIN, TEST = slice(5000), slice(5000, None)
+
+
+def weight_of_trees(estimator):
+    """Boosted trees come first, and a member without weight is left out."""
+    model = estimator.model_
+    return float(model.shares[0]) if hasattr(model.members[0], "num_rounds") else 0.0
+
+
+def test_trees_get_the_weight_on_narrow_stripes():
+    x = np.c_[np.floor(X[:, 0] * 8), X[:, 1:3]]
+    y = x[:, 0] % 2 == 0
+    fitted = kb.BoostResClassifier(max_steps=12).fit(x[TRAIN], y[TRAIN])
+    assert weight_of_trees(fitted) >= 0.8
+    assert fitted.score(x[TEST], y[TEST]) > 0.9
+
+
+def test_networks_get_the_weight_on_an_oblique_plane():
+    y = X.sum(axis=1)
+    fitted = kb.BoostResRegressor(max_steps=30).fit(X[TRAIN], y[TRAIN])
+    assert weight_of_trees(fitted) <= 0.2
+    assert fitted.score(X[TEST], y[TEST]) > 0.8
+
+
+def test_eval_metric_decides_between_the_median_and_the_mean():
+    """Every member but the user's, which gives the median, is close to the mean."""
+    x, y = X[:400, :1], np.where(np.arange(400) % 5 == 0, 10.0, 0.0)
+    median = DecisionTreeRegressor().fit(x, np.zeros(400))
+    predictions = {
+        metric: kb.BoostResRegressor(eval_metric=metric, init_model=median, max_steps=1)
+        .fit(x, y, eval_set=(x, y))
+        .predict(x)
+        for metric in ("mae", "rmse")
+    }
+    assert mean_absolute_error(y, predictions["mae"]) == pytest.approx(2, abs=0.01)
+    assert root_mean_squared_error(y, predictions["rmse"]) == pytest.approx(4, abs=0.01)
+
+
+def test_categorical_features_let_one_split_take_scattered_codes():
+    rng = np.random.default_rng(0)
+    table, is_good = pd.DataFrame({"shop": rng.integers(60, size=1500)}), rng.random(60) < 0.5
+    y = is_good[table["shop"]]
+
+    def accuracy(**options):
+        estimator = kb.BoostResClassifier(time_limit=15, max_steps=1, class_weight="balanced")
+        return estimator.set_params(**options).fit(table, y).score(table, y)
+
+    assert accuracy(categorical_features=["shop"]) == 1
+    assert accuracy() < 1
+
+
+def test_the_rankers_auto_is_the_mean_of_five_different_grownets():
+    x, grades = X[:400, :3], np.digitize(X[:400, 0], [0, 1])
+    options = {"num_stages": 1, "hidden_units": 8, "learning_rate": 0.05}
+    ranker = kb.BoostResRanker(model_options=options, max_steps=8).fit(x, grades, group=[8] * 50)
+    each = np.asarray(ranker.model_.member_scores(ranker.encode(x)))[..., 0]
+    assert np.linalg.matrix_rank(each) == each.shape[1] == 5
+    np.testing.assert_allclose(ranker.predict(x), each.mean(axis=1), atol=1e-5)
+    assert ranker.score(x, grades, group=[8] * 50) > 0.95
