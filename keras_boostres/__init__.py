@@ -1,6 +1,7 @@
 """Boosting for Keras 3. Importing the package registers its classes with Keras."""
 
 from keras_boostres import (
+    _aliases,  # noqa: F401  (old pickles import through it)
     data,
     distribute,
     experiments,
@@ -14,9 +15,9 @@ from keras_boostres import (
     tuning,
     zoo,
 )
-from keras_boostres._boostify import boostify
-from keras_boostres.inspection import staged_predict, truncate
+from keras_boostres.graphs import boostify
 from keras_boostres.serving import export
+from keras_boostres.stages import staged_predict, truncate
 from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor, load
 from keras_boostres.trees import from_trees
 

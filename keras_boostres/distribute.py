@@ -1,13 +1,21 @@
 """tf.distribute strategies from the environment."""
 
+import contextlib
 import functools
 import json
 import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras
+from keras import ops
 
-from keras_boostres._checks import check_choice
+from keras_boostres._utils.backend import replica_sum
+from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.files import staged
+from keras_boostres._utils.typing import PathLike
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -61,6 +69,21 @@ def is_chief() -> bool:
     task = config.get("task", {})
     first = "chief" if "chief" in config.get("cluster", {}) else "worker"
     return task.get("type", first) == first and task.get("index", 0) == 0
+
+
+@contextlib.contextmanager
+def staged_on_chief(path: PathLike) -> Iterator[Path]:
+    """As `staged`, but only the chief's copy is kept.
+
+    Every worker must run the block, since saving a model reads variables that they share.
+    """
+    if is_chief():
+        with staged(path) as scratch:
+            yield scratch
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder) / Path(path).name
+    replica_sum(ops.zeros(()))  # waits for the chief, which fails if a worker leaves early
 
 
 def _tf_config() -> dict[str, Any]:

@@ -1,6 +1,10 @@
 """Files saved by another process, or an earlier release, open whole."""
 
+import pickle
+import pickletools
+
 import families
+import joblib
 import numpy as np
 import pytest
 from families import FIXTURES, MODELS, predictions
@@ -23,3 +27,16 @@ def test_trains_under_xla_and_bfloat16(name, policy):
     assert model.jit_compile
     assert np.isfinite(losses).all()
     assert {weight.dtype for weight in model.trainable_weights} == {"float32"}
+
+
+@pytest.mark.parametrize("file", ["pickled_classifier.pkl", "dumped_regressor.joblib"])
+def test_old_pickles_open_and_new_ones_name_no_inner_module(file):
+    old = joblib.load(FIXTURES / file)
+    content = pickle.dumps(old)
+    texts = [text for _, text, _ in pickletools.genops(content) if isinstance(text, str)]
+    assert {text for text in texts if "keras" in text} == {"keras_boostres.tabular"}
+    for estimator in (old, pickle.loads(content)):
+        expected = np.load((FIXTURES / file).with_suffix(".npy"))
+        np.testing.assert_allclose(predictions(file, estimator), expected, atol=1e-5)
+        assert repr(estimator.get_params()).count("Quantile") == ("regressor" in file)
+        estimator.partial_fit(families.TABLE, estimator.predict(families.TABLE))

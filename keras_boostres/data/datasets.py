@@ -16,15 +16,15 @@ Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # features, labels, weights
 def as_batch(x: ArrayLike, y: ArrayLike | None, weights: ArrayLike | None = None) -> Batch:
     # Row-major, or taking a batch from the values of a DataFrame would copy them all.
     features, labels = np.asarray(x, "float32", order="C"), np.asarray(y, "float32")
-    shares = np.asarray(np.ones(len(features)) if weights is None else weights, "float32")
-    if not (labels.ndim and 0 < len(features) == len(labels) and shares.shape == labels.shape[:1]):
+    weights = np.asarray(np.ones(len(features)) if weights is None else weights, "float32")
+    if not (labels.ndim and 0 < len(features) == len(labels) and weights.shape == labels.shape[:1]):
         raise ValueError(
             "Features, labels and weights need one entry a row, and at least one row. "
-            f"Received shapes: {features.shape}, {labels.shape} and {shares.shape}."
+            f"Received shapes: {features.shape}, {labels.shape} and {weights.shape}."
         )
-    if not (shares.min() >= 0 and shares.sum() < np.inf):
+    if not (weights.min() >= 0 and weights.sum() < np.inf):
         raise ValueError("Sample weights must be finite and non-negative.")
-    return features, labels, shares
+    return features, labels, weights
 
 
 def from_passes(

@@ -9,7 +9,7 @@ import pandas as pd
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.data.image_decoding import allocate, decode, decode_all
 from keras_boostres.data.images import Images
 

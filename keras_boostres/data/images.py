@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import train_test_split
 
-from keras_boostres._checks import check_integer, check_number
+from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres.data.datasets import from_passes, row_chunks
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
 
 
 def read_letor(

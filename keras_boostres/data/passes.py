@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_boostres._checks import check_integer
+from keras_boostres._utils.checks import check_integer
 from keras_boostres.data.datasets import Batch, as_batch, from_passes, without_autotune
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_boostres._checks import check_integer
+from keras_boostres._utils.checks import check_integer
 from keras_boostres.data.datasets import Batch, as_batch, from_passes, row_chunks
 
 if TYPE_CHECKING:

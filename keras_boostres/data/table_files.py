@@ -10,9 +10,9 @@ from typing import TextIO
 import pandas as pd
 import pyarrow.parquet
 
-from keras_boostres._checks import check_choice
-from keras_boostres._files import staged
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.files import staged
+from keras_boostres._utils.typing import PathLike
 
 CHUNK_ROWS = 50_000
 _SEPARATORS = ",;\t|"

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._files import staged
+from keras_boostres._utils.files import staged
 
 History = list[dict[str, float]]
 

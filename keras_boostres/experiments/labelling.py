@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_boostres._eager import in_chunks
+from keras_boostres._utils.eager import in_chunks
 from keras_boostres.data import Images, read_images
 from keras_boostres.data.image_decoding import decode_all
 from keras_boostres.data.image_sources import image_files

@@ -5,7 +5,7 @@ from keras.optimizers import schedules
 
 from keras_boostres.experiments.recipe import Training
 
-# The Keras sample's drops: (share of the run, factor on the first rate).
+# The Keras sample's drops: (fraction of the run, factor on the first rate).
 _PAPER_DROPS = [(0.4, 1e-1), (0.6, 1e-2), (0.8, 1e-3), (0.9, 5e-4)]
 
 
@@ -14,7 +14,7 @@ def make_optimizer(training: Training, steps_per_epoch: int) -> keras.Optimizer:
     schedule: schedules.LearningRateSchedule
     if training.schedule == "paper":
         schedule = schedules.PiecewiseConstantDecay(
-            [round(share * steps) - 1 for share, _ in _PAPER_DROPS],
+            [round(fraction * steps) - 1 for fraction, _ in _PAPER_DROPS],
             [rate, *(rate * factor for _, factor in _PAPER_DROPS)],
         )
     else:

@@ -14,9 +14,10 @@ from typing import Any
 import keras
 
 from keras_boostres import distribute, serving, zoo
-from keras_boostres._files import staged_on_chief
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.divergence import DivergenceGuard
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.data import Images, read_images
+from keras_boostres.distribute import staged_on_chief
 from keras_boostres.experiments.checkpoint import Checkpoint, History
 from keras_boostres.experiments.optimizers import make_optimizer
 from keras_boostres.experiments.recipe import Data, Recipe
@@ -115,6 +116,8 @@ def _train(
     data, training = recipe.data, recipe.training
     validation = splits["validation"].batches(256) if "validation" in splits else None
     history = checkpoint.restore()
+    guard = DivergenceGuard(f"Lower `learning_rate` from {training.learning_rate}.")
+    progress = [_Progress(training.epochs, verbose)] if verbose else []
     # One `fit` an epoch, so that a resumed run draws the batches of an unbroken one.
     for epoch in range(len(history), training.epochs):
         batches = splits["train"].batches(
@@ -125,20 +128,32 @@ def _train(
             seed=seed,
             epoch=epoch,
         )
-        if verbose:
-            print(f"Epoch {epoch + 1}/{training.epochs}")
         start = time.perf_counter()
-        logs = model.fit(batches, validation_data=validation, shuffle=False, verbose=verbose)
+        logs = model.fit(
+            batches,
+            validation_data=validation,
+            initial_epoch=epoch,
+            epochs=epoch + 1,
+            callbacks=[guard, *progress],
+            shuffle=False,
+            verbose=0,
+        )
         record = {name: values[0] for name, values in logs.history.items()}
-        if not math.isfinite(record["loss"]):
-            raise FloatingPointError(
-                f"Training diverged in epoch {epoch + 1}. Lower `learning_rate` from "
-                f"{training.learning_rate}; the checkpoint keeps the last good epoch."
-            )
         history.append(record | {"seconds": time.perf_counter() - start})
         if distribute.is_chief():
             checkpoint.save(history)
     return history
+
+
+class _Progress(keras.callbacks.ProgbarLogger):
+    """Counts towards the whole run's epochs, where `fit` knows only its own."""
+
+    def __init__(self, epochs: int, verbose: int) -> None:
+        super().__init__()
+        self.run_params = {"epochs": epochs, "verbose": verbose}
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        super().set_params(params | self.run_params)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from keras_boostres.inspection.plots import (
 )
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.report import write_report
-from keras_boostres.inspection.stages import count_stages, staged_predict, truncate
+from keras_boostres.stages import count_stages, staged_predict, truncate
 
 __all__ = [
     "count_stages",

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres._checks import check_number
+from keras_boostres._utils.checks import check_number
 from keras_boostres.inspection.diagnostics import module_norms
-from keras_boostres.inspection.rates import learned_rates, shrinkage_additions
+from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored, raw_scores
-from keras_boostres.inspection.stages import count_stages
+from keras_boostres.layers.shrinkage_add import shrinkage_additions
 from keras_boostres.models import OnlineBoosting
+from keras_boostres.stages import count_stages
 
 
 def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
@@ -42,7 +43,7 @@ def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
     norm = max(1.0, eta * float(1 + np.abs(np.cumprod(1 - theta[:0:-1])).sum()))
     score = raw_scores(model, scored.x)
     initial_error = float(np.sum(scored.losses(0 * score) - scored.losses(score)))
-    slopes = [scored.slopes(each) for each in (0 * score, score)]
+    gradients = [scored.gradients(each) for each in (0 * score, score)]
     return {
         "comparator_norm": norm,
         "initial_error": initial_error,
@@ -50,7 +51,7 @@ def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
         "step_term": norm * eta * rows,
         "noise_term": norm * math.sqrt(rows),
         "largest_module_norm": float(module_norms(model, x).max()),
-        "largest_gradient_norm": float(np.linalg.norm(slopes, axis=-1).max()),
+        "largest_gradient_norm": float(np.linalg.norm(gradients, axis=-1).max()),
     }
 
 
@@ -67,7 +68,7 @@ def margin_bound_terms(
     activations. A row's margin here is its own class's probability less the best other one's.
 
     Returns:
-        "margin_error" is the share of rows whose margin is at most `margin`; "depth_term" is
+        "margin_error" is the fraction of rows whose margin is at most `margin`; "depth_term" is
         `2 / margin * sqrt(log(l) / m)`; "confidence_term" is the corollary's C.
     """
     check_number("margin", margin, 0, 1)

@@ -6,12 +6,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_integer
-from keras_boostres._eager import in_chunks
-from keras_boostres.inspection import graphs, subjects
+from keras_boostres._utils import subjects
+from keras_boostres._utils.checks import check_integer
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres.graphs import rewiring
 from keras_boostres.inspection.scores import Scored, raw_scores
-from keras_boostres.inspection.stages import count_stages, truncate
 from keras_boostres.models import OnlineBoosting
+from keras_boostres.stages import count_stages, truncate
 
 
 def module_edges(model: Any, x: Any, y: Any) -> np.ndarray:
@@ -26,7 +27,7 @@ def module_edges(model: Any, x: Any, y: Any) -> np.ndarray:
         constant -= constant.mean(axis=1, keepdims=True)
     scores = np.concatenate([constant[None], scored.scores()])
     steps = np.diff(scores, axis=0).reshape(len(scores) - 1, -1)
-    wanted = np.stack([-scored.slopes(score).ravel() for score in scores[:-1]])
+    wanted = np.stack([-scored.gradients(score).ravel() for score in scores[:-1]])
     lengths = np.linalg.norm(steps, axis=1) * np.linalg.norm(wanted, axis=1)
     return np.sum(steps * wanted, axis=1) / np.where(lengths > 0, lengths, 1)
 
@@ -42,7 +43,7 @@ def module_norms(model: Any, x: Any) -> np.ndarray:
     if isinstance(model, OnlineBoosting):
         return in_chunks(lambda rows: _norms(model.learner_outputs(rows)), x).T
     if isinstance(model, keras.Function):
-        symbolic, branches = graphs.residual_branches(cast(keras.Model, model))
+        symbolic, branches = rewiring.residual_branches(cast(keras.Model, model))
         if len(branches) == stages:
             tapped = keras.Model(symbolic, branches)
             return in_chunks(lambda rows: _norms(tapped(rows)), x).T

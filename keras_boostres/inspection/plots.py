@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_boostres._checks import check_choice, check_integer
-from keras_boostres.inspection import subjects
+from keras_boostres._utils import subjects
+from keras_boostres._utils.checks import check_choice, check_integer
 from keras_boostres.inspection.importances import permutation_importances
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored
-from keras_boostres.inspection.stages import count_stages
 from keras_boostres.inspection.tree_text import Node, Wording, trees_in
+from keras_boostres.stages import count_stages
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

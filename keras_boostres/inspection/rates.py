@@ -1,14 +1,11 @@
 """The one number that each stage learns about itself."""
 
-import functools
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_boostres.inspection import subjects
-from keras_boostres.layers import ShrinkageAdd
-from keras_boostres.models import AdaNet, GrowNet, OnlineBoosting
+from keras_boostres._utils import subjects
+from keras_boostres.stages import as_staged
 
 
 def learned_rates(model: Any) -> dict[str, np.ndarray]:
@@ -21,21 +18,7 @@ def learned_rates(model: Any) -> dict[str, np.ndarray]:
         >>> kb.inspection.learned_rates(kb.zoo.resnet_dt(4, 2, num_trees=2))
         {'theta': array([0., 0.], dtype=float32)}
     """
-    return rates_of(subjects.keras_model(model))
-
-
-@functools.singledispatch
-def rates_of(part: keras.Layer) -> dict[str, np.ndarray]:
-    match part:
-        case GrowNet():
-            return {"boost rate": part.chain.boost_rates.numpy()[: part.stages.numpy()]}
-        case AdaNet():
-            return {"mixture weight": np.array([w for w in part.mixture_weights if w])}
-        case OnlineBoosting():
-            return {"theta": part.theta.numpy()}
-    additions = shrinkage_additions(part)
-    return {"theta": np.array([add.theta.numpy() for add in additions])} if additions else {}
-
-
-def shrinkage_additions(model: keras.Layer) -> list[ShrinkageAdd]:
-    return [layer for layer in getattr(model, "layers", []) if isinstance(layer, ShrinkageAdd)]
+    rates = as_staged(subjects.keras_model(model)).stage_rates()
+    if len(rates) == 1:
+        return dict(rates)
+    return {f"{name}, network {number}": values for number, (name, values) in enumerate(rates, 1)}

@@ -13,15 +13,15 @@ import numpy as np
 from sklearn import metrics
 from sklearn.utils import resample
 
-from keras_boostres._files import staged
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.files import staged
+from keras_boostres._utils.summary import summarise
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.inspection import plots
 from keras_boostres.inspection.diagnostics import module_edges, module_norms
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored, raw_scores
-from keras_boostres.inspection.stages import stages_of
-from keras_boostres.inspection.summary import summarise
 from keras_boostres.inspection.tree_text import Wording, trees_in
+from keras_boostres.stages import as_staged
 
 _PLOTTED_ROWS, _MOST_MODULES, _SHUFFLED_ROWS = 1000, 100, 100_000
 _TEMPLATE = Path(__file__).with_name("report.html")
@@ -69,7 +69,7 @@ def write_report(
 
 
 def _figures(model: Any, scored: Scored, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
-    stages = stages_of(scored.model)
+    stages = as_staged(scored.model).count_stages()
     for metric in ["loss", "accuracy"][: 1 + bool(names)] if stages else []:
         caption = f"The {metric} of the model when it stops after each stage."
         yield _figure(caption, partial(plots.plot_stages, model, x, y, metric=metric))

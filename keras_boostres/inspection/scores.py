@@ -7,10 +7,10 @@ import keras
 import numpy as np
 
 from keras_boostres import objectives
-from keras_boostres._eager import in_chunks
-from keras_boostres._outputs import is_classifier
-from keras_boostres.inspection import subjects
-from keras_boostres.inspection.stages import count_stages, truncate
+from keras_boostres._utils import subjects
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.outputs import is_classifier
+from keras_boostres.stages import count_stages, truncate
 
 
 class Scored:
@@ -38,7 +38,7 @@ class Scored:
     def losses(self, score: np.ndarray) -> np.ndarray:
         return _on_arrays(self.objective.value, self.y, score)
 
-    def slopes(self, score: np.ndarray) -> np.ndarray:
+    def gradients(self, score: np.ndarray) -> np.ndarray:
         return _on_arrays(self.objective.gradient, self.y, score)
 
     def predictions(self, score: np.ndarray) -> np.ndarray:

@@ -1,15 +1,18 @@
 """One tree of a model, with its splits and leaves in words."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_boostres._utils.keras_internals import layers_within
 from keras_boostres.layers import NeuralTree
+from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.members import member_of
 
 _TERMS_SHOWN, _CATEGORIES_SHOWN = 2, 3
 
@@ -37,14 +40,28 @@ class Wording:
         return self.spell(feature, value) if self.spell else f"{value:.4g}"
 
 
-@functools.singledispatch
 def trees_in(part: keras.Layer, wording: Wording) -> Iterator[Node]:
-    """The roots of all trees, in the model's order."""
-    for layer in part._flatten_layers():
+    """The roots of all trees, in the model's order; in a blend, those on its columns come first."""
+    if isinstance(part, TableModel):
+        expanded = Wording(_expanded_names(part.expansion, wording), wording.class_names)
+        for layer in sorted(part.members, key=lambda layer: member_of(layer).reads_expansion):
+            yield from trees_in(layer, expanded if member_of(layer).reads_expansion else wording)
+        return
+    for layer in layers_within(part):
         if isinstance(layer, TreeEnsemble):
             yield from _ImportedTrees(layer, wording).roots()
         elif isinstance(layer, NeuralTree):
             yield from _neural_trees(layer, wording)
+
+
+def _expanded_names(expansion: FeatureExpansion, wording: Wording) -> list[str]:
+    names = [wording.name(feature) for feature in expansion.numeric]
+    for feature, start, _ in expansion.ramps.numpy():
+        names.append(f"[{wording.name(int(feature))} > {wording.value(int(feature), start)}]")
+    for feature, code in expansion.indicators.numpy():
+        value = "missing" if code < 0 else wording.value(int(feature), code)
+        names.append("unused" if code == np.inf else f"[{wording.name(int(feature))}: {value}]")
+    return names
 
 
 class _ImportedTrees:

@@ -2,8 +2,8 @@ from typing import Any, Self
 
 import keras
 
-from keras_boostres._checks import check_number
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.typing import Config, Shape, Tensor
 from keras_boostres.layers.norms import cap_norm
 
 

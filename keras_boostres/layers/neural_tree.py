@@ -1,10 +1,10 @@
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
 
-from keras_boostres._checks import check_choice, check_integer
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.checks import check_choice, check_integer
+from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.neural_tree_node import NeuralTreeNode
 
 
@@ -88,6 +88,18 @@ class NeuralTree(keras.layers.Layer):
         if len(inputs.shape) == 2:
             return outputs
         return ops.reshape(outputs, (*ops.shape(inputs)[:-1], *outputs.shape[1:]))
+
+    def count_stages(self) -> int:
+        return self.node.num_trees or 0
+
+    def stage_rates(self) -> Rates:
+        return []
+
+    def truncated(self, stages: int) -> Self:
+        smaller = self.from_config({**self.get_config(), "num_trees": stages})
+        smaller.build(self.get_build_config()["input_shape"])
+        smaller.set_weights([weight[:stages] for weight in self.get_weights()])
+        return smaller
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*self.node.compute_output_shape(input_shape)[:-1], self.units)

@@ -5,8 +5,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_choice, check_integer, check_number
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.checks import check_choice, check_integer, check_number
+from keras_boostres._utils.typing import Config, Shape, Tensor
 
 MAX_DEPTH = 16
 
@@ -25,7 +25,7 @@ class NeuralTreeNode(keras.layers.Layer):
         temperature: Lower is sharper.
         hard: Send each example to one leaf. Gradients are those of the soft split.
         splits: "oblique", or "axis": each node reads only the feature of its largest weight.
-        feature_fraction: Each tree reads a random share of the features, saved with its weights.
+        feature_fraction: Each tree reads a random fraction of the features, saved with its weights.
 
     Shapes: `(..., features)` in; `(..., 2**depth)` out, or `(..., num_trees, 2**depth)`.
 

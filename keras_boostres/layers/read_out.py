@@ -3,8 +3,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres._side_channel import attach
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.side_channel import attach
+from keras_boostres._utils.typing import Config, Shape, Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -13,7 +13,7 @@ class ReadOut(keras.layers.Layer):
 
     Args:
         activation: The name of the link from logits to predictions.
-        module_weights: Each module's share of the loss of a `SharedHeadModel`.
+        module_weights: Each module's weight in the loss of a `SharedHeadModel`.
 
     Shapes: `(batch, modules, units)` in, `(batch, units)` out.
     """

@@ -2,10 +2,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_number
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+
+
+def shrunk_sum(skip_and_branch: Sequence[Tensor], theta: Tensor, eta: float = 1.0) -> Tensor:
+    skip, branch = skip_and_branch
+    if eta != 1:  # saves a pass over the activations in each direction
+        branch = branch * eta
+    return skip * (1 - theta) + branch
 
 
 class Interval(keras.constraints.Constraint):
@@ -66,10 +74,7 @@ class ShrinkageAdd(keras.layers.Layer):
         )
 
     def call(self, inputs: Sequence[Tensor]) -> Tensor:
-        skip, branch = inputs
-        if self.eta != 1:  # saves a pass over the activations in each direction
-            branch = branch * self.eta
-        return skip * (1 - self.theta) + branch
+        return shrunk_sum(inputs, self.theta, self.eta)
 
     def compute_mask(self, inputs: Sequence[Tensor], previous_mask: Any) -> Tensor:
         return keras.layers.Add().compute_mask(inputs, previous_mask)
@@ -88,3 +93,12 @@ class ShrinkageAdd(keras.layers.Layer):
 
     def get_config(self) -> Config:
         return {**super().get_config(), "eta": self.eta, "theta_bounds": self.theta_bounds}
+
+
+def shrinkage_additions(model: keras.Layer) -> list[ShrinkageAdd]:
+    return [layer for layer in getattr(model, "layers", []) if isinstance(layer, ShrinkageAdd)]
+
+
+def thetas_of(model: keras.Layer) -> Rates:
+    thetas = [add.theta.numpy() for add in shrinkage_additions(model)]
+    return [("theta", np.array(thetas))] if thetas else []

@@ -1,13 +1,13 @@
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._backend import gather
-from keras_boostres._typing import Config, Tensor
+from keras_boostres._utils.backend import gather
+from keras_boostres._utils.typing import Config, Tensor
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 
 
@@ -30,10 +30,32 @@ class SoftTreeEnsemble(TreeEnsemble):
         self.shifts = self.add_weight((splits,), "zeros", name="shifts")
         fixed = functools.partial(self.add_weight, initializer="zeros", trainable=False)
         self.widths = fixed((splits,), name="widths")
-        # A node's place among the left children, then the right children, of the level above.
+        # A node's index among the left children, then the right children, of the level above.
         self.slots = fixed((self.num_nodes,), dtype="int", name="slots")
         # Which outputs each leaf adds to.
         self.leaf_outputs = fixed((self.num_leaves, self.num_outputs), name="leaf_outputs")
+
+    @classmethod
+    def from_hard(cls, hard: TreeEnsemble) -> Self:
+        """The same trees, laid out for soft routing, with every width still 0."""
+        level_sizes, slots, trees = _levels(hard)
+        soft = cls.from_config({**hard.get_config(), "level_sizes": level_sizes})
+        for weight in hard.weights:
+            getattr(soft, weight.name).assign(weight)
+        soft.slots.assign(slots)
+        turns = hard.num_outputs // hard.leaf_width
+        outputs = np.arange(hard.num_outputs) // hard.leaf_width
+        soft.leaf_outputs.assign(
+            (trees[-hard.num_leaves :, None] % turns == outputs).astype("float32")
+        )
+        return soft
+
+    def truncated(self, stages: int) -> Self:
+        hard, kept = self.first_rounds(stages)
+        smaller, splits = self.from_hard(hard), kept[kept < self.num_nodes - self.num_leaves]
+        smaller.shifts.assign(self.shifts.numpy()[splits])
+        smaller.widths.assign(self.widths.numpy()[splits])
+        return smaller
 
     def scores(self, x: Tensor) -> Tensor:
         # Rows come last, so that gathering nodes copies whole runs of memory.
@@ -44,7 +66,7 @@ class SoftTreeEnsemble(TreeEnsemble):
             at_leaves.append(gather(offered, self.slots[leaf : leaf + leaves]))
             if splits:
                 reach = gather(offered, self.slots[split : split + splits])
-                to_right = reach * self._right_share(table, split, split + splits)
+                to_right = reach * self._right_fraction(table, split, split + splits)
                 offered = ops.concatenate([reach - to_right, to_right])
             split, leaf = split + splits, leaf + leaves
         values = self.leaf_values * self.leaf_outputs
@@ -53,7 +75,7 @@ class SoftTreeEnsemble(TreeEnsemble):
     def get_config(self) -> Config:
         return {**super().get_config(), "level_sizes": self.level_sizes}
 
-    def _right_share(self, table: Tensor, start: int, stop: int) -> Tensor:
+    def _right_fraction(self, table: Tensor, start: int, stop: int) -> Tensor:
         values = gather(table, self.columns[start:stop])
         thresholds, widths, shifts = (
             weight[start:stop, None] for weight in (self.thresholds, self.widths, self.shifts)
@@ -61,3 +83,17 @@ class SoftTreeEnsemble(TreeEnsemble):
         soft = ops.sigmoid((values - thresholds) / ops.where(widths > 0, widths, 1.0) - shifts)
         hard = self.goes_right(np.arange(start, stop, dtype="int32")[:, None], values)
         return ops.where(widths > 0, soft, ops.cast(hard, soft.dtype))
+
+
+def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
+    """Each level's (splits, leaves), and each node's slot and tree."""
+    successors, level = hard.successors.numpy().reshape(-1, 2), hard.roots.numpy()
+    slots, trees = np.zeros((2, hard.num_nodes), "int32")
+    trees[level] = np.arange(len(level))
+    sizes = []
+    while len(level):
+        splits = np.sort(level[level < hard.num_nodes - hard.num_leaves])
+        sizes.append((len(splits), len(level) - len(splits)))
+        level = successors[splits].T.ravel()
+        slots[level], trees[level] = np.arange(len(level)), np.tile(trees[splits], 2)
+    return sizes, slots, trees

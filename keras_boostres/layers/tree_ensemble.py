@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._backend import gather
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.backend import gather
+from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 
 _LARGEST = float(np.finfo("float32").max)
 
@@ -127,6 +127,37 @@ class TreeEnsemble(keras.layers.Layer):
             case "logistic":
                 return keras.activations.softmax(ops.pad(score, [(0, 0), (1, 0)]))
         return keras.activations.get(self.link)(score)
+
+    def count_stages(self) -> int:
+        return self.num_rounds
+
+    def stage_rates(self) -> Rates:
+        return []
+
+    def truncated(self, stages: int) -> "TreeEnsemble":
+        return self.first_rounds(stages)[0]
+
+    def first_rounds(self, rounds: int) -> tuple["TreeEnsemble", np.ndarray]:
+        """Those rounds as hard trees, and the indices of the nodes that they keep."""
+        roots = self.roots.numpy()[: self.num_trees // self.num_rounds * rounds]
+        successors = self.successors.numpy().reshape(-1, 2)
+        first_leaf, levels = self.num_nodes - self.num_leaves, [roots]
+        while len(splits := levels[-1][levels[-1] < first_leaf]):
+            levels.append(successors[splits].ravel())
+        kept = np.sort(np.concatenate(levels))
+        leaves = kept[kept >= first_leaf] - first_leaf
+
+        sizes = {"num_trees": len(roots), "num_nodes": len(kept), "num_leaves": len(leaves)}
+        config = {**TreeEnsemble.get_config(self), **sizes, "depth": len(levels) - 1}
+        smaller = TreeEnsemble.from_config(config)
+        values = {weight.name: weight.numpy() for weight in self.weights}
+        for name in values.keys() & {"columns", "thresholds", "category_offsets"}:
+            values[name] = values[name][kept]
+        values["leaf_values"] = values["leaf_values"][leaves]
+        values["roots"] = np.searchsorted(kept, roots)
+        values["successors"] = np.searchsorted(kept, successors[kept].ravel())
+        smaller.set_weights([values[weight.name] for weight in smaller.weights])
+        return smaller, kept
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], self.num_classes or self.num_outputs)

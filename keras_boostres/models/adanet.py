@@ -2,10 +2,11 @@ import math
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_integer, check_number
-from keras_boostres._typing import Shape, Tensor
+from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._utils.typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.input_scaler import InputScaler
@@ -53,7 +54,7 @@ class AdaNet(StagewiseModel):
         num_outputs: A regression's targets, which should be standardised.
         complexity: The penalty's lambda.
         l1: The penalty's beta.
-        feature_fraction: The random share of the features that each tree reads.
+        feature_fraction: The random fraction of the features that each tree reads.
         passes_per_round: Passes over the data for each candidate.
         scale_inputs: As in `kb.zoo.resnet_dt`.
     """
@@ -145,6 +146,12 @@ class AdaNet(StagewiseModel):
             candidate.weight.assign(0)
             return before
         return after
+
+    def count_stages(self) -> int:
+        return len(self._kept())
+
+    def stage_rates(self) -> Rates:
+        return [("mixture weight", np.array([w for w in self.mixture_weights if w]))]
 
     def truncated(self, stages: int) -> Self:
         """A copy that has only the first `stages` of the kept trees."""

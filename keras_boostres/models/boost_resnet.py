@@ -4,7 +4,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._typing import Shape, Tensor
+from keras_boostres._utils.typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.models.growing_model import Logs
 from keras_boostres.models.stagewise_model import StagewiseModel
@@ -75,6 +75,12 @@ class BoostResNet(StagewiseModel):
         frozen = [self.stem, *self.blocks[: stages - 1]] if stages > 1 else []
         part = keras.Model(inputs, self._first_blocks(inputs, stages))
         return self.train_part(part, frozen, passes, callback)
+
+    def count_stages(self) -> int:
+        return int(self.stages.numpy())
+
+    def stage_rates(self) -> Rates:
+        return []
 
     def truncated(self, stages: int) -> Self:
         """A model of the first `stages` blocks, which it shares, and the last classifier."""

@@ -2,7 +2,7 @@ from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_boostres._typing import Config
+from keras_boostres._utils.typing import Config
 
 
 class ConfiguredModel(keras.Model):

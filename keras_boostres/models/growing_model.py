@@ -7,7 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._backend import strategy_scope
+from keras_boostres._utils.backend import strategy_scope
+from keras_boostres._utils.divergence import DivergenceGuard
+from keras_boostres._utils.keras_internals import take_restored_epoch
 from keras_boostres.data.passes import Passes, as_passes
 from keras_boostres.models.configured_model import ConfiguredModel
 
@@ -89,8 +91,7 @@ class GrowingModel(ConfiguredModel):
         )
         self.stop_training, logs = False, {}
         callbacks.on_train_begin()
-        # BackupAndRestore leaves its epoch here, where the `fit` of each pass would find it too.
-        initial_epoch, self._initial_epoch = self._initial_epoch or initial_epoch, None
+        initial_epoch = take_restored_epoch(self) or initial_epoch
         for epoch in range(initial_epoch, epochs):
             callbacks.on_epoch_begin(epoch)
             logs = self._guarded_round(passes, _BatchRelay(self, callbacks))
@@ -125,16 +126,14 @@ class GrowingModel(ConfiguredModel):
         return remaining
 
     def _guarded_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
-        last_good = self.get_weights()
+        number = int(self.rounds.numpy())
+        guard = DivergenceGuard("Lower the learning rate, or look for an infinite label.", "round")
+        guard.set_model(self)
+        guard.on_epoch_begin(number)
         with strategy_scope(self):
             logs = self.train_round(passes, callback)
-        if not all(np.isfinite(values).all() for values in [*self.get_weights(), logs["loss"]]):
-            self.set_weights(last_good)
-            raise FloatingPointError(
-                f"Training diverged in round {self.rounds.numpy() + 1}, or met an infinite label. "
-                "Lower the learning rate; the model keeps the weights of the last good round."
-            )
-        self.rounds.assign(self.rounds.numpy() + 1)
+        guard.on_epoch_end(number, logs)
+        self.rounds.assign(number + 1)
         return logs
 
 

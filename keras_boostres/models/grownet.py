@@ -6,9 +6,15 @@ import keras
 from keras import ops
 
 from keras_boostres import objectives
-from keras_boostres._backend import can_chain_steps, gradients, replica_count, replica_sum, run_step
-from keras_boostres._checks import check_integer, check_number
-from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres._utils.backend import (
+    can_chain_steps,
+    gradients,
+    replica_count,
+    replica_sum,
+    run_step,
+)
+from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.models.growing_model import GrowingModel, Logs
@@ -202,6 +208,12 @@ class GrowNet(GrowingModel, ObjectiveModel):
         variables = [self.trainable_variables, self.non_trainable_variables, self.metrics_variables]
         return run_step(self._test_on, variables, *args)
 
+    def count_stages(self) -> int:
+        return int(self.stages.numpy())
+
+    def stage_rates(self) -> Rates:
+        return [("boost rate", self.chain.boost_rates.numpy()[: self.count_stages()])]
+
     def truncated(self, stages: int) -> Self:
         """A copy that has only the first `stages` learners."""
         copy = self.from_config({**self.get_config(), "num_stages": stages})
@@ -284,41 +296,44 @@ class GrowNet(GrowingModel, ObjectiveModel):
         def surrogate(weights: list[Tensor]) -> tuple[Tensor, Any]:
             flow, state, penalty = self.chain.learn(rows, frozen, weights, start, stop)
             score = self.baseline + self.score_scale * flow.score
-            # A stage descends g * d + h * d**2 / 2 around the frozen score, whose slope in its
-            # output d is g + h * d. A correction takes the loss's own slope.
+            # A stage descends g * d + h * d**2 / 2 around the frozen score, whose gradient in its
+            # output d is g + h * d. A correction takes the loss's own gradient.
             settled = ops.stop_gradient(score)
             around = ops.where(is_stage, before, settled)
             curvature = batch.curvature(around) if self.second_order else 1.0
-            slope = batch.gradient(around) + curvature * (settled - around)
-            loss = batch.mean_share(slope * score / self.score_scale**2) + penalty / replica_count()
+            gradient = batch.gradient(around) + curvature * (settled - around)
+            loss = (
+                batch.replica_mean(gradient * score / self.score_scale**2)
+                + penalty / replica_count()
+            )
             return self.optimizer.scale_loss(loss), (settled, state)
 
-        slopes, (score, state) = gradients(surrogate, self.chain.trainable_variables)
-        self._update(slopes, start, stop, is_stage)
+        grads, (score, state) = gradients(surrogate, self.chain.trainable_variables)
+        self._update(grads, start, stop, is_stage)
         for variable, value in zip(self.chain.learner_state, state, strict=True):
             variable.assign(value)
         return self._logs(batch, score)
 
-    def _update(self, slopes: list[Tensor], start: Tensor, stop: Tensor, is_stage: Tensor) -> None:
+    def _update(self, grads: list[Tensor], start: Tensor, stop: Tensor, is_stage: Tensor) -> None:
         """Step the optimizer, then put back the stages that must not move: decay moves them all."""
         variables = self.chain.trainable_variables
         before = [ops.copy(variable) for variable in variables]
-        share = self._annealing() if self.anneal else 1.0
-        self.optimizer.apply(slopes, variables)
+        factor = self._annealing() if self.anneal else 1.0
+        self.optimizer.apply(grads, variables)
         index = ops.arange(self.num_stages)
         moving = ops.logical_and(start <= index, index < stop)
         rates_move = ops.logical_and(moving, ops.logical_and(~is_stage, self.train_rates))
         for variable, old in zip(variables, before, strict=True):
             mask = rates_move if variable is self.chain.boost_rates else moving
-            shares = by_stage(share * ops.cast(mask, old.dtype), old)
-            variable.assign(old + shares * (variable - old))
+            factors = by_stage(factor * ops.cast(mask, old.dtype), old)
+            variable.assign(old + factors * (variable - old))
 
     def _annealing(self) -> Tensor:
         step = ops.cast(self.optimizer.iterations, "float32")
         length = ops.cast(self.pass_length, "float32")
         rise = ops.ceil(0.1 * length)
-        share = ops.minimum((step + 1) / rise, (length - step) / (length - rise + 1))
-        return ops.where(step < length, share, 1.0) * ops.rsqrt(ops.cast(self.stages, "float32"))
+        factor = ops.minimum((step + 1) / rise, (length - step) / (length - rise + 1))
+        return ops.where(step < length, factor, 1.0) * ops.rsqrt(ops.cast(self.stages, "float32"))
 
     def _test_on(self, data: Any) -> dict[str, Tensor]:
         batch = ScoredBatch(self.objective, data)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_boostres._backend import differentiable_fold, fold
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.backend import differentiable_fold, fold
+from keras_boostres._utils.typing import Tensor
 
 
 class Flow(NamedTuple):

@@ -5,10 +5,10 @@ import keras
 from keras import ops
 
 from keras_boostres import objectives
-from keras_boostres._backend import replica_count, replica_sum
-from keras_boostres._checks import check_number
-from keras_boostres._side_channel import attach, attached_to
-from keras_boostres._typing import Shape, Tensor
+from keras_boostres._utils.backend import replica_count, replica_sum
+from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.side_channel import attach, recall
+from keras_boostres._utils.typing import Rates, Shape, Tensor
 from keras_boostres.layers.norms import cap_norm
 from keras_boostres.models.objective_model import ObjectiveModel
 from keras_boostres.models.scored_batch import ScoredBatch
@@ -93,18 +93,26 @@ class OnlineBoosting(ObjectiveModel):
         training: bool = True,
     ) -> Tensor:
         """The objective's value, with the gradient of the learners' linear losses."""
-        outputs, sums = attached_to(y_pred) or self._boost(x, training=False)
+        outputs, sums = recall(self, x, y_pred, training)
         batch = ScoredBatch(self.objective, (x, y, sample_weight))
         *before, last = (ops.stop_gradient(partial) for partial in sums)
-        slopes = [batch.gradient(partial) for partial in before]
+        gradients = [batch.gradient(partial) for partial in before]
         if training:
-            self._step_theta([batch.mean_share(g * f) for g, f in zip(slopes, before, strict=True)])
-        linear = sum(batch.mean_share(g * a) for g, a in zip(slopes, outputs, strict=True))
+            self._step_theta(
+                [batch.replica_mean(g * f) for g, f in zip(gradients, before, strict=True)]
+            )
+        linear = sum(batch.replica_mean(g * a) for g, a in zip(gradients, outputs, strict=True))
         return (
             batch.loss(last)
             + (linear - ops.stop_gradient(linear))
             + sum(self.losses) / replica_count()
         )
+
+    def count_stages(self) -> int:
+        return len(self.learners)
+
+    def stage_rates(self) -> Rates:
+        return [("theta", self.theta.numpy())]
 
     def truncated(self, stages: int) -> Self:
         """A model of the first `stages` learners, which it shares with this one."""
@@ -135,8 +143,8 @@ class OnlineBoosting(ObjectiveModel):
             sums.append(cap_norm(shrunk + self.eta * output, self.radius))
         return outputs, sums
 
-    def _step_theta(self, slopes: list[Tensor]) -> None:
+    def _step_theta(self, gradients: list[Tensor]) -> None:
         steps = self.steps + 1
-        move = self.theta_rate * replica_sum(ops.stack(slopes)) / ops.sqrt(steps)
+        move = self.theta_rate * replica_sum(ops.stack(gradients)) / ops.sqrt(steps)
         self.theta.assign(ops.clip(self.theta + move, 0, self.eta))
         self.steps.assign(steps)

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._backend import replica_sum
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.backend import replica_sum
+from keras_boostres._utils.typing import Tensor
 from keras_boostres.data.datasets import Batch
 from keras_boostres.objectives import Objective
 
@@ -51,14 +51,14 @@ class ScoredBatch:
         return self.objective.value(self._labels, self._shaped(score))
 
     def gradient(self, score: Tensor) -> Tensor:
-        slopes = self.objective.gradient(self._labels, self._shaped(score))
-        return ops.reshape(slopes, (-1, score.shape[-1]))
+        gradient = self.objective.gradient(self._labels, self._shaped(score))
+        return ops.reshape(gradient, (-1, score.shape[-1]))
 
     def curvature(self, score: Tensor) -> Tensor:
         curvature = self.objective.curvature(self._labels, self._shaped(score))
         return ops.reshape(curvature, (-1, score.shape[-1]))
 
-    def mean_share(self, terms: Tensor) -> Tensor:
+    def replica_mean(self, terms: Tensor) -> Tensor:
         """This replica's part of the weighted mean, over the whole batch, of terms a row."""
         return ops.sum(terms * self._row_weights) / self._count
 
@@ -66,7 +66,7 @@ class ScoredBatch:
         """This replica's part of the batch's mean loss, with the objective's own gradient."""
         settled = ops.stop_gradient(score)
         value = ops.sum(self.value(settled) * self.weights) / self._count
-        return value + self.mean_share(self.gradient(settled) * (score - settled))
+        return value + self.replica_mean(self.gradient(settled) * (score - settled))
 
     def _shaped(self, score: Tensor) -> Tensor:
         return ops.reshape(score, ops.shape(self._labels)) if self.objective.listwise else score

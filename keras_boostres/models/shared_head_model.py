@@ -4,8 +4,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._side_channel import attached_to
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.side_channel import recall
+from keras_boostres._utils.typing import Rates, Tensor
+from keras_boostres.layers.read_out import ReadOut
+from keras_boostres.layers.shrinkage_add import thetas_of
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -23,15 +25,12 @@ class SharedHeadModel(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        logits = attached_to(y_pred)
-        if logits is None:  # predictions made elsewhere have no earlier read-outs
-            return super().compute_loss(x, y, y_pred, sample_weight, training)
-
+        logits = recall(self, x, y_pred, training)
         # Modules are folded into the batch, so any loss works and regularisers count once.
         read_out = self.layers[-1]
         _, modules, units = logits.shape
-        shares = np.array(read_out.module_weights) / np.mean(read_out.module_weights)
-        weights = ops.ones_like(logits[:, :, 0]) * ops.cast(shares, logits.dtype)
+        relative = np.array(read_out.module_weights) / np.mean(read_out.module_weights)
+        weights = ops.ones_like(logits[:, :, 0]) * ops.cast(relative, logits.dtype)
         if sample_weight is not None:
             weights = weights * ops.reshape(ops.cast(sample_weight, logits.dtype), (-1, 1))
         return super().compute_loss(
@@ -40,4 +39,24 @@ class SharedHeadModel(keras.Model):
             read_out.link(ops.reshape(logits, (-1, units))),
             ops.reshape(weights, (-1,)),
             training,
+        )
+
+    def count_stages(self) -> int:
+        return len(self.layers[-1].module_weights)
+
+    def stage_rates(self) -> Rates:
+        return thetas_of(self)
+
+    def truncated(self, stages: int) -> keras.Model:
+        head, read_out = self.layers[-2:]
+        weights = read_out.module_weights[:stages]
+        last = ReadOut(read_out.activation, weights, dtype="float32", name=read_out.name)
+
+        def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
+            return head(args[0][:stages]) if operation is head else operation(*args, **kwargs)
+
+        return keras.models.clone_model(
+            SharedHeadModel(self.input, self.output, name=self.name),
+            clone_function=lambda layer: last if layer is read_out else layer,
+            call_function=call,
         )

@@ -1,11 +1,13 @@
 """Objectives for class numbers."""
 
+from typing import Any, Self
+
 import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_integer
-from keras_boostres._typing import Config, Tensor
+from keras_boostres._utils.checks import check_integer
+from keras_boostres._utils.typing import Config, Tensor
 from keras_boostres.objectives.objective import Objective
 
 
@@ -19,7 +21,7 @@ class _Classification(Objective):
                 f"Received shape {y.shape} with the values {np.unique(y)[:10]}."
             )
 
-    def _log_shares(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _log_frequencies(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         totals = np.bincount(y[:, 0].astype(int), weights, self.num_classes)
         return np.log(np.maximum(totals / totals.sum(), 1e-6))
 
@@ -28,6 +30,9 @@ class _Classification(Objective):
 class Binary(_Classification):
     """Log loss of labels 0 and 1. The score is the logit; predictions have a column a class."""
 
+    name = "binary"
+    link_name = "logistic"
+    tree_loss = {"loss": "log_loss"}
     num_classes = 2
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
@@ -39,20 +44,25 @@ class Binary(_Classification):
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.sigmoid(score) * ops.sigmoid(-score)
 
-    def link(self, score: Tensor) -> Tensor:
-        return ops.sigmoid(ops.concatenate([-score, score], -1))
-
     def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.diff(self._log_shares(y, weights))
+        return np.diff(self._log_frequencies(y, weights))
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Multiclass(_Classification):
     """Softmax cross-entropy of the labels 0 to `num_classes - 1`."""
 
+    name = "multiclass"
+    link_name = "softmax"
+    tree_loss = {"loss": "log_loss"}
+
     def __init__(self, num_classes: int) -> None:
         check_integer("num_classes", num_classes, 2)
         self.num_outputs = self.num_classes = num_classes
+
+    @classmethod
+    def _for_outputs(cls, num_classes: Any, num_outputs: int | None) -> Self:
+        return cls(num_classes)
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return -ops.sum(self._one_hot(y) * ops.log_softmax(score), -1)
@@ -64,11 +74,8 @@ class Multiclass(_Classification):
         probabilities = self.link(score)
         return probabilities * (1 - probabilities)
 
-    def link(self, score: Tensor) -> Tensor:
-        return ops.softmax(score)
-
     def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return self._log_shares(y, weights)
+        return self._log_frequencies(y, weights)
 
     def get_config(self) -> Config:
         return {"num_classes": self.num_classes}

@@ -1,13 +1,22 @@
 """The base of every objective."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.optimize
 from keras import ops
 
-from keras_boostres._backend import gradients
-from keras_boostres._typing import Config, Tensor
+from keras_boostres._utils.backend import gradients
+from keras_boostres._utils.typing import Config, Tensor
+
+LINKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda score: score,
+    "exponential": ops.exp,
+    "logistic": lambda score: ops.sigmoid(ops.concatenate([-score, score], -1)),
+    "softmax": ops.softmax,
+}
+BY_NAME: dict[str, type["Objective"]] = {}
 
 
 class Objective:
@@ -21,6 +30,11 @@ class Objective:
         num_outputs: Scores a row.
         num_classes: A classifier's classes, or None.
         listwise: Whether scores and labels are `(queries, list)`, with label -1 as padding.
+        name: What `kb.objectives.get` knows it by.
+        link_name: Which function `link` is: "identity", "exponential", "logistic" or "softmax".
+            Set it, or override `link`, which makes it None.
+        tree_loss: The arguments that give scikit-learn's histogram boosting the same loss, or
+            None. Overriding `value` or `link` makes it None, unless you set it too.
 
     Example:
         >>> class LogCosh(kb.objectives.Objective):
@@ -33,6 +47,24 @@ class Objective:
     num_outputs: int = 1
     num_classes: int | None = None
     listwise: bool = False
+    name: ClassVar[str | None] = None
+    link_name: str | None = "identity"
+    tree_loss: dict[str, Any] | None = None
+
+    def __init_subclass__(cls) -> None:
+        # What a parent declares about a method says nothing of its replacement.
+        own = vars(cls)
+        if "link" in own and "link_name" not in own:
+            cls.link_name = None
+        if own.keys() & {"value", "link"} and "tree_loss" not in own:
+            cls.tree_loss = None
+        if own.get("name") and cls.__module__.startswith(f"{__package__}."):
+            BY_NAME[own["name"]] = cls
+
+    @classmethod
+    def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
+        """What the objective's name stands for."""
+        return cls()
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         """The loss of each row, or of each query."""
@@ -46,8 +78,8 @@ class Objective:
         """The second derivative of `value` by each score."""
 
         def diagonal(k: int) -> Tensor:
-            slopes, _ = gradients(lambda s: (ops.sum(self.gradient(y, s[0])[:, k]), None), [score])
-            return slopes[0][:, k]
+            second, _ = gradients(lambda s: (ops.sum(self.gradient(y, s[0])[:, k]), None), [score])
+            return second[0][:, k]
 
         return ops.stack([diagonal(k) for k in range(score.shape[-1])], axis=-1)
 
@@ -57,22 +89,29 @@ class Objective:
 
     def link(self, score: Tensor) -> Tensor:
         """Predictions from scores."""
-        return score
+        return LINKS[self.link_name or "identity"](score)
+
+    def has_link(self, name: str) -> bool:
+        if self.link_name is not None:
+            return self.link_name == name
+        # An overridden `link` has no name, so its values must tell.
+        score = ops.tile(ops.linspace(-3.0, 3.0, 7)[:, None], (1, self.num_outputs))
+        return np.allclose(*(ops.convert_to_numpy(f(score)) for f in (self.link, LINKS[name])))
 
     def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The constant scores of least loss."""
         labels, scale = ops.convert_to_tensor(y, "float32"), self.scale(y, weights)
 
-        def loss_and_slope(constant: np.ndarray) -> tuple[float, np.ndarray]:
+        def loss_and_gradient(constant: np.ndarray) -> tuple[float, np.ndarray]:
             score = ops.convert_to_tensor(np.tile(constant * scale, (len(y), 1)), "float32")
-            loss, slope = (
+            loss, gradient = (
                 np.average(ops.convert_to_numpy(function(labels, score)), 0, weights)
                 for function in (self.value, self.gradient)
             )
-            return float(loss), slope * scale
+            return float(loss), gradient * scale
 
         start = np.zeros(self.num_outputs)
-        return scipy.optimize.minimize(loss_and_slope, start, jac=True).x * scale
+        return scipy.optimize.minimize(loss_and_gradient, start, jac=True).x * scale
 
     def scale(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The size of a typical score, by which learners' outputs are multiplied."""

@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_number
-from keras_boostres._typing import Config, Tensor
+from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.typing import Config, Tensor
 from keras_boostres.objectives.dcg import dcg, discounts, gains
 from keras_boostres.objectives.objective import Objective
 from keras_boostres.objectives.regression import Poisson
@@ -19,6 +19,7 @@ def _differences(values: Tensor) -> Tensor:
 class Pairwise(Objective):
     """The mean of `log(1 + exp(-sigma * (s_i - s_j)))` over a query's pairs with i above j."""
 
+    name = "pairwise"
     listwise = True
 
     def __init__(self, sigma: float = 1.0) -> None:
@@ -60,6 +61,8 @@ class Pairwise(Objective):
 class LambdaRank(Pairwise):
     """`Pairwise`, with each pair weighted by the change in NDCG that swapping it would make."""
 
+    name = "lambdarank"
+
     def pair_weights(self, y: Tensor, score: Tensor) -> Tensor:
         swaps = ops.abs(_differences(gains(y)) * _differences(discounts(y, score)))
         return self._ordered_pairs(y) * swaps / ops.maximum(dcg(y, y), 1e-12)[:, None, None]
@@ -71,6 +74,8 @@ class IDivergence(Poisson):
 
     It scores documents one by one, so it takes plain rows as well as lists.
     """
+
+    name = "i_divergence"
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return super().value(y, score) + ops.sum(y * ops.log(ops.maximum(y, 1e-30)) - y, -1)

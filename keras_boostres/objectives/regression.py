@@ -1,11 +1,13 @@
 """Objectives for real-valued targets."""
 
+from typing import Any, Self
+
 import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_integer, check_number
-from keras_boostres._typing import Config, Tensor
+from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._utils.typing import Config, Tensor
 from keras_boostres.objectives.objective import Objective
 
 
@@ -15,6 +17,10 @@ class _Regression(Objective):
     def __init__(self, *, num_outputs: int = 1) -> None:
         check_integer("num_outputs", num_outputs)
         self.num_outputs = num_outputs
+
+    @classmethod
+    def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
+        return cls(num_outputs=num_outputs or 1)
 
     def curvature(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.ones_like(score)
@@ -39,6 +45,9 @@ class _Regression(Objective):
 class SquaredError(_Regression):
     """`(score - y)**2 / 2`, summed over `num_outputs` targets."""
 
+    name = "squared_error"
+    tree_loss = {"loss": "squared_error"}
+
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.sum(ops.square(score - y), -1) / 2
 
@@ -55,6 +64,9 @@ class SquaredError(_Regression):
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Huber(_Regression):
     """Squared error within `delta`, in the targets' units, and absolute error beyond."""
+
+    name = "huber"
+    tree_loss = {"loss": "absolute_error"}  # the nearest that it has
 
     def __init__(self, delta: float = 1.0, *, num_outputs: int = 1) -> None:
         super().__init__(num_outputs=num_outputs)
@@ -79,10 +91,16 @@ class Huber(_Regression):
 class Quantile(_Regression):
     """The pinball loss, least at the `quantile` of the target."""
 
+    name = "quantile"
+
     def __init__(self, quantile: float = 0.5, *, num_outputs: int = 1) -> None:
         super().__init__(num_outputs=num_outputs)
         check_number("quantile", quantile, 0, 1)
         self.quantile = quantile
+
+    @property
+    def tree_loss(self) -> dict[str, Any]:  # type: ignore[override]
+        return {"loss": "quantile", "quantile": self.quantile}
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.sum((score - y) * self.gradient(y, score), -1)
@@ -104,6 +122,10 @@ class Quantile(_Regression):
 class Poisson(Objective):
     """`exp(score) - y * score`, for counts. Predictions are `exp(score)`."""
 
+    name = "poisson"
+    link_name = "exponential"
+    tree_loss = {"loss": "poisson"}
+
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.sum(self.link(score) - y * score, -1)
 
@@ -112,9 +134,6 @@ class Poisson(Objective):
 
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
         return self.link(score)
-
-    def link(self, score: Tensor) -> Tensor:
-        return ops.exp(score)
 
     def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.log(np.maximum(np.average(y, 0, weights), 1e-9))

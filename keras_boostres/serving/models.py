@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres._outputs import is_classifier
-from keras_boostres._typing import PathLike, Tensor
+from keras_boostres._utils.outputs import is_classifier
+from keras_boostres._utils.typing import PathLike, Tensor
 
 
 def export(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
 
 
 def version_folder(path: PathLike) -> Path:

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._checks import check_choice
-from keras_boostres._files import staged_on_chief
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.typing import PathLike
+from keras_boostres.distribute import staged_on_chief
 from keras_boostres.serving.versions import unused, version_folder
 from keras_boostres.serving.warmup import write_warmup_request
 

@@ -10,10 +10,10 @@ import keras
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """A share of a fit: its deadline, and its stretch of the progress bar."""
+    """A part of a fit: its deadline, and its stretch of the progress bar."""
 
     deadline: float = math.inf  # on the clock of `time.monotonic`
-    advance: Callable[[float], None] = lambda share: None
+    advance: Callable[[float], None] = lambda fraction: None
 
     @property
     def seconds_left(self) -> float:
@@ -21,7 +21,7 @@ class Budget:
 
     def part(self, of_time_left: float, of_progress: float) -> "Budget":
         deadline = time.monotonic() + of_time_left * self.seconds_left
-        return Budget(deadline, lambda share: self.advance(share * of_progress))
+        return Budget(deadline, lambda fraction: self.advance(fraction * of_progress))
 
 
 class Pacer(keras.callbacks.Callback):
@@ -43,8 +43,8 @@ class Pacer(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         if self.peak_rate is not None:
             at = min(self._done + 0.5 * self.model.steps_per_execution / self.steps, 0.95)
-            share = at / 0.1 if at < 0.1 else (1 + math.cos(math.pi * (at - 0.1) / 0.9)) / 2
-            self.model.optimizer.learning_rate = self.peak_rate * share
+            fraction = at / 0.1 if at < 0.1 else (1 + math.cos(math.pi * (at - 0.1) / 0.9)) / 2
+            self.model.optimizer.learning_rate = self.peak_rate * fraction
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         left = self.budget.seconds_left

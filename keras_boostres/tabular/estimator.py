@@ -1,6 +1,7 @@
 """What the three estimators share."""
 
 import contextlib
+import copy
 import math
 import random
 import time
@@ -14,22 +15,22 @@ import pandas as pd
 import rich.console
 import rich.progress
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from keras_boostres._checks import check_integer, check_number
-from keras_boostres._eager import in_chunks
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.typing import PathLike
+from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import storage
+from keras_boostres.tabular.blend.importances import prediction_shifts
+from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.blend.updating import learn_from
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.encoder import ColumnEncoder
-from keras_boostres.tabular.expansion import FeatureExpansion
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.frames import as_frame, find_column
-from keras_boostres.tabular.importances import prediction_shifts
-from keras_boostres.tabular.table_model import TableModel
 from keras_boostres.tabular.task import Rows, Task
-from keras_boostres.tabular.updating import learn_from
 
 
 class TableEstimator(BaseEstimator):
@@ -63,6 +64,9 @@ class TableEstimator(BaseEstimator):
         check_is_fitted(self)
         return export_estimator(self, path, format)
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return storage.for_pickle(self)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
@@ -70,6 +74,12 @@ class TableEstimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
+
+    def _with_model(self, model: TableModel) -> Self:
+        """A copy that predicts with another model of the same features."""
+        other: Any = object.__new__(type(self))
+        vars(other).update(vars(self), model_=model, encoder_=copy.deepcopy(self.encoder_))
+        return other
 
     def _targets(self, y: Any) -> np.ndarray:
         """Checked labels, as `(rows, targets)` numbers."""
@@ -156,9 +166,9 @@ class TableEstimator(BaseEstimator):
         objective = self._objective(rows.y)
         objective.check_labels(rows.y)
         counts = {
-            feature: len(column.categories)
+            feature: column.num_codes
             for feature, column in enumerate(self.encoder_.sources)
-            if column.kind == "category"
+            if column.num_codes is not None
         }
         expansion = FeatureExpansion.fit(rows.x, counts, self.encoder_.spare_categories)
         return Task(objective, rows, expansion, list(counts), self.max_steps, rng)
@@ -182,6 +192,23 @@ class TableEstimator(BaseEstimator):
             bar = progress.add_task("Fitting", total=1)
             yield Budget(deadline, lambda share: progress.advance(bar, share))
             progress.update(bar, completed=1)
+
+
+def numeric_targets(y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    targets = check_array(y, dtype=float, ensure_2d=False, input_name="y")
+    return targets.reshape(len(targets), -1)
+
+
+def eval_pair(eval_set: Any) -> tuple[Any, Any] | None:
+    """Takes (X, y), or a list of that one pair, as LightGBM does."""
+    if eval_set is None:
+        return None
+    pair = eval_set[0] if len(eval_set) == 1 else eval_set
+    if len(pair) != 2 or isinstance(pair[0], tuple):
+        raise ValueError("`eval_set` must be one pair (X, y), or a list of one such pair.")
+    return pair[0], pair[1]
 
 
 @contextlib.contextmanager

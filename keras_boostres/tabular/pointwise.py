@@ -1,31 +1,23 @@
-"""The classifier and the regressor."""
+"""What the classifier and the regressor share: the choice of members."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-import pandas as pd
-from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import Tags, check_array, column_or_1d
-from sklearn.utils.class_weight import compute_class_weight
-from sklearn.utils.multiclass import check_classification_targets
 
-from keras_boostres import objectives
-from keras_boostres._checks import check_choice
-from keras_boostres.tabular import blending
-from keras_boostres.tabular.boosted_trees import import_own_trees
+from keras_boostres._utils.checks import check_choice
+from keras_boostres.tabular.blend.fitting import auto_members, fit_alone, fit_blend
+from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.blend.weights import selection_loss
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.estimator import TableEstimator
-from keras_boostres.tabular.selection import selection_loss
-from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.members import GrowNetMember, ZooMember
+from keras_boostres.tabular.members.own_trees import OwnTreesMember
 from keras_boostres.tabular.task import Rows, Task
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
-MAX_CLASSES = 1000
 
 
-class _PointwiseEstimator(TableEstimator):
+class PointwiseEstimator(TableEstimator):
     model: str
     model_options: dict[str, Any] | None
     eval_metric: str | None
@@ -41,228 +33,14 @@ class _PointwiseEstimator(TableEstimator):
             if self.init_model is not None:
                 raise ValueError(f"`init_model` needs model='auto'. Received: {self.model!r}.")
             options = self.model_options or {}
-            return blending.fit_named(task, self.model, options, validation, budget)
-        own_trees = None
+            if self.model == "grownet":
+                return fit_alone(GrowNetMember(task, options), validation, budget)
+            return fit_alone(ZooMember(task, self.model, options), validation, budget)
+        own = []
         if self.init_model is not None:
             # FrozenEstimator is how a fitted model survives `clone`.
             fitted = self.init_model
             fitted = fitted.estimator if isinstance(fitted, FrozenEstimator) else fitted
-            own_trees = import_own_trees(fitted, task, self.encoder_, self._column_names())
-        return blending.fit_auto(
-            task, validation, loss, budget, boosted_trees=self.boosted_trees, own_trees=own_trees
-        )
-
-
-class BoostResClassifier(ClassifierMixin, _PointwiseEstimator):
-    """A classifier for tables that needs no tuning, keeps learning, and exports for serving.
-
-    X is a NumPy array or a pandas or Polars DataFrame of numbers, NaNs, strings, categories,
-    booleans and dates. Named columns are matched by name.
-
-    Args:
-        model: "auto" blends ResNet-DTs, a GrowNet and imported trees, weighted on
-            validation rows. Or one of "resnet_dt", "resnet_dt_shared", "grownet", "dndf" and
-            "adanet_dt".
-        model_options: Arguments for a named model's builder in `kb.zoo`, and its
-            `learning_rate` and `weight_decay`.
-        boosted_trees: Whether "auto" has its imported members: boosted trees, and on a small
-            table a random forest.
-        init_model: Your own fitted trees, in their place: anything that `kb.from_trees` takes,
-            fitted on the same columns. Wrap it in `FrozenEstimator` if this will be cloned.
-        time_limit: Seconds that `fit` may take. Results then vary with the machine's speed.
-        max_steps: A cap on each member's training steps or trees, for a quick, rough fit.
-        eval_metric: What weighs the members: "log_loss" (the default), "brier", "error" or "auc".
-        class_weight: "balanced", or a weight for each label.
-        categorical_features: Names or positions of columns to read as categories, whatever
-            their dtype.
-        random_state: Decides the result.
-        verbose: 1 shows a progress bar, 0 shows one on a terminal alone, and -1 none.
-
-    Attributes:
-        classes_: The labels, in the order of `predict_proba`'s columns.
-
-    Example:
-        >>> x = np.random.normal(size=(100, 3))
-        >>> labels = np.where(x[:, 0] > 0, "up", "down")
-        >>> quick = kb.BoostResClassifier("dndf", max_steps=20).fit(x, labels)
-        >>> quick.predict([[2.0, 0.0, 0.0]]).tolist()
-        ['up']
-    """
-
-    def __init__(
-        self,
-        model: str = "auto",
-        *,
-        model_options: dict[str, Any] | None = None,
-        boosted_trees: bool = True,
-        init_model: Any = None,
-        time_limit: float | None = None,
-        max_steps: int | None = None,
-        eval_metric: str | None = None,
-        class_weight: str | dict[Any, float] | None = None,
-        categorical_features: Sequence[str | int] | None = None,
-        random_state: Any = 0,
-        verbose: int = 0,
-    ) -> None:
-        self.model = model
-        self.model_options = model_options
-        self.boosted_trees = boosted_trees
-        self.init_model = init_model
-        self.time_limit = time_limit
-        self.max_steps = max_steps
-        self.eval_metric = eval_metric
-        self.class_weight = class_weight
-        self.categorical_features = categorical_features
-        self.random_state = random_state
-        self.verbose = verbose
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Train afresh. `eval_set`, a pair (X, y), replaces the rows that would be held out."""
-        self._set_classes(y, y)
-        return self._fit((X, y, sample_weight), eval_pair(eval_set))
-
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from more rows, in one pass. Before any `fit`, it fits on them.
-
-        Args:
-            classes: Every label, if the first rows lack some. It cannot change later.
-        """
-        if not self.__sklearn_is_fitted__():
-            self._set_classes(y if classes is None else classes, y)
-            return self._fit((X, y, sample_weight), None)
-        if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"`classes` must stay {self.classes_}. Received: {classes}.")
-        return self._update(X, y, sample_weight)
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated `(rows, classes)` probabilities."""
-        probabilities = self._predictions(X)
-        return probabilities / probabilities.sum(axis=1, keepdims=True)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The likeliest label of each row."""
-        likeliest = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
-
-    def _set_classes(self, classes: Any, y: Any) -> None:
-        found = np.unique(_labels(classes))
-        if found.dtype.kind == "f":
-            check_classification_targets(found)
-        if not 2 <= len(found) <= MAX_CLASSES:
-            raise ValueError(
-                f"A classifier needs from 2 to {MAX_CLASSES:,} classes. The target has "
-                f"{len(found):,} class{'es' * (len(found) != 1)}, starting {found[:3].tolist()}."
-            )
-        self.classes_ = found
-        seen = _labels(y)
-        present = np.isin(found, seen)
-        self.class_weights_ = np.ones(len(found))
-        self.class_weights_[present] = compute_class_weight(
-            self.class_weight, classes=found[present], y=seen[np.isin(seen, found)]
-        )
-
-    def _targets(self, y: Any) -> np.ndarray:
-        labels = _labels(y)
-        codes = pd.Index(self.classes_).get_indexer(labels)
-        if (codes < 0).any():
-            raise ValueError(
-                f"The label {labels[codes < 0].tolist()[0]!r} is not among the model's classes, "
-                f"{self.classes_[:20].tolist()}."
-            )
-        return codes[:, None].astype(float)
-
-    def _row_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return weights * self.class_weights_[y[:, 0].astype(int)]
-
-    def _objective(self, y: np.ndarray) -> objectives.Objective:
-        return objectives.Multiclass(len(self.classes_))
-
-
-class BoostResRegressor(RegressorMixin, _PointwiseEstimator):
-    """A regressor for tables, with one target or several. See `BoostResClassifier`.
-
-    Args:
-        objective: "squared_error", "huber", "quantile", "poisson", or an `Objective`. With
-            several targets or an objective of your own, "auto" has no imported member.
-        eval_metric: What weighs the members: the objective (the default), "rmse" or "mae".
-    """
-
-    def __init__(
-        self,
-        model: str = "auto",
-        *,
-        objective: str | objectives.Objective = "squared_error",
-        model_options: dict[str, Any] | None = None,
-        boosted_trees: bool = True,
-        init_model: Any = None,
-        time_limit: float | None = None,
-        max_steps: int | None = None,
-        eval_metric: str | None = None,
-        categorical_features: Sequence[str | int] | None = None,
-        random_state: Any = 0,
-        verbose: int = 0,
-    ) -> None:
-        self.model = model
-        self.objective = objective
-        self.model_options = model_options
-        self.boosted_trees = boosted_trees
-        self.init_model = init_model
-        self.time_limit = time_limit
-        self.max_steps = max_steps
-        self.eval_metric = eval_metric
-        self.categorical_features = categorical_features
-        self.random_state = random_state
-        self.verbose = verbose
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Train afresh. `eval_set`, a pair (X, y), replaces the rows that would be held out."""
-        return self._fit((X, y, sample_weight), eval_pair(eval_set))
-
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn from more rows, in one pass. Before any `fit`, it fits on them."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight)
-        return self._update(X, y, sample_weight)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """`(rows,)` predictions, or `(rows, targets)` for several targets."""
-        predictions = self._predictions(X)
-        return predictions[:, 0] if predictions.shape[1] == 1 else predictions
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
-
-    def _targets(self, y: Any) -> np.ndarray:
-        return numeric_targets(y)
-
-    def _objective(self, y: np.ndarray) -> objectives.Objective:
-        objective = objectives.get(self.objective, num_outputs=y.shape[1])
-        if objective.num_classes or objective.listwise:
-            raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
-        return objective
-
-
-def numeric_targets(y: Any) -> np.ndarray:
-    if y is None:
-        raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    targets = check_array(y, dtype=float, ensure_2d=False, input_name="y")
-    return targets.reshape(len(targets), -1)
-
-
-def eval_pair(eval_set: Any) -> tuple[Any, Any] | None:
-    """Takes (X, y), or a list of that one pair, as LightGBM does."""
-    if eval_set is None:
-        return None
-    pair = eval_set[0] if len(eval_set) == 1 else eval_set
-    if len(pair) != 2 or isinstance(pair[0], tuple):
-        raise ValueError("`eval_set` must be one pair (X, y), or a list of one such pair.")
-    return pair[0], pair[1]
-
-
-def _labels(y: Any) -> np.ndarray:
-    labels = column_or_1d(y if y is None else np.asarray(y), warn=True)
-    if pd.isna(labels).any():
-        raise ValueError(f"The target is missing (NaN) in {pd.isna(labels).sum()} rows.")
-    return labels
+            own.append(OwnTreesMember(task, fitted, self.encoder_, self._column_names()))
+        members = auto_members(task, budget, networks_only=bool(own) or not self.boosted_trees)
+        return fit_blend(task, [*members, *own], validation, loss, budget)

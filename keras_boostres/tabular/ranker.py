@@ -6,13 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from keras_boostres import metrics, objectives
-from keras_boostres._checks import check_choice, check_integer
+from keras_boostres._utils.checks import check_choice, check_integer
 from keras_boostres.data import query_batches
+from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.estimator import TableEstimator
-from keras_boostres.tabular.networks import GrowNetMember
-from keras_boostres.tabular.pointwise import eval_pair, numeric_targets
-from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.estimator import TableEstimator, eval_pair, numeric_targets
+from keras_boostres.tabular.members import GrowNetMember
 from keras_boostres.tabular.task import Rows, Task
 
 _FOLDS = 5
@@ -115,7 +114,7 @@ class BoostResRanker(TableEstimator):
             members.append(member.train(rows, held_out, budget.part(1, 1 / count)))
             if budget.seconds_left < 8:  # too little to compile another
                 break
-        return task.blend_of(members)
+        return TableModel.for_task(task, members)
 
 
 def _queries(y: Any, qid: Any, group: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""An estimator's column encoder in TensorFlow ops, and the signatures that it exports."""
+"""The signatures that an estimator exports."""
 
 import json
 import re
@@ -9,24 +9,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.serving.writers import Signature, class_outputs, write_export
-from keras_boostres.tabular.encoder import Column
-
-_ISO_DATE = (
-    r"^(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:\.\d+)?)?)?"
-    r"(?:Z|([+-]\d\d):?(\d\d))?$"
-)
+from keras_boostres.tabular.columns import Column
 
 
 def export_estimator(estimator: Any, path: PathLike, format: str) -> Path:
     columns: list[Column] = estimator.encoder_.columns
     keys = input_keys([column.name for column in columns])
     classes = getattr(estimator, "classes_", None)
-    dtypes = [tf.float64 if column.kind == "number" else tf.string for column in columns]
+    dtypes = [tf.as_dtype(column.served_dtype) for column in columns]
 
     def serve(*values: tf.Tensor) -> dict[str, tf.Tensor]:
-        parts = [part for c, v in zip(columns, values, strict=True) for part in _encode(c, v)]
+        parts = [part for c, v in zip(columns, values, strict=True) for part in c.encode_tensor(v)]
         features = tf.cast(tf.clip_by_value(tf.stack(parts, 1), -1e30, 1e30), tf.float32)
         outputs = estimator.model_(features, training=False)
         if classes is not None:
@@ -72,42 +67,3 @@ def input_keys(names: list[str]) -> list[str]:
             key = f"{stem}_{count}"
         keys.append(key)
     return keys
-
-
-def _encode(column: Column, values: tf.Tensor) -> list[tf.Tensor]:
-    """`Column.encode`, for an export's inputs."""
-    if column.kind == "number":
-        return column.scaled(values)
-    names = tf.strings.strip(values)
-    missing = tf.constant(np.nan, tf.float64)
-    if column.kind == "date":
-        return column.scaled(tf.where(names == "", missing, _seconds(names, column.name)))
-    lowered = tf.strings.lower(names, "utf-8")
-    if column.ignores_case:
-        names = lowered
-    else:
-        names = tf.where(tf.strings.regex_full_match(lowered, "true|false"), lowered, names)
-    # A column has few categories, so comparing with them all needs no table to initialise.
-    matches = tf.cast(names[:, None] == tf.constant(["", *column.categories]), tf.float64)
-    codes = np.r_[-1.0, np.arange(len(column.categories)) + 1]
-    code = tf.linalg.matvec(matches, codes)
-    return [tf.where(code < 0, missing, code)]
-
-
-def _seconds(dates: tf.Tensor, name: str) -> tf.Tensor:
-    dates = tf.where(dates == "", "1970-01-01", dates)
-    are_dates = tf.reduce_all(tf.strings.regex_full_match(dates, _ISO_DATE))
-    check = tf.debugging.Assert(are_dates, [f"{name} needs ISO dates, such as 2024-12-31"])
-    with tf.control_dependencies([check]):
-        texts = tf.stack(
-            [tf.strings.regex_replace(dates, _ISO_DATE, rf"\{i}") for i in range(1, 9)]
-        )
-    fields = tf.strings.to_number(tf.where(texts == "", "0", texts), tf.float64)
-    year, month, day, hour, minute, second, zone_hours, zone_minutes = tf.unstack(fields)
-    # Counting years from March puts the leap day last.
-    year -= tf.cast(month <= 2, tf.float64)
-    days = 365 * year + year // 4 - year // 100 + year // 400 - 719_469
-    days += (153 * ((month + 9) % 12) + 2) // 5 + day
-    west = tf.strings.regex_full_match(texts[6], "-.*")
-    zone = 60 * zone_hours + tf.where(west, -zone_minutes, zone_minutes)
-    return ((days * 24 + hour) * 60 + minute - zone) * 60 + second

@@ -1,7 +1,7 @@
 """Estimators in `.keras` files: the model, with a JSON record of the rest in its config."""
 
-import dataclasses
 import json
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._files import staged_on_chief
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
+from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular.encoder import ColumnEncoder
-from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
 
 FORMAT_VERSION = 1
 _ARRAYS = ["classes_", "class_weights_", "feature_names_in_", "feature_importances_"]
@@ -26,23 +26,31 @@ def check_model_path(path: PathLike) -> None:
 
 def save(estimator: Any, path: PathLike) -> None:
     check_model_path(path)
+    with staged_on_chief(path) as scratch:
+        _write(estimator, scratch)
+
+
+def _write(estimator: Any, file: Path) -> None:
     arrays = {name: getattr(estimator, name) for name in _ARRAYS if hasattr(estimator, name)}
     record = {
         "format_version": FORMAT_VERSION,
         "estimator": type(estimator).__name__,
         "parameters": _plain_parameters(estimator),
-        "encoder": dataclasses.asdict(estimator.encoder_),
+        "encoder": estimator.encoder_.to_dict(),
         "arrays": {name: [array.dtype.str, array.tolist()] for name, array in arrays.items()},
         "n_features_in_": estimator.n_features_in_,
         "target_name_": estimator.target_name_,
     }
     estimator.model_.record = json.dumps(record, default=_plain)
-    with staged_on_chief(path) as scratch:
-        estimator.model_.save(scratch)
+    estimator.model_.save(file)
 
 
 def load(path: PathLike) -> Any:
     """Read what an estimator's `save` wrote. Any other `.keras` file gives its Keras model."""
+    return _read(path)
+
+
+def _read(path: PathLike, *, safe_mode: bool = True) -> Any:
     from keras_boostres import tabular
 
     if not Path(path).is_file():
@@ -64,7 +72,7 @@ def load(path: PathLike) -> Any:
             f"{FORMAT_VERSION}. Upgrade keras_boostres."
         )
 
-    model: TableModel = keras.saving.load_model(path)
+    model: TableModel = keras.saving.load_model(path, safe_mode=safe_mode)
     parameters = record["parameters"]
     if isinstance(parameters.get("class_weight"), list):
         parameters["class_weight"] = dict(parameters["class_weight"])
@@ -77,6 +85,35 @@ def load(path: PathLike) -> Any:
     for name, (dtype, values) in record["arrays"].items():
         setattr(estimator, name, np.array(values, dtype))
     return estimator
+
+
+def for_pickle(estimator: Any) -> tuple[Any, ...]:
+    """A pickle names no module inside this package, and holds the model as a `.keras` file."""
+    kind, state, content = type(estimator), dict(vars(estimator)), None
+    if state.pop("model_", None) is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            _write(estimator, Path(folder, "model.keras"))
+            content = Path(folder, "model.keras").read_bytes()
+        del state["encoder_"]
+        if isinstance(state.get("objective"), Objective):
+            del state["objective"]
+    is_ours = kind.__module__.startswith("keras_boostres.")
+    return unpickle, (kind.__name__ if is_ours else kind, content), state
+
+
+def unpickle(kind: str | type, content: bytes | None) -> Any:
+    from keras_boostres import tabular
+
+    estimator = object.__new__(getattr(tabular, kind) if isinstance(kind, str) else kind)
+    if content is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "model.keras").write_bytes(content)
+            # Whoever loads a pickle already trusts its code.
+            vars(estimator).update(vars(_read(Path(folder, "model.keras"), safe_mode=False)))
+    return estimator
+
+
+unpickle.__module__ = "keras_boostres.tabular"  # stored in pickles, so it must stay there
 
 
 def _plain_parameters(estimator: Any) -> dict[str, Any]:

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.data.table_files import read_chunks
-from keras_boostres.tabular import cells
+from keras_boostres.tabular.blend.updating import learn_from
+from keras_boostres.tabular.classifier import MAX_CLASSES
+from keras_boostres.tabular.columns import cells
 from keras_boostres.tabular.frames import find_column
-from keras_boostres.tabular.pointwise import MAX_CLASSES
 from keras_boostres.tabular.task import Rows
-from keras_boostres.tabular.updating import learn_from
 
 SAMPLE_ROWS = 100_000
 _PEAK_RATE = 2e-3
@@ -126,11 +126,11 @@ def _shuffled(encoded: Iterator[Rows], parts: int, rng: np.random.Generator) -> 
         files = [Path(folder, str(part)) for part in range(parts)]
         for rows in encoded:
             block = np.c_[rows.x, rows.y, rows.weights].astype("float32")
-            for file, share in zip(
+            for file, part in zip(
                 files, np.array_split(rng.permutation(block), parts), strict=True
             ):
                 with file.open("ab") as stream:
-                    share.tofile(stream)
+                    part.tofile(stream)
         for file in files:
             table = np.fromfile(file, "float32").reshape(-1, block.shape[1])
             yield Rows(table[:, :-2], table[:, -2:-1], table[:, -1])

@@ -4,16 +4,14 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Self
 
-import keras
 import numpy as np
 
-from keras_boostres._backend import can_chain_steps, replica_count
-from keras_boostres._eager import in_chunks
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.backend import can_chain_steps, replica_count
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.typing import Tensor
 from keras_boostres.data.passes import ArrayPasses
+from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular.expansion import FeatureExpansion
-from keras_boostres.tabular.table_model import TableModel
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -97,10 +95,3 @@ class Task:
             return batch[0] + spread * draws, *batch[1:]
 
         return batches.enumerate().map(jittered)
-
-    def blend_of(self, members: list[keras.Layer]) -> TableModel:
-        model = TableModel(self.objective, self.expansion, members)
-        model.build((None, self.rows.x.shape[1]))
-        model.baseline.assign(self.baseline)
-        model.score_scale.assign(self.scale)
-        return model

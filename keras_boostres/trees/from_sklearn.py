@@ -7,6 +7,7 @@ from sklearn import dummy, ensemble, tree
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from keras_boostres.trees import sklearn_internals as internals
 from keras_boostres.trees.fitted import Forest, Tree, refuse
 
 AVERAGED = (
@@ -63,28 +64,27 @@ def _boosted(fitted: Any) -> Forest:
         refuse(fitted, f"init={start!r}, which is not a constant")
     to_logit = 2 if fitted.loss == "exponential" else 1
     trees = [_tree(each, to_logit * fitted.learning_rate) for each in fitted.estimators_.ravel()]
-    baseline = fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), "float32"))[0]
+    baseline = internals.boosting_baseline(fitted)
     return Forest(trees, fitted.n_features_in_, to_logit * baseline, _link(fitted))
 
 
 def _histogram(fitted: Any) -> Forest:
     if not isinstance(fitted.loss, str):
         refuse(fitted, "a loss object")
-    forest = Forest([], fitted.n_features_in_, fitted._baseline_prediction.ravel(), _link(fitted))
+    forest = Forest([], fitted.n_features_in_, internals.histogram_baseline(fitted), _link(fitted))
     columns = np.arange(fitted.n_features_in_)
     if fitted.is_categorical_ is not None:
         # It moves the categorical columns to the front, and numbers their sorted values.
         columns = np.argsort(~fitted.is_categorical_, kind="stable")
-        encoder = fitted._preprocessor.named_transformers_["encoder"]
-        for column, known in zip(columns.tolist(), encoder.categories_, strict=False):
+        categories = internals.histogram_categories(fitted)
+        for column, known in zip(columns.tolist(), categories, strict=False):
             known = np.array([value for value in known if value is not None and value == value])
             if known.dtype.kind not in "biuf":
                 forest.category_labels[column] = known.tolist()
                 known = np.arange(len(known))
             forest.known_categories[column] = known
 
-    for predictor in (each for stage in fitted._predictors for each in stage):
-        nodes = predictor.nodes
+    for nodes, bitsets in internals.histogram_trees(fitted):
         grown = Tree(
             np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
             np.where(nodes["is_leaf"], -1, nodes["right"].astype(int)),
@@ -94,7 +94,7 @@ def _histogram(fitted: Any) -> Forest:
             nodes["value"][:, None],
         )
         for node in np.flatnonzero(nodes["is_categorical"]).tolist():
-            bitset = predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]]
+            bitset = bitsets[nodes["bitset_idx"][node]]
             codes = np.flatnonzero(np.unpackbits(bitset.view("uint8"), bitorder="little"))
             listed = forest.known_categories[grown.feature[node]][codes]
             grown.categorical[node] = (listed, True, grown.missing_left[node])

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_boostres._checks import check_number
+from keras_boostres._utils.checks import check_number
 from keras_boostres.layers.soft_tree_ensemble import SoftTreeEnsemble
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.importing import ensemble_of, model_of
@@ -23,7 +23,7 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
     Args:
         model: From `kb.from_trees`, with at most 200,000 nodes.
         x: Typical rows of features; a few thousand are enough.
-        softness: The share of rows, on each side of a threshold, that is sent partly across.
+        softness: The fraction of rows, on each side of a threshold, that is sent partly across.
     """
     hard, rows = ensemble_of(model), np.asarray(x, "float32")
     check_number("softness", softness, 0, 1)
@@ -39,38 +39,11 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
             f"routing sends every row through every node, about {gigabytes:.0f} GB for a batch of "
             "256. Train the leaves without softening, or fit fewer or shallower trees."
         )
-    soft = as_soft(hard)
+    soft = SoftTreeEnsemble.from_hard(hard)
     thresholds, widths = _blurred_thresholds(hard, rows, softness)
     soft.thresholds.assign(thresholds)
     soft.widths.assign(widths)
     return model_of(soft)
-
-
-def as_soft(hard: TreeEnsemble) -> SoftTreeEnsemble:
-    """The same trees, laid out for soft routing, with every width still 0."""
-    level_sizes, slots, trees = _levels(hard)
-    soft = SoftTreeEnsemble.from_config({**hard.get_config(), "level_sizes": level_sizes})
-    for weight in hard.weights:
-        getattr(soft, weight.name).assign(weight)
-    soft.slots.assign(slots)
-    turns = hard.num_outputs // hard.leaf_width
-    outputs = np.arange(hard.num_outputs) // hard.leaf_width
-    soft.leaf_outputs.assign((trees[-hard.num_leaves :, None] % turns == outputs).astype("float32"))
-    return soft
-
-
-def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
-    """Each level's (splits, leaves), and each node's slot and tree."""
-    successors, level = hard.successors.numpy().reshape(-1, 2), hard.roots.numpy()
-    slots, trees = np.zeros((2, hard.num_nodes), "int32")
-    trees[level] = np.arange(len(level))
-    sizes = []
-    while len(level):
-        splits = np.sort(level[level < hard.num_nodes - hard.num_leaves])
-        sizes.append((len(splits), len(level) - len(splits)))
-        level = successors[splits].T.ravel()
-        slots[level], trees[level] = np.arange(len(level)), np.tile(trees[splits], 2)
-    return sizes, slots, trees
 
 
 def _blurred_thresholds(

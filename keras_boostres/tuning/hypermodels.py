@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 import keras_tuner
-import numpy as np
 from keras_tuner import HyperParameters
 
 from keras_boostres import objectives, zoo
+from keras_boostres._utils.divergence import DivergenceGuard
 
 
 class _ZooHyperModel(keras_tuner.HyperModel):
@@ -24,7 +24,7 @@ class _ZooHyperModel(keras_tuner.HyperModel):
 
     def fit(self, hp: HyperParameters, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         """Train a trial. One that diverges is marked as failed, and the search goes on."""
-        kwargs["callbacks"] = [_StopOnDivergence(), *kwargs.get("callbacks", [])]
+        kwargs["callbacks"] = [DivergenceGuard(), *kwargs.get("callbacks", [])]
         try:
             return model.fit(*args, **kwargs)
         except FloatingPointError as error:
@@ -146,9 +146,3 @@ class GrowNetHyperModel(_ZooHyperModel):
 
     def build(self, hp: HyperParameters) -> keras.Model:
         return self._compiled(hp, zoo.grownet, None)
-
-
-class _StopOnDivergence(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not np.isfinite(logs["loss"]):
-            raise FloatingPointError(f"Training diverged in epoch {epoch + 1}.")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from keras_boostres._checks import check_choice
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import SharedHead
 from keras_boostres.layers.read_out import ReadOut
 
@@ -28,11 +28,11 @@ def shared_head(
     module_weights: ModuleWeights,
 ) -> Tensor:
     logits = SharedHead(units, trainable=not frozen, dtype="float32", name="head")(features)
-    shares = _loss_shares(module_weights, len(features))
-    return ReadOut(activation, shares, dtype="float32", name="read_out")(logits)
+    weights = _loss_weights(module_weights, len(features))
+    return ReadOut(activation, weights, dtype="float32", name="read_out")(logits)
 
 
-def _loss_shares(module_weights: ModuleWeights, modules: int) -> list[float]:
+def _loss_weights(module_weights: ModuleWeights, modules: int) -> list[float]:
     if isinstance(module_weights, str):
         check_choice("module_weights", module_weights, ["rising", "equal"])
         weights = np.arange(1.0, modules + 1) ** (3 if module_weights == "rising" else 0)

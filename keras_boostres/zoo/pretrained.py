@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_boostres._typing import PathLike
+from keras_boostres._utils.typing import PathLike
 
 SHIPPED = Path(__file__).parent / "weights"
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905

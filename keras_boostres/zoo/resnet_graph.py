@@ -3,7 +3,7 @@
 import keras
 from keras import layers
 
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
 from keras_boostres.zoo.batch_norm import FusedBatchNorm
 from keras_boostres.zoo.heads import plain_head, shared_head

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypedDict
 
-from keras_boostres._checks import check_integer, check_keys, check_number
-from keras_boostres._typing import PathLike, Tensor
+from keras_boostres._utils.checks import check_integer, check_keys, check_number
+from keras_boostres._utils.typing import PathLike, Tensor
 from keras_boostres.zoo.heads import ModuleWeights
 
 Block = Callable[[Tensor, int, int], Tensor]

@@ -5,7 +5,7 @@ from typing import Unpack
 
 import keras
 
-from keras_boostres._checks import check_choice
+from keras_boostres._utils.checks import check_choice
 from keras_boostres.models.shared_head_model import SharedHeadModel
 from keras_boostres.zoo.pretrained import load_weights
 from keras_boostres.zoo.registry import register

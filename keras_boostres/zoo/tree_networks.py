@@ -1,15 +1,17 @@
 """Networks of neural decision trees, for tables."""
 
+import functools
 from inspect import signature
 from typing import Any
 
 import keras
 from keras import layers
 
-from keras_boostres._checks import check_integer, check_keys, check_number
-from keras_boostres._typing import Tensor
+from keras_boostres._utils.checks import check_integer, check_keys, check_number
+from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
 from keras_boostres.layers.input_scaler import InputScaler
+from keras_boostres.layers.residual_trees import TreeModule, residual_streams
 from keras_boostres.models import AdaNet
 from keras_boostres.models.shared_head_model import SharedHeadModel
 from keras_boostres.models.tasks import output_layout
@@ -69,23 +71,25 @@ def resnet_dt(
     check_number("tree_dropout", tree_dropout, 0, 1, ends="[)")
     check_keys("option", tree_options, [*_TREE_OPTIONS, *signature(resnet_dt).parameters])
 
-    features, x = _inputs(num_features, scale_inputs)
-    x = layers.Dense(width, name="projection")(x)
-    streams = []
-    for index in range(1, num_trees + 1):
-        name = f"tree{index}"
-        tree: keras.Layer = NeuralTree(depth, width, name=name, **tree_options)
+    def tree(name: str, stream: Tensor) -> Tensor:
+        layer: keras.Layer = NeuralTree(depth, width, name=name, **tree_options)
         if max_norm is not None:
-            tree = MaxNormResidual(tree, max_norm, name=f"{name}_max_norm")
-        branch = tree(layers.RMSNormalization(name=f"{name}_norm")(x))
+            layer = MaxNormResidual(layer, max_norm, name=f"{name}_max_norm")
+        branch = layer(layers.RMSNormalization(name=f"{name}_norm")(stream))
         if tree_dropout:
             branch = layers.Dropout(tree_dropout, (None, 1), name=f"{name}_dropout")(branch)
-        x = ShrinkageAdd(eta, name=f"{name}_add")([x, branch])
-        streams.append(x)
+        return branch
+
+    features, x = _inputs(num_features, scale_inputs)
+    modules = [
+        TreeModule(functools.partial(tree, f"tree{i}"), ShrinkageAdd(eta, name=f"tree{i}_add"))
+        for i in range(1, num_trees + 1)
+    ]
+    streams = residual_streams(layers.Dense(width, name="projection")(x), modules)
 
     norm = layers.RMSNormalization(name="head_norm")
     if not shared:
-        outputs = plain_head(norm(x), units, activation, frozen=frozen_head)
+        outputs = plain_head(norm(streams[-1]), units, activation, frozen=frozen_head)
         return keras.Model(features, outputs, name="resnet_dt")
     read_outs = [norm(stream) for stream in streams]
     outputs = shared_head(

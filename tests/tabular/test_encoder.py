@@ -1,12 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_boostres.tabular import cells, signatures
-from keras_boostres.tabular.encoder import ColumnEncoder
-from keras_boostres.tabular.expansion import FeatureExpansion
+from keras_boostres.layers.feature_expansion import FeatureExpansion
+from keras_boostres.tabular.columns import cells, date
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
 
 
 def encoded(values):
@@ -22,8 +23,8 @@ def test_date_spellings_encode_alike(spelling):
 
 @given(st.lists(st.datetimes(pd.Timestamp("1700"), pd.Timestamp("2200")), min_size=1))
 def test_export_parses_dates_as_pandas_does(dates):
-    texts = [date.isoformat(timespec="seconds") for date in dates]
-    seconds = signatures._seconds(signatures.tf.constant(texts), "a")
+    texts = [day.isoformat(timespec="seconds") for day in dates]
+    seconds = date._seconds(tf.constant(texts), "a")
     np.testing.assert_array_equal(seconds, cells.as_seconds(pd.Series(texts)))
 
 

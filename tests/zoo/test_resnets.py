@@ -126,3 +126,12 @@ def test_shipped_weights_know_an_airplane_and_fine_tune_to_other_classes(name):
     assert tuned(sky).shape == (1, 3)
     with pytest.raises(ValueError, match="need 3 channels"):
         kb.zoo.create(name, weights="cifar10", input_shape=(32, 32, 1))
+
+
+def test_shared_loss_is_the_same_for_a_copy_of_the_prediction():
+    model = kb.zoo.resnet(8, variant="shared", **SMALL)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    expected = model.compute_loss(X, Y, model(X), training=False)
+    assert model.compute_loss(X, Y, model(X) + 0, training=False) == pytest.approx(float(expected))
+    with pytest.raises(ValueError, match="Pass `x`"):
+        model.compute_loss(y=Y, y_pred=model(X) + 0)

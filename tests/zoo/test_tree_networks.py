@@ -4,6 +4,7 @@ import pytest
 
 import keras_boostres as kb
 from keras_boostres.layers.input_scaler import InputScaler
+from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 
 RNG = np.random.default_rng(0)
 X = (RNG.normal(size=(600, 4)) * [1, 1e4, 1e-3, 0] + [0, 1e6, 0, 7]).astype("float32")
@@ -43,3 +44,21 @@ def test_wrong_options_say_what_would_work():
         kb.zoo.resnet_dt(4, 1)
     with pytest.raises(ValueError, match="Did you mean 'tree_dropout'"):
         kb.zoo.resnet_dt_shared(4, 2, dropout=0.1)
+
+
+def test_each_network_of_a_bank_is_the_zoos_resnet_dt():
+    bank = ResNetDTBank(2, 3, num_trees=2, depth=2, width=5)
+    bank.build((None, 4))
+    for weight in bank.trainable_weights:
+        weight.assign(np.random.uniform(-1, 1, weight.shape))
+    x = np.random.normal(size=(6, 4)).astype("float32")
+    for index in range(2):
+        model = kb.zoo.resnet_dt(4, None, 2, 2, num_outputs=3, width=5, scale_inputs=False)
+        projection = bank.projection[index] * bank.feature_scales[index]
+        model.get_layer("projection").set_weights([np.transpose(projection), bank.offset[index]])
+        model.get_layer("head").set_weights([bank.head[index], bank.head_bias[index]])
+        for stage in range(2):
+            tree = [weight[2 * stage + index] for weight in bank.trees.get_weights()]
+            model.get_layer(f"tree{stage + 1}").set_weights(tree)
+            model.get_layer(f"tree{stage + 1}_add").theta.assign(0.1 * bank.theta[stage, index])
+        np.testing.assert_allclose(bank(x)[:, index], model(x), atol=1e-4)

@@ -1,0 +1,164 @@
+"""The few things that we need and `keras.ops` lacks, for each backend."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_boostres._utils.typing import Tensor
+
+Body = Callable[[Tensor, list[Tensor], Any], Any]
+
+
+def gradients(
+    function: Callable[[list[Tensor]], tuple[Tensor, Any]], values: Sequence[Tensor]
+) -> tuple[list[Tensor], Any]:
+    """Differentiate the scalar that `function` returns first; pass on what it returns second."""
+    values = [ops.copy(value) for value in values]  # tensors, even of variables
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.grad(function, has_aux=True)(values)
+    if keras.backend.backend() == "torch":
+        import torch
+
+        values = [v if v.requires_grad else v.detach().requires_grad_() for v in values]
+        with torch.enable_grad():
+            scalar, extra = function(values)
+        found = torch.autograd.grad(scalar, values, create_graph=True, materialize_grads=True)
+        return list(found), extra
+    import tensorflow as tf
+
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        scalar, extra = function(values)
+    found = tape.gradient(scalar, values, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in found], extra
+
+
+def gather(values: Tensor, indices: Tensor) -> Tensor:
+    """`values[indices]` for indices from 0; on TensorFlow `ops.take` also wraps negative ones."""
+    if keras.backend.backend() != "tensorflow":
+        return ops.take(values, indices, axis=0)
+    import tensorflow as tf
+
+    return tf.gather(tf.convert_to_tensor(values), indices)
+
+
+def fold(body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor) -> Any:
+    """`state = body(i, [stack[i], ...], state)` for i from `start` up to `stop`.
+
+    The bounds are tensors, so one trace serves every size. It has no gradient.
+    """
+    return ops.while_loop(
+        lambda i, _: i < stop,
+        lambda i, state: (i + 1, body(i, [gather(s, i) for s in stacks], state)),
+        (ops.convert_to_tensor(start, "int32"), state),
+    )[1]
+
+
+def differentiable_fold(
+    body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor
+) -> Any:
+    """As `fold`, with a gradient."""
+    length = stacks[0].shape[0]
+    if keras.backend.backend() == "jax":
+        import jax
+
+        @jax.checkpoint  # or every skipped step would store a full set of activations
+        def step(state: Any, item: tuple[Tensor, list[Tensor]]) -> tuple[Any, None]:
+            i, slices = item
+            inside = (start <= i) & (i < stop)
+            return jax.lax.cond(inside, lambda: body(i, slices, state), lambda: state), None
+
+        return jax.lax.scan(step, state, (ops.arange(length), stacks))[0]
+    if keras.backend.backend() == "torch":
+        for i in range(int(start), int(stop)):
+            state = body(ops.convert_to_tensor(i), [stack[i] for stack in stacks], state)
+        return state
+    import tensorflow as tf
+
+    if tf.__internal__.get_enclosing_xla_context() is None:
+        return _fold_by_popping(body, state, stacks, start, stop)
+    # The gradient of a gather would have a dynamic shape, which XLA refuses.
+    arrays = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s) for s in stacks]
+    return tf.while_loop(
+        lambda i, _: i < stop,
+        lambda i, state: (i + 1, body(i, [array.read(i) for array in arrays], state)),
+        (tf.convert_to_tensor(start), state),
+        maximum_iterations=length,
+    )[1]
+
+
+def _fold_by_popping(
+    body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor
+) -> Any:
+    """Each step pops its slices, packed into one row, off a TensorFlow list.
+
+    The gradient of a pop is a push. That of an indexed read adds up a whole list at every step.
+    """
+    import tensorflow as tf
+
+    shapes = [stack.shape[1:] for stack in stacks]
+    sizes = [shape.num_elements() for shape in shapes]
+    packed = tf.concat([tf.reshape(stack, (stack.shape[0], -1)) for stack in stacks], axis=1)
+    row, dtype = {"element_shape": [sum(sizes)]}, packed.dtype
+
+    def step(i: Tensor, rows: Tensor, state: Any) -> tuple[Tensor, Tensor, Any]:
+        rows, top = tf.raw_ops.TensorListPopBack(input_handle=rows, element_dtype=dtype, **row)
+        slices = list(map(tf.reshape, tf.split(top, sizes), shapes))
+        return i + 1, rows, body(i, slices, state)
+
+    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[start:stop], [0]), **row)
+    return tf.while_loop(lambda i, *_: i < stop, step, (tf.convert_to_tensor(start), rows, state))[
+        2
+    ]
+
+
+def run_step(
+    step: Callable[[Any], dict[str, Tensor]],
+    variables: Sequence[Sequence[keras.Variable]],
+    *args: Any,
+) -> Any:
+    """Run a step that assigns to `variables`, in the form that this backend's trainer expects."""
+    if keras.backend.backend() != "jax":
+        return step(*args)
+    state, data = args
+    mapping = zip(keras.tree.flatten(variables), keras.tree.flatten(state), strict=True)
+    with keras.StatelessScope(list(mapping)) as scope:
+        logs = step(data)
+    return logs, tuple([scope.get_current_value(v) for v in group] for group in variables)
+
+
+def strategy_scope(model: keras.Model) -> Any:
+    """The scope that the model was made in, for making its other variables."""
+    if keras.backend.backend() == "tensorflow":
+        return model.distribute_strategy.scope()
+    return contextlib.nullcontext()
+
+
+def can_chain_steps() -> bool:
+    """Whether `steps_per_execution` may exceed 1: Keras's loop for it fails under a strategy."""
+    return keras.backend.backend() == "tensorflow" and replica_count() == 1
+
+
+def replica_count() -> int:
+    if keras.backend.backend() != "tensorflow":
+        return 1
+    import tensorflow as tf
+
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def replica_sum(value: Tensor) -> Tensor:
+    """In a step, add up the replicas' parts. Outside one each has the whole, so average them."""
+    if replica_count() == 1:
+        return value
+    import tensorflow as tf
+
+    if not tf.distribute.in_cross_replica_context():
+        return tf.distribute.get_replica_context().all_reduce("SUM", value)
+    strategy = tf.distribute.get_strategy()
+    return strategy.reduce("MEAN", strategy.run(tf.identity, (value,)), None)

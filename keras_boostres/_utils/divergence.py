@@ -1,0 +1,37 @@
+"""What happens when training stops being finite."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+
+class DivergenceGuard(keras.callbacks.Callback):
+    """Undoes an epoch that leaves the loss or a weight NaN or infinite, and raises.
+
+    Args:
+        advice: Ends the error's message.
+        unit: What the message calls an epoch.
+    """
+
+    def __init__(self, advice: str = "Lower the learning rate.", unit: str = "epoch") -> None:
+        super().__init__()
+        self.advice, self.unit = advice, unit
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        variables = [*self.model.weights, *self.model.optimizer.variables]
+        self._last_good = [(variable, np.array(variable.numpy())) for variable in variables]
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # Imported trees pad their fixed tables with NaN, so only what was finite must stay so.
+        if np.isfinite(logs["loss"]) and all(
+            np.isfinite(weight.numpy()).all() or not np.isfinite(before).all()
+            for weight, before in self._last_good[: len(self.model.weights)]
+        ):
+            return
+        for variable, before in self._last_good:
+            variable.assign(before)
+        raise FloatingPointError(
+            f"Training diverged in {self.unit} {epoch + 1}, and the model keeps its last good "
+            f"weights. {self.advice}"
+        )

@@ -1,0 +1,99 @@
+"""A boosted model, stopped early."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Protocol, runtime_checkable
+
+import keras
+import numpy as np
+
+from keras_boostres._utils import subjects
+from keras_boostres._utils.checks import check_integer
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.typing import Rates
+from keras_boostres.graphs import rewiring
+from keras_boostres.layers.shrinkage_add import thetas_of
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """A model or layer that is a sequence of stages, of which every prefix is a model."""
+
+    def count_stages(self) -> int: ...
+
+    def truncated(self, stages: int) -> keras.Layer: ...
+
+    def stage_rates(self) -> Rates: ...
+
+
+def as_staged(part: keras.Layer) -> Staged:
+    return part if isinstance(part, Staged) else _StagedGraph(part)
+
+
+def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -> np.ndarray:
+    """`(stages, rows, outputs)`: what `truncate` predicts at each stage, the last as `predict`.
+
+    Args:
+        model: A boosted model, or a fitted estimator; a classifier gives its probabilities.
+        x: Its inputs.
+        stages: Only these stages, counted from 1. Each costs one pass of its truncated model.
+
+    Example:
+        >>> model = kb.zoo.resnet_dt_shared(4, 3, num_trees=2)
+        >>> kb.staged_predict(model, np.ones((5, 4))).shape
+        (2, 5, 3)
+    """
+    x, model = subjects.inputs(model, x), subjects.keras_model(model)
+    stages = range(1, count_stages(model) + 1) if stages is None else stages
+    return np.stack([in_chunks(truncate(model, stage), x) for stage in stages])
+
+
+def truncate(model: Any, stages: int) -> Any:
+    """A smaller, faster, uncompiled model, or estimator, that stops after `stages` stages.
+
+    Shared-head models, GrowNet and imported boosters were trained to predict at every stage. Other
+    residual networks were not: their later branches are just left out, and the head reads the
+    rest. The result may share layers with `model`.
+    """
+    check_integer("stages", stages, 1, count_stages(model))
+    shorter = as_staged(subjects.keras_model(model)).truncated(int(stages))
+    return shorter if isinstance(model, keras.Model) else model._with_model(shorter)
+
+
+def count_stages(model: Any) -> int:
+    """The residual modules, learners, trees of a forest, or rounds of imported trees in use.
+
+    An estimator has those of its longest network, and each keeps the same fraction of every member.
+    """
+    stages = as_staged(subjects.keras_model(model)).count_stages()
+    if not stages:
+        raise ValueError(
+            f"{model!r} has no stages: it is not a boosted model, or is not yet fitted."
+        )
+    return stages
+
+
+@dataclasses.dataclass
+class _StagedGraph:
+    """Any other model. Its stages are those of a layer that has some, or its residual additions."""
+
+    model: Any
+
+    def count_stages(self) -> int:
+        if not hasattr(self.model, "operations"):  # it has no graph
+            return 0
+        if inner := self._staged_layer():
+            return inner.count_stages()
+        return len(rewiring.residual_branches(self.model)[1])
+
+    def truncated(self, stages: int) -> keras.Layer:
+        if inner := self._staged_layer():
+            return rewiring.with_layer(self.model, inner, inner.truncated(stages))
+        return rewiring.first_branches(self.model, stages)
+
+    def stage_rates(self) -> Rates:
+        return thetas_of(self.model)
+
+    def _staged_layer(self) -> Any:
+        staged = (layer for layer in self.model.layers if isinstance(layer, Staged))
+        return next((layer for layer in staged if layer.count_stages()), None)

@@ -1,0 +1,1 @@
+"""The blend: its model, and how it is validated, weighted, calibrated and updated."""

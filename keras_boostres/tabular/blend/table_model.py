@@ -1,0 +1,148 @@
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_boostres._utils.side_channel import attach, recall
+from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres.layers.feature_expansion import FeatureExpansion
+from keras_boostres.models.objective_model import ObjectiveModel
+from keras_boostres.models.scored_batch import ScoredBatch
+from keras_boostres.objectives import Objective
+from keras_boostres.stages import as_staged
+from keras_boostres.tabular.members import member_of
+from keras_boostres.tabular.members.member import safe_log
+from keras_boostres.tabular.task import Task
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class TableModel(ObjectiveModel):
+    """An estimator's model: a weighted blend of members, on encoded columns.
+
+    Imported trees read the encoded columns, and networks read their expansion. Classifiers blend
+    probabilities, with a temperature before and after; other models blend scores.
+
+    Args:
+        objective: The loss, and the link from the blended score to the prediction.
+        expansion: Makes the networks' inputs.
+        members: Layers that a `Member` has trained.
+        record: What the estimator needs to be restored, as JSON.
+
+    Attributes:
+        blend_weights: One a member, and one for each network of a bank.
+    """
+
+    config_names = ("objective", "expansion", "members", "record")
+
+    def __init__(
+        self,
+        objective: Objective,
+        expansion: FeatureExpansion,
+        members: Sequence[keras.Layer],
+        record: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.objective, self.expansion, self.record = objective, expansion, record
+        self.members = list(members)
+        count = sum(member_of(layer).count_predictors(layer) for layer in members)
+        outputs = (objective.num_outputs,)
+        (
+            self.blend_weights,
+            self.member_temperatures,
+            self.temperature,
+            self.baseline,
+            self.score_scale,
+        ) = (
+            self.add_weight(shape, value, trainable=False, name=name)
+            for name, shape, value in [
+                ("blend_weights", (count,), keras.initializers.Constant(1 / count)),
+                ("member_temperatures", (count,), "ones"),
+                ("temperature", (), "ones"),
+                ("baseline", outputs, "zeros"),
+                ("score_scale", outputs, "ones"),
+            ]
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        """Members arrive built."""
+
+    @classmethod
+    def for_task(cls, task: Task, members: list[keras.Layer]) -> Self:
+        model = cls(task.objective, task.expansion, members)
+        model.build((None, task.rows.x.shape[1]))
+        model.baseline.assign(task.baseline)
+        model.score_scale.assign(task.scale)
+        return model
+
+    @property
+    def shares(self) -> keras.Variable:
+        """Another name for `blend_weights`."""
+        return self.blend_weights
+
+    def member_scores(self, rows: Tensor, training: bool | None = None) -> Tensor:
+        """`(rows, predictors, outputs)`."""
+        expanded, parts = self.expansion(rows), []
+        for layer in self.members:
+            member = member_of(layer)
+            inputs = expanded if member.reads_expansion else rows
+            parts.append(member.scores(layer, inputs, self, training))
+        return ops.concatenate(parts, axis=1)
+
+    def scores(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        each = self.member_scores(ops.reshape(inputs, (-1, inputs.shape[-1])), training)
+        weights = self.blend_weights[:, None]
+        if not self.num_classes:
+            return ops.sum(each * weights, axis=1)
+        probabilities = ops.softmax(each / self.member_temperatures[:, None])
+        return safe_log(ops.sum(probabilities * weights, axis=1)) / self.temperature
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        score = self.scores(inputs, training)
+        return attach(self.predictions(inputs, score), score)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        batch = ScoredBatch(self.objective, (x, y, sample_weight))
+        return batch.loss(recall(self, x, y_pred, training))
+
+    def count_stages(self) -> int:
+        """Those of the longest network: imported trees have hundreds."""
+        networks = [layer for layer in self.members if member_of(layer).reads_expansion]
+        return max(as_staged(layer).count_stages() for layer in networks or self.members)
+
+    def truncated(self, stages: int) -> Self:
+        total = self.count_stages()
+        members = [
+            _copied(member.truncated(math.ceil(member.count_stages() * stages / total)))
+            for member in map(as_staged, self.members)
+        ]
+        shorter = type(self)(self.objective, _copied(self.expansion), members)
+        shorter.build(self.get_build_config()["input_shape"])
+        for name in (
+            "blend_weights",
+            "member_temperatures",
+            "temperature",
+            "baseline",
+            "score_scale",
+        ):
+            getattr(shorter, name).assign(getattr(self, name))
+        return shorter
+
+    def stage_rates(self) -> Rates:
+        return [rates for layer in self.members for rates in as_staged(layer).stage_rates()]
+
+
+def _copied(layer: keras.Layer) -> keras.Layer:
+    """So that updating one estimator leaves the other alone."""
+    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(layer))
+    copy.set_weights(layer.get_weights())
+    return copy

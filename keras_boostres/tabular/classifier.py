@@ -1,0 +1,149 @@
+"""The classifier."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import ClassifierMixin
+from sklearn.utils import column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from keras_boostres import objectives
+from keras_boostres.tabular.estimator import eval_pair
+from keras_boostres.tabular.pointwise import PointwiseEstimator
+
+MAX_CLASSES = 1000
+
+
+class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
+    """A classifier for tables that needs no tuning, keeps learning, and exports for serving.
+
+    X is a NumPy array or a pandas or Polars DataFrame of numbers, NaNs, strings, categories,
+    booleans and dates. Named columns are matched by name.
+
+    Args:
+        model: "auto" blends ResNet-DTs, a GrowNet and imported trees, weighted on
+            validation rows. Or one of "resnet_dt", "resnet_dt_shared", "grownet", "dndf" and
+            "adanet_dt".
+        model_options: Arguments for a named model's builder in `kb.zoo`, and its
+            `learning_rate` and `weight_decay`.
+        boosted_trees: Whether "auto" has its imported members: boosted trees, and on a small
+            table a random forest.
+        init_model: Your own fitted trees, in their place: anything that `kb.from_trees` takes,
+            fitted on the same columns. Wrap it in `FrozenEstimator` if this will be cloned.
+        time_limit: Seconds that `fit` may take. Results then vary with the machine's speed.
+        max_steps: A cap on each member's training steps or trees, for a quick, rough fit.
+        eval_metric: What weighs the members: "log_loss" (the default), "brier", "error" or "auc".
+        class_weight: "balanced", or a weight for each label.
+        categorical_features: Names or positions of columns to read as categories, whatever
+            their dtype.
+        random_state: Decides the result.
+        verbose: 1 shows a progress bar, 0 shows one on a terminal alone, and -1 none.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+
+    Example:
+        >>> x = np.random.normal(size=(100, 3))
+        >>> labels = np.where(x[:, 0] > 0, "up", "down")
+        >>> quick = kb.BoostResClassifier("dndf", max_steps=20).fit(x, labels)
+        >>> quick.predict([[2.0, 0.0, 0.0]]).tolist()
+        ['up']
+    """
+
+    def __init__(
+        self,
+        model: str = "auto",
+        *,
+        model_options: dict[str, Any] | None = None,
+        boosted_trees: bool = True,
+        init_model: Any = None,
+        time_limit: float | None = None,
+        max_steps: int | None = None,
+        eval_metric: str | None = None,
+        class_weight: str | dict[Any, float] | None = None,
+        categorical_features: Sequence[str | int] | None = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.model = model
+        self.model_options = model_options
+        self.boosted_trees = boosted_trees
+        self.init_model = init_model
+        self.time_limit = time_limit
+        self.max_steps = max_steps
+        self.eval_metric = eval_metric
+        self.class_weight = class_weight
+        self.categorical_features = categorical_features
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """Train afresh. `eval_set`, a pair (X, y), replaces the rows that would be held out."""
+        self._set_classes(y, y)
+        return self._fit((X, y, sample_weight), eval_pair(eval_set))
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learn from more rows, in one pass. Before any `fit`, it fits on them.
+
+        Args:
+            classes: Every label, if the first rows lack some. It cannot change later.
+        """
+        if not self.__sklearn_is_fitted__():
+            self._set_classes(y if classes is None else classes, y)
+            return self._fit((X, y, sample_weight), None)
+        if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise ValueError(f"`classes` must stay {self.classes_}. Received: {classes}.")
+        return self._update(X, y, sample_weight)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated `(rows, classes)` probabilities."""
+        probabilities = self._predictions(X)
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest label of each row."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def _set_classes(self, classes: Any, y: Any) -> None:
+        found = np.unique(_labels(classes))
+        if found.dtype.kind == "f":
+            check_classification_targets(found)
+        if not 2 <= len(found) <= MAX_CLASSES:
+            raise ValueError(
+                f"A classifier needs from 2 to {MAX_CLASSES:,} classes. The target has "
+                f"{len(found):,} class{'es' * (len(found) != 1)}, starting {found[:3].tolist()}."
+            )
+        self.classes_ = found
+        seen = _labels(y)
+        present = np.isin(found, seen)
+        self.class_weights_ = np.ones(len(found))
+        self.class_weights_[present] = compute_class_weight(
+            self.class_weight, classes=found[present], y=seen[np.isin(seen, found)]
+        )
+
+    def _targets(self, y: Any) -> np.ndarray:
+        labels = _labels(y)
+        codes = pd.Index(self.classes_).get_indexer(labels)
+        if (codes < 0).any():
+            raise ValueError(
+                f"The label {labels[codes < 0].tolist()[0]!r} is not among the model's classes, "
+                f"{self.classes_[:20].tolist()}."
+            )
+        return codes[:, None].astype(float)
+
+    def _row_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return weights * self.class_weights_[y[:, 0].astype(int)]
+
+    def _objective(self, y: np.ndarray) -> objectives.Objective:
+        return objectives.Multiclass(len(self.classes_))
+
+
+def _labels(y: Any) -> np.ndarray:
+    labels = column_or_1d(y if y is None else np.asarray(y), warn=True)
+    if pd.isna(labels).any():
+        raise ValueError(f"The target is missing (NaN) in {pd.isna(labels).sum()} rows.")
+    return labels

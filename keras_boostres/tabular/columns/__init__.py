@@ -1,0 +1,9 @@
+"""The kinds of column, and the encoder of a whole table."""
+
+from keras_boostres.tabular.columns.category import Category
+from keras_boostres.tabular.columns.column import Column
+from keras_boostres.tabular.columns.date import Date
+from keras_boostres.tabular.columns.number import Number
+
+# A column is of the first kind that recognises it. Category takes anything.
+KINDS: list[type[Column]] = [Number, Date, Category]

@@ -1,0 +1,67 @@
+"""The base of every kind of column."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from keras_boostres._utils.typing import Tensor
+
+
+@dataclasses.dataclass
+class Column:
+    """How one raw column becomes features, in pandas and in an export. Missing values are NaN.
+
+    The fields are saved with the model as JSON.
+
+    Attributes:
+        kind: Names the class in a saved model.
+        served_dtype: What an export takes: "float64" or "string".
+    """
+
+    kind: ClassVar[str]
+    served_dtype: ClassVar[str] = "string"
+
+    name: str
+
+    @classmethod
+    def fit(cls, values: pd.Series) -> Self | None:
+        """The column, if `values` are of this kind."""
+        raise NotImplementedError
+
+    def encode(self, values: pd.Series) -> list[np.ndarray]:
+        """One float64 array a feature."""
+        raise NotImplementedError
+
+    def encode_tensor(self, values: Tensor) -> list[Tensor]:
+        """`encode`, in standard TensorFlow ops, of a vector of `served_dtype`."""
+        raise NotImplementedError
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name]
+
+    @property
+    def num_codes(self) -> int | None:
+        """If its feature is a code from 1, with 0 for all else: how many codes get an indicator."""
+        return None
+
+    def spell(self, part: int, value: float) -> str:
+        """A value of its feature number `part`, as the raw column would show it."""
+        raise NotImplementedError
+
+    def identifies_rows(self, values: pd.Series) -> bool:
+        """Given values that are nearly all different."""
+        return False
+
+    def unseen(self, values: pd.Series) -> pd.Series:
+        """The counts of the values that `learn` could give a code."""
+        return pd.Series()
+
+    def learn(self, name: str) -> int:
+        """Give a value a code of its own, and return that."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind, **dataclasses.asdict(self)}

@@ -1,0 +1,66 @@
+"""Columns of numbers."""
+
+import dataclasses
+import re
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from keras_boostres._utils.typing import Tensor
+from keras_boostres.tabular.columns import cells
+from keras_boostres.tabular.columns.column import Column
+
+_IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$")
+
+
+@dataclasses.dataclass
+class Scaled(Column):
+    """A feature is `(number % period - center) / scale`, in float64, for each of `scalings`."""
+
+    scalings: list[list[float]]
+
+    def scaled(self, numbers: Any) -> list[Any]:
+        """Takes an array, or in an export a tensor."""
+        return [
+            ((numbers % period if period else numbers) - center) / scale
+            for period, center, scale in self.scalings
+        ]
+
+    def unscaled(self, part: int, value: float) -> float:
+        _, center, scale = self.scalings[part]
+        return center + scale * float(value)
+
+
+def scaling_of(numbers: np.ndarray, period: int = 0) -> list[float]:
+    numbers = numbers[~np.isnan(numbers)] if not np.isnan(numbers).all() else np.zeros(1)
+    low, q1, median, q3, high = np.quantile(
+        numbers % period if period else numbers, [0, 0.25, 0.5, 0.75, 1]
+    )
+    return [period, float(median), float(q3 - q1 or (high - low) / 2 or 1)]
+
+
+@dataclasses.dataclass
+class Number(Scaled):
+    kind = "number"
+    served_dtype = "float64"
+
+    @classmethod
+    def fit(cls, values: pd.Series) -> Self | None:
+        if cells.infer_kind(values) != cls.kind:
+            return None
+        return cls(values.name, [scaling_of(cells.as_numbers(values))])
+
+    def encode(self, values: pd.Series) -> list[np.ndarray]:
+        return self.scaled(cells.as_numbers(values))
+
+    def encode_tensor(self, values: Tensor) -> list[Tensor]:
+        return self.scaled(values)
+
+    def spell(self, part: int, value: float) -> str:
+        return f"{self.unscaled(part, value):.6g}"
+
+    def identifies_rows(self, values: pd.Series) -> bool:
+        numbers = cells.as_numbers(values)
+        counts_rows = numbers.min() in (0, 1) and (np.diff(numbers) == 1).all()
+        return counts_rows or bool(_IDENTIFIER_NAME.search(self.name) and (numbers % 1 == 0).all())

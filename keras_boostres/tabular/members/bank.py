@@ -1,0 +1,144 @@
+"""How a blend trains its bank of ResNet-DTs."""
+
+from typing import Any, NamedTuple, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._utils.backend import replica_count
+from keras_boostres._utils.typing import Tensor
+from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
+from keras_boostres.models import StackedMuon
+from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.members.forest import relevance
+from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
+from keras_boostres.tabular.members.network import run_steps, standard_loss
+from keras_boostres.tabular.task import Rows, Task
+
+_SHORTEST_TRIAL = 400  # steps
+
+
+class _Regularisation(NamedTuple):
+    decay: float  # for 4,000 steps
+    tree_dropout: float
+    l1: float  # times the square root of the number of rows, as in the lasso
+    noise: float  # for 1,000 rows; it falls with their cube root
+    ramp_gain: float
+    focus: float  # a feature's gain is its relevance to this power
+
+
+# No one setting suits every table: these suit sharp, smooth, additive and sparse targets.
+_REGULARISATIONS = [
+    _Regularisation(decay=0.05, tree_dropout=0, l1=0, noise=0.1, ramp_gain=0.3, focus=0.5),
+    _Regularisation(decay=0.3, tree_dropout=0.1, l1=0.01, noise=0.5, ramp_gain=0, focus=0),
+    _Regularisation(decay=0.3, tree_dropout=0.15, l1=0.005, noise=0.05, ramp_gain=0.7, focus=0.5),
+    _Regularisation(decay=0.6, tree_dropout=0.2, l1=0.15, noise=0.3, ramp_gain=0, focus=1.25),
+]
+
+
+class BankMember(Member):
+    """Four differently regularised ResNet-DTs."""
+
+    cost = 4.0
+    layer_type = ResNetDTBank
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.regularisations = np.array(_REGULARISATIONS)
+        self.bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
+        self.bank.build((None, task.expansion.width))
+        self.trainer = BankTrainer(self.bank, task)
+        self.optimizer = BankMuon(self.bank.members)
+        self.trainer.compile(self.optimizer, **task.compile_options())
+        self.trainer.optimizer.build(self.bank.trainable_variables)
+        variables = [*self.bank.variables, *self.trainer.optimizer.variables]
+        self._start = [(variable, variable.numpy().copy()) for variable in variables]
+
+    @classmethod
+    def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
+        return cls(task) if budget.seconds_left > SECONDS_FOR_NETWORKS or not others else None
+
+    @classmethod
+    def count_predictors(cls, layer: keras.Layer) -> int:
+        return layer.members
+
+    @classmethod
+    def scores(
+        cls, layer: keras.Layer, inputs: Tensor, blend: keras.Model, training: bool | None
+    ) -> Tensor:
+        outputs = ops.cast(layer(inputs, training=training), "float32")
+        return blend.baseline + blend.score_scale * outputs
+
+    def prepare_final_run(self, weighting: np.ndarray) -> np.ndarray:
+        """Deal the bank's networks to the regularisations, in proportion to their weights."""
+        weights, counts = weighting[:, 0], np.zeros(len(weighting), int)
+        for _ in weights:
+            counts[np.argmax(weights / (2 * counts + 1))] += 1
+        self.regularisations = np.repeat(_REGULARISATIONS, counts, axis=0)
+        dealt = np.repeat(weighting, counts, axis=0)
+        dealt[:, 0] /= np.repeat(counts, counts)
+        dealt[:, 0] *= weights.sum() / dealt[:, 0].sum()
+        return dealt
+
+    def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
+        for variable, first in self._start:
+            variable.assign(first)
+        decays, dropouts, l1s, noises, ramp_gains, focuses = self.regularisations.T
+        steps = self.task.steps
+        if rows is not self.task.rows:  # a trial only has to tell the settings apart
+            steps = min(steps, max(steps * 2 // 5, _SHORTEST_TRIAL))
+        self.optimizer.set_decays(decays * np.sqrt(4000 / max(steps, 400)))
+        self.bank.tree_dropout.assign(dropouts)
+        self.bank.l1.assign(l1s / np.sqrt(len(self.task.rows)))
+        self.bank.input_noise.assign(noises * np.cbrt(1000 / max(len(self.task.rows), 1000)))
+        expansion = self.task.expansion
+        gains = relevance(self.task, rows)[expansion.sources] ** focuses[:, None]
+        gains /= np.sqrt(np.mean(gains**2, axis=1, keepdims=True))
+        self.bank.feature_gains.assign(gains * np.where(expansion.is_ramp, ramp_gains[:, None], 1))
+        run_steps(self.trainer, self.task.batches(rows, steps), budget)
+        return self.bank
+
+
+class BankTrainer(keras.Model):
+    def __init__(self, bank: ResNetDTBank, task: Task) -> None:
+        super().__init__()
+        self.bank, self.loss_of = bank, standard_loss(task)
+        self.built = True
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        return ops.cast(self.bank(inputs, training=training), "float32")
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        members, units = y_pred.shape[1:]
+        losses = self.loss_of(ops.repeat(y, members, axis=0), ops.reshape(y_pred, (-1, units)))
+        total = ops.mean(ops.sum(ops.reshape(losses, (-1, members)), axis=1) * sample_weight)
+        return (total + ops.cast(self.bank.penalty(), "float32")) / replica_count()
+
+
+class BankMuon(StackedMuon):
+    """Muon with one weight decay a member, on the bank's matrices alone."""
+
+    def __init__(self, members: int) -> None:
+        no_decay = {"weight_decay": None, "adam_weight_decay": None}
+        super().__init__(adam_beta_2=0.95, momentum=0.9, ns_steps=4, rms_rate=0.4, **no_decay)
+        self.decays = self.add_variable((members, 1, 1), name="decays")
+
+    def set_decays(self, decays: np.ndarray) -> None:
+        self.decays.assign(np.reshape(decays, self.decays.shape))
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        if len(variable.shape) == 3:
+            decays = ops.tile(self.decays, (variable.shape[0] // self.decays.shape[0], 1, 1))
+            self.assign_sub(variable, learning_rate * decays * variable)
+        super().update_step(gradient, variable, learning_rate)
+
+    def is_orthogonalised(self, variable: keras.Variable) -> bool:
+        return variable.name != "head" and super().is_orthogonalised(variable)

@@ -1,0 +1,85 @@
+"""Boosted trees as a member."""
+
+import time
+from typing import Any, Self
+
+import keras
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.members.imported import ImportedMember
+from keras_boostres.tabular.members.member import Member
+from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.trees.importing import read_forest
+
+_MAX_TREES = 2000
+
+
+class BoostedTreesMember(ImportedMember):
+    """scikit-learn's histogram boosting, which finds the axis-aligned rules that networks miss."""
+
+    cost = 1.5
+    stops_early = True
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.best_rounds = list[int]()
+
+    @classmethod
+    def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
+        objective = task.objective
+        if objective.num_classes:
+            suits = len(np.unique(task.rows.y)) == objective.num_classes
+        else:
+            suits = objective.num_outputs == 1
+        return cls(task) if suits and objective.tree_loss else None
+
+    def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
+        classes = self.task.objective.num_classes or 1
+        rounds = min(_MAX_TREES // max(classes, 2), self.task.max_steps or _MAX_TREES)
+        if validation is None and self.best_rounds:
+            rounds = round(1.15 * np.mean(self.best_rounds))  # more rows bear more trees
+        fitted = self._estimator(len(rows), stops_early=validation is not None)
+        arguments = {"sample_weight": rows.weights}
+        if validation is not None:
+            held_out = (validation.x, validation.y[:, 0], validation.weights)
+            arguments |= dict(zip(["X_val", "y_val", "sample_weight_val"], held_out, strict=True))
+
+        # Under a time limit, double the rounds for as long as that is likely to fit.
+        target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
+        while True:
+            start = time.monotonic()
+            fitted.set_params(max_iter=max(target, 1)).fit(rows.x, rows.y[:, 0], **arguments)
+            last_took = time.monotonic() - start
+            if fitted.n_iter_ < target or target == rounds or 3 * last_took > budget.seconds_left:
+                break
+            target = min(2 * target, rounds)
+
+        forest = read_forest(fitted)
+        if validation is not None:
+            best = max(int(np.argmax(fitted.validation_score_)), 1)
+            self.best_rounds.append(best)
+            forest.trees = forest.trees[: best * fitted.n_trees_per_iteration_]
+        budget.advance(1)
+        return self.as_layer(forest)
+
+    def _estimator(self, rows: int, *, stops_early: bool) -> Any:
+        settings = {
+            "learning_rate": 0.06,
+            "l2_regularization": 1.0,
+            "min_samples_leaf": int(np.clip(rows // 40, 2, 20)),
+            "max_features": 0.5,
+            "categorical_features": self.task.categorical or None,
+            "early_stopping": stops_early,
+            "n_iter_no_change": 20,
+            "warm_start": True,
+            "random_state": int(self.task.rng.integers(2**31)),
+        }
+        objective = self.task.objective
+        kind = (
+            HistGradientBoostingClassifier
+            if objective.num_classes
+            else HistGradientBoostingRegressor
+        )
+        return kind(**settings, **objective.tree_loss or {})

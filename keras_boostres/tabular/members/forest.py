@@ -1,0 +1,47 @@
+"""Random forests: a member for small tables, and a first look at which features matter."""
+
+from typing import Any, Self
+
+import keras
+import numpy as np
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+
+from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.members.imported import ImportedMember
+from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
+from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.trees.importing import read_forest
+
+_SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
+
+
+class ForestMember(ImportedMember):
+    """On few rows, averaging deep trees is often steadier than boosting shallow ones."""
+
+    cost = 0.5
+
+    @classmethod
+    def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
+        """It joins boosted trees, where the loss is least at the mean."""
+        is_mean = (task.objective.tree_loss or {}).get("loss") in ("log_loss", "squared_error")
+        suits = others and is_mean and len(task.rows) <= _SMALL_TABLE
+        return cls(task) if suits and budget.seconds_left > SECONDS_FOR_NETWORKS else None
+
+    def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
+        fitted = _forest(self.task, rows, 100, max_features="sqrt")
+        budget.advance(1)
+        return self.as_layer(read_forest(fitted))
+
+
+def relevance(task: Task, rows: Rows) -> np.ndarray:
+    """Each encoded feature's importance to a quick forest, from 0 to 1."""
+    sample = rows[task.rng.permutation(len(rows))[:_SMALL_TABLE]]
+    importances = _forest(task, sample, 30, max_features=0.3, max_depth=8).feature_importances_
+    return (importances + 1e-9) / (importances + 1e-9).max()
+
+
+def _forest(task: Task, rows: Rows, trees: int, **settings: Any) -> Any:
+    kind = RandomForestClassifier if task.objective.num_classes else RandomForestRegressor
+    trees, seed = min(trees, task.max_steps or trees), int(task.rng.integers(2**31))
+    targets = rows.y[:, 0] if rows.y.shape[1] == 1 else rows.y
+    return kind(trees, random_state=seed, **settings).fit(rows.x, targets, rows.weights)

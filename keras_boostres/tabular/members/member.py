@@ -1,0 +1,69 @@
+"""The base of every member of a blend."""
+
+from typing import ClassVar, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._utils.typing import Tensor
+from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.task import Rows, Task
+
+# With less time than this left, compiling a network would take most of it.
+SECONDS_FOR_NETWORKS = 20
+
+
+class Member:
+    """One way to learn a task.
+
+    An instance trains: on several folds, and then without `validation` on all rows. A saved blend
+    holds only the trained layers, so the class methods say how to use one.
+
+    Attributes:
+        cost: The time that it takes, relative to the others.
+        layer_type: What `train` returns, by which a loaded layer finds its class.
+        reads_expansion: Whether the layer takes the `FeatureExpansion` of the encoded columns.
+        stops_early: Whether validation rows decide how far it trains.
+        has_seen_rows: Whether it was fitted on the training rows before they were split.
+    """
+
+    cost: ClassVar[float]
+    layer_type: ClassVar[type[keras.Layer]]
+    reads_expansion: ClassVar[bool] = True
+    stops_early: ClassVar[bool] = False
+    has_seen_rows: ClassVar[bool] = False
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    @classmethod
+    def for_auto(cls, task: Task, budget: Budget, others: list["Member"]) -> Self | None:
+        """The member that joins `others` in `auto`, if it suits the task and the time left."""
+        return None
+
+    def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
+        raise NotImplementedError
+
+    def prepare_final_run(self, weighting: np.ndarray) -> np.ndarray:
+        """Given its trials' rows of (blend weight, temperature), those of its run on all rows."""
+        return weighting
+
+    @classmethod
+    def count_predictors(cls, layer: keras.Layer) -> int:
+        """How many blend weights the layer takes."""
+        return 1
+
+    @classmethod
+    def scores(
+        cls, layer: keras.Layer, inputs: Tensor, blend: keras.Model, training: bool | None
+    ) -> Tensor:
+        """`(rows, predictors, outputs)`; by default from probabilities or standardised scores."""
+        outputs = layer(inputs, training=training)[:, None]
+        if blend.num_classes:
+            return safe_log(outputs)
+        return blend.baseline + blend.score_scale * outputs
+
+
+def safe_log(probabilities: Tensor) -> Tensor:
+    return ops.log(probabilities + 1e-12)

@@ -1,0 +1,73 @@
+"""The private names of Keras and scikit-learn that we read; each test is named after one."""
+
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from sklearn import ensemble
+
+import keras_boostres as kb
+from keras_boostres._utils import keras_internals
+from keras_boostres.trees import sklearn_internals
+
+X = np.c_[np.arange(60.0), np.arange(60) % 3 * 5]
+Y = 10.0 * (X[:, 1] == 5) + 1
+
+
+def test_layer_flatten_layers():
+    inner = keras.layers.Dense(1)
+    assert inner in keras_internals.layers_within(kb.layers.MaxNormResidual(inner))
+
+
+def test_model_initial_epoch_is_where_backup_and_restore_resumes(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.optimizer.build(model.trainable_variables)
+    backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+    backup.set_model(model)
+    backup.on_epoch_end(2)
+    backup.on_train_begin()
+    assert [keras_internals.take_restored_epoch(model) for _ in range(2)] == [3, None]
+
+
+def test_muon_should_use_adamw_picks_the_update():
+    gradient = np.random.normal(size=(2, 8, 8)).astype("float32")
+    stack = keras.Variable(np.zeros_like(gradient))
+    kb.models.StackedMuon(1.0, rms_rate=None).apply([keras.ops.array(gradient)], [stack])
+    assert np.linalg.svd(stack.numpy(), compute_uv=False).max() < 1.3  # Adam's signs give over 3
+
+
+def test_gradient_boosting_raw_predict_init():
+    fitted = ensemble.GradientBoostingRegressor(n_estimators=1).fit(X, Y)
+    assert sklearn_internals.boosting_baseline(fitted) == pytest.approx([Y.mean()])
+
+
+@pytest.fixture(scope="module")
+def histogram():
+    return ensemble.HistGradientBoostingRegressor(max_iter=2, categorical_features=[1]).fit(X, Y)
+
+
+def test_histogram_baseline_prediction(histogram):
+    assert sklearn_internals.histogram_baseline(histogram) == pytest.approx([Y.mean()])
+
+
+def test_histogram_preprocessor(histogram):
+    assert sklearn_internals.histogram_categories(histogram)[0].tolist() == [0, 5, 10]
+
+
+def test_histogram_predictors(histogram):
+    (nodes, bitsets), _ = sklearn_internals.histogram_trees(histogram)
+    assert nodes["is_categorical"][0]
+    assert bitsets[nodes["bitset_idx"][0], 0] in (0b010, 0b101)
+
+
+def test_no_other_module_reads_them():
+    modules = {Path(module.__file__) for module in (keras_internals, sklearn_internals)}
+    names = {
+        name for file in modules for name in re.findall(r"(?:\.|def )(_\w+)", file.read_text())
+    }
+    pattern = re.compile(rf"(\.|def )({'|'.join(names - {'_utils'})})\b")
+    others = set(Path(kb.__file__).parent.rglob("*.py")) - modules
+    assert [file.name for file in others if pattern.search(file.read_text())] == []
