@@ -114,11 +114,11 @@ class ResNetDTBank(keras.layers.Layer):
             reach = reach if kept is None else reach * kept[stage]
             return ops.einsum("mlw,mlr->mwr", leaves[stage], reach)
 
+        def add(stage: int, sides: list[Tensor]) -> Tensor:
+            return shrunk_sum(sides, THETA_UNIT * self.theta[stage, :, None, None])
+
         for stage in range(self.num_trees):
-            theta = THETA_UNIT * self.theta[stage, :, None, None]
-            yield TreeModule(
-                functools.partial(tree, stage), functools.partial(shrunk_sum, theta=theta)
-            )
+            yield TreeModule(functools.partial(tree, stage), functools.partial(add, stage))
 
     def _jittered(self, inputs: Tensor) -> Tensor:
         """Each member's copy of the inputs, with noise relative to each feature's spread."""

@@ -13,7 +13,7 @@ def shrunk_sum(skip_and_branch: Sequence[Tensor], theta: Tensor, eta: float = 1.
     skip, branch = skip_and_branch
     if eta != 1:  # saves a pass over the activations in each direction
         branch = branch * eta
-    return skip * (1 - theta) + branch
+    return (1 - theta) * skip + branch
 
 
 class Interval(keras.constraints.Constraint):
