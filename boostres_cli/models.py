@@ -13,7 +13,7 @@ from boostres_cli import options, runtime
 app = typer.Typer()
 
 AnyModel = Annotated[
-    Path, typer.Argument(help="A .keras file, or a zoo model that has CIFAR-10 weights.")
+    str, typer.Argument(help="A .keras file, or a zoo model that has CIFAR-10 weights.")
 ]
 
 
@@ -25,22 +25,29 @@ class Format(enum.StrEnum):
 @app.command()
 def predict(
     model: AnyModel,
-    files: Annotated[list[Path], typer.Argument(help="Tables, or image files or folders of them.")],
-    out: Annotated[Path | None, typer.Option(help="A .csv, .tsv or .parquet file.")] = None,
+    files: Annotated[list[str], typer.Argument(help="Tables, or image files or folders of them.")],
+    out: Annotated[str | None, typer.Option(help="A .csv, .tsv or .parquet file.")] = None,
     header: options.Header = True,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Predict each row or image, as CSV on standard output unless there is --out."""
     stdout = sys.stdout
     with runtime.library():
-        from keras_boostres.data.table_files import read_chunks, write_chunks
+        from keras_boostres._utils.paths import is_same
+        from keras_boostres.data.table_files import read_chunks
+        from keras_boostres.data.table_writing import write_chunks
         from keras_boostres.experiments.labelling import label_images
         from keras_boostres.tabular.scoring import prediction_table
 
-        if out is not None and out.resolve() in [path.resolve() for path in (model, *files)]:
+        if out is not None and any(is_same(out, path) for path in (model, *files)):
             raise ValueError(f"--out would replace the input {out}. Choose another file.")
         loaded, class_names = _load(model)
         if _is_estimator(loaded):
-            chunks = (chunk for file in files for chunk in read_chunks(file, header=header))
+            chunks = (
+                chunk
+                for file in files
+                for chunk in read_chunks(file, header=header, encoding=encoding)
+            )
             tables: Iterator[Any] = (prediction_table(loaded, chunk) for chunk in chunks)
         else:
             tables = label_images(loaded, files, class_names)
@@ -50,7 +57,7 @@ def predict(
 @app.command()
 def export(
     model: AnyModel,
-    path: Annotated[Path, typer.Argument(help="saved_models/NAME takes the next version.")],
+    path: Annotated[str, typer.Argument(help="saved_models/NAME takes the next version.")],
     format: Annotated[Format, typer.Option(help="What to write.")] = Format.saved_model,
 ) -> None:
     """Export any saved model for serving."""
@@ -69,38 +76,40 @@ def export(
 @app.command()
 def report(
     model: AnyModel,
-    data: Annotated[Path, typer.Argument(help="A labelled table, or images as `zoo run` takes.")],
-    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+    data: Annotated[str, typer.Argument(help="A labelled table, or images as `zoo run` takes.")],
+    out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
     target: options.KnownTarget = None,
     header: options.Header = True,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Write one HTML page of metrics and plots. Of split images it takes the test split."""
     with runtime.library():
         import keras_boostres as kb
         from keras_boostres.experiments.labelling import labelled_images
-        from keras_boostres.tabular import streaming
+        from keras_boostres.tabular.labelled_file import labels_for
 
         loaded, class_names = _load(model)
         if _is_estimator(loaded):
-            target = options.target_of(loaded, target)
-            x, column, _ = streaming.sample_file(loaded, data, target, header=header)
-            y = streaming.labels_for(loaded, column)
+            x, column, _ = options.labelled_file(loaded, data, target, header, encoding).sample(
+                loaded
+            )
+            y = labels_for(loaded, column)
         else:
             images = labelled_images(loaded, data, class_names)
             x, y, class_names = images.pixels, images.labels, images.class_names
-        title = f"{model.name} on {data.name}"
+        title = f"{Path(model).name} on {Path(data).name}"
         kb.inspection.write_report(loaded, x, y, out, title=title, class_names=class_names)
     print(out)
 
 
-def _load(model: Path) -> tuple[Any, list[str] | None]:
+def _load(model: str) -> tuple[Any, list[str] | None]:
     """An estimator or a Keras model, and the latter's class names if they are known."""
     import keras_boostres as kb
     from keras_boostres.experiments.runner import recorded_class_names
     from keras_boostres.zoo.pretrained import CIFAR10_CLASSES
 
-    if not model.exists() and str(model).startswith("resnet20") and not model.suffix:
-        return kb.zoo.create(str(model), weights="cifar10"), list(CIFAR10_CLASSES)
+    if model.startswith("resnet20") and not (Path(model).suffix or Path(model).exists()):
+        return kb.zoo.create(model, weights="cifar10"), list(CIFAR10_CLASSES)
     return kb.load(model), recorded_class_names(model)
 
 

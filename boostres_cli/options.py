@@ -1,7 +1,8 @@
 """Arguments that several commands share."""
 
+import contextlib
 import enum
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -13,8 +14,10 @@ class Task(enum.StrEnum):
     regression = "regression"
 
 
-ModelFile = Annotated[Path, typer.Argument(help="A .keras file.")]
-TableFile = Annotated[Path, typer.Argument(help="A CSV, TSV or Parquet file.")]
+# Paths are strings, because pathlib would rewrite gs://bucket.
+ModelFile = Annotated[str, typer.Argument(help="A .keras file.")]
+TableFile = Annotated[str, typer.Argument(help="A CSV, TSV, Excel or Parquet file.")]
+Encoding = Annotated[str, typer.Option(help="That of a text file, such as cp1252 or utf-16.")]
 Target = Annotated[str, typer.Option(help="The column to predict.")]
 KnownTarget = Annotated[str | None, typer.Option(help="Defaults to the model's target column.")]
 Header = Annotated[
@@ -29,17 +32,44 @@ Categorical = Annotated[
 Seed = Annotated[int, typer.Option(min=0, help="Decides the result.")]
 
 
-def new_estimator(file: Path, target: str, header: bool, task: Task, **parameters: Any) -> Any:
-    import keras_boostres as kb
-    from keras_boostres.tabular.streaming import looks_continuous
+def check_out(out: str) -> None:
+    """Before any training."""
+    from keras_boostres._utils.files import check_writable
+    from keras_boostres.distribute import is_chief
+    from keras_boostres.tabular.storage import check_model_path
 
-    is_regression = task is Task.regression or (
-        task is Task.auto and looks_continuous(file, target, header=header)
+    check_model_path(out)
+    if is_chief():
+        check_writable(out)
+
+
+@contextlib.contextmanager
+def training_file(file: str, target: str, header: bool, encoding: str, out: str) -> Iterator[Any]:
+    """A table that can be read again and again, for a model that goes to `out`."""
+    from keras_boostres._utils.files import local_copy
+    from keras_boostres.tabular.labelled_file import LabelledFile
+
+    check_out(out)
+    with local_copy(file) as copy:
+        yield LabelledFile(copy, target, header, encoding)
+
+
+def fit_on(estimator: Any, table: Any) -> Any:
+    from keras_boostres.tabular import fit_file
+
+    return fit_file(
+        estimator, table.path, table.target, header=table.header, encoding=table.encoding
     )
+
+
+def new_estimator(table: Any, task: Task, **parameters: Any) -> Any:
+    import keras_boostres as kb
+
+    is_regression = task is Task.regression or (task is Task.auto and table.looks_continuous())
     return (kb.BoostResRegressor if is_regression else kb.BoostResClassifier)(**parameters)
 
 
-def load_estimator(path: Path) -> Any:
+def load_estimator(path: str) -> Any:
     import keras_boostres as kb
 
     estimator = kb.load(path)
@@ -48,12 +78,15 @@ def load_estimator(path: Path) -> Any:
     return estimator
 
 
-def target_of(estimator: Any, target: str | None) -> str:
+def labelled_file(
+    estimator: Any, file: str, target: str | None, header: bool, encoding: str
+) -> Any:
     import keras_boostres as kb
+    from keras_boostres.tabular.labelled_file import LabelledFile
 
     if isinstance(estimator, kb.BoostResRanker):
         raise ValueError("A ranker needs queries: use its `score` and `partial_fit` in Python.")
     target = target or estimator.target_name_
     if target is None:
         raise ValueError("This model does not know its target column. Pass --target.")
-    return target
+    return LabelledFile(file, target, header, encoding)

@@ -1,8 +1,7 @@
 """`boostres train | evaluate | update`: for tables."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated, Any
+import contextlib
+from typing import Annotated
 
 import typer
 
@@ -15,12 +14,13 @@ app = typer.Typer()
 def train(
     file: options.TableFile,
     target: options.Target,
-    out: Annotated[Path, typer.Option(help="Where to save the model.")] = Path("model.keras"),
+    out: Annotated[str, typer.Option(help="Where to save the model.")] = "model.keras",
     model: Annotated[
         str, typer.Option(help="auto, resnet_dt, resnet_dt_shared, grownet, dndf or adanet_dt.")
     ] = "auto",
     task: options.TaskOption = options.Task.auto,
     header: options.Header = True,
+    encoding: options.Encoding = "utf-8",
     categorical: options.Categorical = None,
     time_limit: Annotated[float | None, typer.Option(help="Seconds to fit for, at most.")] = None,
     max_steps: Annotated[int | None, typer.Option(help="Caps each member's steps.")] = None,
@@ -29,14 +29,12 @@ def train(
     precision: runtime.PrecisionOption = None,
 ) -> None:
     """Train a model on a table, which may be larger than memory."""
-    with runtime.training(strategy, precision):
-        from keras_boostres.tabular import fit_file, storage
-
-        storage.check_model_path(out)
+    with (
+        runtime.training(strategy, precision),
+        options.training_file(file, target, header, encoding, out) as table,
+    ):
         estimator = options.new_estimator(
-            file,
-            target,
-            header,
+            table,
             task,
             model=model,
             categorical_features=categorical,
@@ -45,7 +43,7 @@ def train(
             random_state=seed,
             verbose=1,
         )
-        fit_file(estimator, file, target, header=header).set_params(verbose=0).save(out)
+        options.fit_on(estimator, table).set_params(verbose=0).save(out)
     classes = getattr(estimator, "classes_", None)
     kind = "regression" if classes is None else f"{len(classes)} classes"
     print(
@@ -59,13 +57,15 @@ def evaluate(
     file: options.TableFile,
     target: options.KnownTarget = None,
     header: options.Header = True,
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Score a model on a labelled table."""
     with runtime.library():
         from keras_boostres.tabular.scoring import scores
 
         estimator = options.load_estimator(model)
-        results = scores(estimator, _labelled(estimator, file, target, header))
+        table = options.labelled_file(estimator, file, target, header, encoding)
+        results = scores(estimator, table.labelled_for(estimator))
     for name, value in results.items():
         print(f"{name}: {value:.7g}")
 
@@ -75,22 +75,26 @@ def update(
     model: options.ModelFile,
     file: options.TableFile,
     target: options.KnownTarget = None,
-    out: Annotated[Path | None, typer.Option(help="Defaults to replacing MODEL.")] = None,
+    out: Annotated[str | None, typer.Option(help="Defaults to replacing MODEL.")] = None,
     header: options.Header = True,
+    encoding: options.Encoding = "utf-8",
     strategy: runtime.StrategyOption = runtime.Strategy.auto,
 ) -> None:
     """Let a model learn from new rows, in one pass and in file order."""
-    with runtime.training(strategy):
+    out = out or model
+    with runtime.training(strategy), contextlib.ExitStack() as stack:
+        from keras_boostres._utils.files import exclusive
+        from keras_boostres.distribute import is_chief
+
+        options.check_out(out)
+        if is_chief():
+            check_unchanged = stack.enter_context(exclusive(out))
         estimator, rows = options.load_estimator(model), 0
-        for x, y in _labelled(estimator, file, target, header):
+        table = options.labelled_file(estimator, file, target, header, encoding)
+        for x, y in table.labelled_for(estimator):
             estimator.partial_fit(x, y)
             rows += len(y)
-        estimator.save(out or model)
-    print(f"{out or model}: learnt from {rows} rows")
-
-
-def _labelled(estimator: Any, file: Path, target: str | None, header: bool) -> Iterator[Any]:
-    from keras_boostres.tabular.streaming import labelled_chunks, labels_for
-
-    for x, y in labelled_chunks(file, options.target_of(estimator, target), header=header):
-        yield x, labels_for(estimator, y)
+        if is_chief():
+            check_unchanged()
+        estimator.save(out)
+    print(f"{out}: learnt from {rows} rows")

@@ -1,6 +1,5 @@
 """`boostres tune`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,13 +13,14 @@ app = typer.Typer()
 def tune(
     file: options.TableFile,
     target: options.Target,
-    out: Annotated[Path, typer.Option(help="Where to save the best model.")] = Path("model.keras"),
+    out: Annotated[str, typer.Option(help="Where to save the best model.")] = "model.keras",
     model: Annotated[str, typer.Option(help="resnet_dt or grownet.")] = "resnet_dt",
     trials: Annotated[int, typer.Option(min=1, help="How many settings to try.")] = 20,
     tuner: Annotated[str, typer.Option(help="bayesian or random.")] = "bayesian",
-    folder: Annotated[Path, typer.Option(help="Keeps the trials, to resume.")] = Path("runs/tune"),
+    folder: Annotated[str, typer.Option(help="Keeps the trials, to resume.")] = "runs/tune",
     task: options.TaskOption = options.Task.auto,
     header: options.Header = True,
+    encoding: options.Encoding = "utf-8",
     categorical: options.Categorical = None,
     max_steps: Annotated[int | None, typer.Option(help="Caps each trial's steps.")] = None,
     seed: options.Seed = 0,
@@ -28,24 +28,25 @@ def tune(
     precision: runtime.PrecisionOption = None,
 ) -> None:
     """Search one model's settings on held-out rows, then train the best on the whole table."""
-    with runtime.training(strategy, precision):
-        from keras_boostres.tabular import storage, streaming
+    with (
+        runtime.training(strategy, precision),
+        options.training_file(file, target, header, encoding, out) as table,
+    ):
+        from keras_boostres.tabular.labelled_file import new_labels
         from keras_boostres.tuning.tables import search
 
-        storage.check_model_path(out)
         estimator = options.new_estimator(
-            file,
-            target,
-            header,
+            table,
             task,
             model=model,
             categorical_features=categorical,
             max_steps=max_steps,
             random_state=seed,
         )
-        x, y, _ = streaming.sample_file(estimator, file, target, header=header)
+        x, column, _ = table.sample(estimator)
+        y, _ = new_labels(estimator, column)
         best, metric, score = search(estimator, x, y, tuner=tuner, trials=trials, folder=folder)
         estimator.set_params(model_options=best)
-        streaming.fit_file(estimator, file, target, header=header).save(out)
+        options.fit_on(estimator, table).save(out)
     for name, value in {**best, f"held-out {metric}": f"{score:.5g}", "model": out}.items():
         print(f"{name}: {value}")

@@ -2,7 +2,6 @@
 
 import statistics
 import tomllib
-from pathlib import Path
 from typing import Annotated, Any
 
 import boostres_recipes
@@ -34,9 +33,9 @@ def run(
     epochs: Annotated[int | None, typer.Option(help="Another length for the schedule.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="The first seed.")] = 0,
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run.")] = 1,
-    out: Annotated[Path, typer.Option(help="Runs go in OUT/RECIPE/MODEL/seed-N.")] = Path("runs"),
+    out: Annotated[str, typer.Option(help="Runs go in OUT/RECIPE/MODEL/seed-N.")] = "runs",
     export: Annotated[
-        Path | None, typer.Option(help="Export the first seed's model, as in saved_models/NAME.")
+        str | None, typer.Option(help="Export the first seed's model, as in saved_models/NAME.")
     ] = None,
     strategy: runtime.StrategyOption = runtime.Strategy.auto,
     precision: runtime.PrecisionOption = None,
@@ -44,6 +43,7 @@ def run(
     """Train a recipe. Run it again to resume after an interruption."""
     with runtime.training(strategy):
         import keras_boostres as kb
+        from keras_boostres._utils import paths
 
         settings = kb.experiments.read_recipe(
             recipe,
@@ -52,7 +52,7 @@ def run(
             training=_given(epochs=epochs, precision=precision and precision.value),
         )
         folders = {
-            each: out / settings.name / settings.model["name"] / f"seed-{each}"
+            each: paths.join(out, settings.name, settings.model["name"], f"seed-{each}")
             for each in range(seed, seed + seeds)
         }
         results = [
@@ -66,22 +66,25 @@ def run(
         values = [result["accuracy"][split] for result in results]
         spread = f" ± {statistics.stdev(values):.4f} over {seeds} seeds" if seeds > 1 else ""
         print(f"{split} accuracy: {statistics.mean(values):.4f}{spread}")
-    print(f"results: {folders[seed].parent}")
+    print(f"results: {paths.parent(folders[seed])}")
     if export is not None:
         print(f"export: {results[0]['export']}")
 
 
 @app.command()
 def export(
-    folder: Annotated[Path, typer.Argument(help="A model repository.")] = Path("saved_models"),
+    folder: Annotated[str, typer.Argument(help="A model repository.")] = "saved_models",
 ) -> None:
     """Export every model that ships with CIFAR-10 weights, into FOLDER/NAME/VERSION."""
     with runtime.library():
         import keras_boostres as kb
+        from keras_boostres._utils import paths
         from keras_boostres.zoo.pretrained import CIFAR10_CLASSES, shipped_files
 
         models = [kb.zoo.create(name, weights="cifar10") for name in shipped_files("cifar10")]
-        written = [kb.export(m, folder / m.name, class_names=CIFAR10_CLASSES) for m in models]
+        written = [
+            kb.export(m, paths.join(folder, m.name), class_names=CIFAR10_CLASSES) for m in models
+        ]
     print(*written, sep="\n")
 
 

@@ -72,13 +72,13 @@ def is_chief() -> bool:
 
 
 @contextlib.contextmanager
-def staged_on_chief(path: PathLike) -> Iterator[Path]:
+def staged_on_chief(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
     """As `staged`, but only the chief's copy is kept.
 
     Every worker must run the block, since saving a model reads variables that they share.
     """
     if is_chief():
-        with staged(path) as scratch:
+        with staged(path, overwrite=overwrite) as scratch:
             yield scratch
     else:
         with tempfile.TemporaryDirectory() as folder:

@@ -43,9 +43,10 @@ def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -
         >>> kb.staged_predict(model, np.ones((5, 4))).shape
         (2, 5, 3)
     """
-    x, model = subjects.inputs(model, x), subjects.keras_model(model)
-    stages = range(1, count_stages(model) + 1) if stages is None else stages
-    return np.stack([in_chunks(truncate(model, stage), x) for stage in stages])
+    x, inner = subjects.inputs(model, x), subjects.keras_model(model)
+    stages = range(1, count_stages(inner) + 1) if stages is None else stages
+    outputs = np.stack([in_chunks(truncate(inner, stage), x) for stage in stages])
+    return subjects.in_target_units(model, outputs)
 
 
 def truncate(model: Any, stages: int) -> Any:

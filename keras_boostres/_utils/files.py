@@ -1,19 +1,159 @@
-"""Atomic writes."""
+"""Reading from anywhere, and writing whole or not at all."""
 
 import contextlib
+import errno
+import hashlib
+import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
+
+from keras_boostres._utils import paths
 from keras_boostres._utils.typing import PathLike
+
+_WRITTEN_LAST = "saved_model.pb"  # a server loads a version as soon as it has this file
 
 
 @contextlib.contextmanager
-def staged(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` if, and only if, the block succeeds."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=path.parent) as folder:
-        scratch = Path(folder) / path.name
+def local_copy(path: PathLike) -> Iterator[Path]:
+    """`path` itself, or a temporary copy of a pipe, or of a store's file or folder."""
+    if not paths.exists(path):
+        raise FileNotFoundError(f"There is no file {paths.join(path)}.")
+    if not paths.is_remote(path) and (Path(path).is_file() or Path(path).is_dir()):
+        yield Path(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, Path(path).name)
+        if paths.is_remote(path):
+            _download(path, copy)
+        else:
+            with Path(path).open("rb") as pipe, copy.open("wb") as file:
+                shutil.copyfileobj(pipe, file)
+        yield copy
+
+
+@contextlib.contextmanager
+def staged(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a local scratch path that becomes `path` if, and only if, the block succeeds."""
+    is_remote = paths.is_remote(path)
+    target = Path(path) if is_remote else Path(path).resolve()  # a link stays a link
+    if not is_remote:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    beside = None if is_remote else target.parent
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=beside) as folder, _no_space(path):
+        scratch = Path(folder, Path(path).name)
         yield scratch
-        scratch.replace(path)
+        if is_remote:
+            _upload(scratch, str(paths.join(path)), overwrite)
+        elif overwrite:
+            if target.exists():
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
+        else:
+            with _locked(target):
+                check_unused(path)
+                scratch.replace(target)
+
+
+def check_unused(path: PathLike) -> None:
+    if paths.exists(path):
+        raise FileExistsError(f"{paths.join(path)} exists, and an export is never overwritten.")
+
+
+def check_writable(path: PathLike) -> None:
+    """Fail now, and not after the work whose result goes there."""
+    if paths.is_folder(path):
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    if not paths.is_remote(path) and Path(path).exists() and not os.access(path, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: it is read-only.")
+    probe = paths.join(paths.parent(path), f".probe-{uuid.uuid4().hex}")
+    try:
+        with staged(probe) as scratch:
+            scratch.write_bytes(b"probe")
+        with paths.store() as gfile:
+            gfile.remove(str(probe))
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def exclusive(path: PathLike) -> Iterator[Callable[[], None]]:
+    """Queue behind this user's other changes to a file on this machine.
+
+    Yields a function that raises if anything else has changed the file meanwhile.
+    """
+
+    def digest() -> bytes | None:
+        if not paths.exists(path):
+            return None
+        with local_copy(path) as file, file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
+
+    def check_unchanged() -> None:
+        if digest() != before:
+            raise OSError(f"Another program changed {path} meanwhile, so it was kept. Try again.")
+
+    with _locked(path):
+        before = digest()
+        yield check_unchanged
+
+
+def _locked(path: PathLike) -> filelock.BaseFileLock:
+    name = paths.join(path) if paths.is_remote(path) else Path(path).resolve()
+    key = hashlib.sha256(f"{Path.home()}:{name}".encode()).hexdigest()[:32]
+    return filelock.FileLock(Path(tempfile.gettempdir(), f"boostres-{key}.lock"))
+
+
+@contextlib.contextmanager
+def _no_space(path: PathLike) -> Iterator[None]:
+    """TensorFlow and HDF5 report a full disk in errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in f"{error} {error.__context__}":
+                raise OSError(code, f"Cannot write {path}: {os.strerror(code)}.") from error
+        raise
+
+
+def _download(path: PathLike, copy: Path) -> None:
+    if paths.is_folder(path):
+        copy.mkdir()
+        for name in paths.children(path):
+            _download(paths.join(path, name), copy / name)
+    else:
+        with paths.store() as gfile:
+            gfile.copy(paths.join(path), str(copy))
+
+
+def _upload(scratch: Path, target: str, overwrite: bool) -> None:
+    if not overwrite:
+        check_unused(target)
+    with paths.store() as gfile:
+        if scratch.is_file():
+            folder = paths.parent(target)
+            partial = f"{folder}/.staging-{uuid.uuid4().hex}"
+            gfile.makedirs(folder)
+            gfile.copy(str(scratch), partial)
+            gfile.rename(partial, target, overwrite)
+            return
+        # A store cannot rename a folder atomically. Of two writers, one sees the other's claim.
+        claim = f".claim-{uuid.uuid4().hex}"
+        gfile.makedirs(target)
+        with gfile.GFile(f"{target}/{claim}", "w") as file:
+            file.write(claim)
+        if paths.children(target) != [claim]:
+            gfile.remove(f"{target}/{claim}")
+            raise FileExistsError(f"Another program is writing {target}. Try again.")
+        try:
+            for part in sorted(scratch.rglob("*"), key=lambda p: (p.name == _WRITTEN_LAST, p)):
+                copy = f"{target}/{part.relative_to(scratch).as_posix()}"
+                gfile.makedirs(copy) if part.is_dir() else gfile.copy(str(part), copy)
+        except BaseException:
+            gfile.rmtree(f"{target}/")
+            raise
+        gfile.remove(f"{target}/{claim}")

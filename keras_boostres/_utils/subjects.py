@@ -21,10 +21,18 @@ def keras_model(subject: Any) -> keras.Model:
 
 
 def inputs(subject: Any, x: Any) -> np.ndarray:
-    return np.asarray(x, "float32") if subject is keras_model(subject) else subject.encode(x)
+    keras_model(subject)
+    is_ours = any(kind.__module__.startswith("keras_boostres.") for kind in type(subject).__mro__)
+    return np.asarray(subject.encode(x) if is_ours and hasattr(subject, "encode") else x, "float32")
 
 
 def labels(subject: Any, y: Any) -> np.ndarray:
     """`(rows, targets)` numbers; a classifier's are its class numbers."""
-    numbers = np.asarray(y) if subject is keras_model(subject) else subject._targets(y)
+    is_model = subject is keras_model(subject)
+    numbers = np.asarray(y) if is_model else subject.target_scale_.to_model(subject._targets(y))
     return numbers.astype("float32").reshape(len(numbers), -1)
+
+
+def in_target_units(subject: Any, outputs: np.ndarray) -> np.ndarray:
+    """An estimator's model may have learnt shifted targets."""
+    return outputs if subject is keras_model(subject) else subject.target_scale_.from_model(outputs)

@@ -1,20 +1,22 @@
 """Images from Parquet files, class folders, tensorflow-datasets and scikit-learn."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 from sklearn.datasets import load_digits
 
+from keras_boostres._utils import paths
+from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.data.image_decoding import allocate, decode, decode_all
+from keras_boostres.data.image_folders import folder_table, split_named, visible
 from keras_boostres.data.images import Images
 
-_SPLIT_NAME = re.compile(r"(train|val|test)", re.IGNORECASE)
-_SPLITS = {"train": "train", "val": "validation", "test": "test"}
+_SPLITS = ("train", "validation", "test")
 
 
 def read_images(
@@ -37,22 +39,23 @@ def read_images(
         >>> kb.data.read_images("digits")["test"].pixels.shape
         (360, 8, 8, 1)
     """
-    path = Path(source).expanduser()
     if source == "digits":
         return _digits(size)
-    if not path.exists():
+    path = source if paths.is_remote(source) else Path(source).expanduser()
+    if not paths.is_remote(path) and not paths.exists(path):
         return _read_tfds(str(source), size, data_dir)
-    parquet_files = [path] if path.is_file() else _visible(path, "*.parquet")
-    table = pd.concat(map(_parquet_table, parquet_files)) if parquet_files else _folder_table(path)
-    labels, class_names = _number_classes(table)
-    pixels = decode_all(table["image"].tolist(), size)
+    with local_copy(path) as root:
+        files = [root] if root.is_file() else visible(root, "*.parquet")
+        if files:
+            table = _without_withheld(pd.concat(map(_parquet_table, files), ignore_index=True))
+        else:
+            table = folder_table(root)
+        if table.empty:
+            raise ValueError(f"{source} holds neither Parquet files nor class folders with images.")
+        labels, class_names = _number_classes(table)
+        pixels = decode_all(table["image"].tolist(), size)
     splits = table["split"].to_numpy()
     return {s: Images(pixels[splits == s], labels[splits == s], class_names) for s in set(splits)}
-
-
-def image_files(folder: Path) -> list[Path]:
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    return [file for file in _visible(folder, "**/*") if file.suffix.lower() in suffixes]
 
 
 def _digits(size: Sequence[int] | None) -> dict[str, Images]:
@@ -64,16 +67,6 @@ def _digits(size: Sequence[int] | None) -> dict[str, Images]:
     return {"train": train, "test": test}
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    paths = sorted(folder.glob(pattern))
-    return [p for p in paths if not any(s.startswith(".") for s in p.relative_to(folder).parts)]
-
-
-def _split_named(name: str) -> str | None:
-    match = _SPLIT_NAME.match(name.strip())
-    return _SPLITS[match[1].lower()] if match else None
-
-
 def _parquet_table(path: Path) -> pd.DataFrame:
     table = pd.read_parquet(path).rename(columns=lambda name: str(name).strip().lower())
     if not {"image", "label"} <= set(table) or table.empty:
@@ -81,34 +74,40 @@ def _parquet_table(path: Path) -> pd.DataFrame:
             f"{path} needs `image` and `label` columns and some rows. "
             f"It has {list(table)} and {len(table)} rows."
         )
-    if table["label"].isna().any():
-        raise ValueError(f"{path} has {table['label'].isna().sum()} images without a label.")
     if "split" not in table:
-        table["split"] = _split_named(path.name) or "train"
+        table["split"] = split_named(path.name) or "train"
     return table.assign(
         # Hugging Face stores {"bytes": ..., "path": ...}.
         image=[image["bytes"] if isinstance(image, dict) else image for image in table["image"]],
-        split=[_split_named(str(name)) or str(name) for name in table["split"]],
+        split=[split_named(str(name)) or str(name) for name in table["split"]],
     )
 
 
-def _folder_table(root: Path) -> pd.DataFrame:
-    folders = _visible(root, "*/")
-    # "train" and "test" could be classes; they are splits when they hold class folders.
-    if folders and all(_split_named(f.name) and _visible(f, "*/") for f in folders):
-        classes = [(_split_named(f.name), c) for f in folders for c in _visible(f, "*/")]
-    else:
-        classes = [("train", folder) for folder in folders]
-    rows = [(file, folder.name, split) for split, folder in classes for file in image_files(folder)]
-    if not rows:
-        raise ValueError(f"{root} holds neither Parquet files nor class folders with images.")
-    return pd.DataFrame(rows, columns=["image", "label", "split"])
+def _without_withheld(table: pd.DataFrame) -> pd.DataFrame:
+    """Sets withhold a label as -1, or leave a whole split's blank. -1 against 1 is two classes."""
+    is_blank = table["label"].isna() | (table["label"].astype(str).str.strip() == "")
+    withheld = is_blank.groupby(table["split"]).transform("all")
+    if (is_blank & ~withheld).any() or withheld.all():
+        raise ValueError(f"{is_blank.sum()} images have no label.")
+    numbers = pd.to_numeric(table["label"], errors="coerce")
+    if set(numbers[~withheld]) != {-1, 1}:
+        withheld |= numbers == -1
+    if withheld.any():
+        splits = sorted(set(table["split"][withheld]))
+        warnings.warn(f"Left out {withheld.sum()} images of {splits} with no label.", stacklevel=3)
+    return table[~withheld]
 
 
 def _number_classes(table: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
-    _, first_rows, labels = np.unique(table["label"], return_index=True, return_inverse=True)
-    names = table.get("label_name", table["label"]).iloc[first_rows]
-    return labels, [str(name) for name in names]
+    """In order of name, or of value if all are numbers: 2 comes before 10."""
+    labels = table["label"]
+    if labels.dtype.kind == "f" and (labels % 1 == 0).all():  # beside blanks that are gone
+        labels = labels.astype(int)
+    numbers = pd.to_numeric(labels, errors="coerce")
+    are_numbers = numbers.notna().all() and numbers.nunique() == labels.nunique()
+    keys = numbers if are_numbers else labels
+    _, first_rows, codes = np.unique(keys, return_index=True, return_inverse=True)
+    return codes, [str(name) for name in table.get("label_name", labels).iloc[first_rows]]
 
 
 def _read_tfds(
@@ -118,25 +117,37 @@ def _read_tfds(
 
     # Asked for a name that it lacks, such as a mistyped path, tfds would search the network.
     base_name = re.split("[/:]", name)[0]
-    is_stored = bool(base_name and data_dir and Path(data_dir, base_name).is_dir())
+    is_stored = bool(base_name and data_dir and _has_finished_set(paths.join(data_dir, base_name)))
     if not is_stored and base_name not in tfds.list_builders(with_community_datasets=False):
         raise ValueError(
             f"{name!r} is not a file, a folder, 'digits' or a tensorflow-datasets name."
         )
-    datasets, info = tfds.load(name, data_dir=data_dir, download=not is_stored, with_info=True)
+    datasets, info = tfds.load(
+        name, data_dir=data_dir and paths.join(data_dir), download=not is_stored, with_info=True
+    )
     if not {"image", "label"} <= set(info.features):
         raise ValueError(f"{name!r} needs `image` and `label`. It has {list(info.features)}.")
     height, width, channels = info.features["image"].shape
+    channels = 1 if channels in (1, 2) else 3  # without alpha
     if size is None and None in (height, width):
         raise ValueError(f"{name!r} has images of many sizes. Pass `size` as (height, width).")
 
     splits = {}
-    for split in set(datasets) & set(_SPLITS.values()):
+    for split in set(datasets) & set(_SPLITS):
         pixels = allocate(len(datasets[split]), (*(size or (height, width)), channels))
         labels = np.empty(len(pixels), int)
         for row, example in enumerate(datasets[split].as_numpy_iterator()):
             pixels[row] = decode(example["image"], size, f"image {row}")[..., :channels]
             labels[row] = example["label"]
-        if labels.min() >= 0:  # withheld test labels are -1
-            splits[split] = Images(pixels, labels, getattr(info.features["label"], "names", None))
+        if (known := labels >= 0).any():  # a withheld label is -1
+            names = getattr(info.features["label"], "names", None)
+            splits[split] = Images(pixels if known.all() else pixels[known], labels[known], names)
     return splits
+
+
+def _has_finished_set(folder: PathLike, depth: int = 2) -> bool:
+    """A download fills a folder called `incomplete`, and gives it its version's name when done."""
+    names = [name for name in paths.children(folder) if "incomplete" not in name]
+    if "dataset_info.json" in names:
+        return True
+    return depth > 0 and any(_has_finished_set(paths.join(folder, n), depth - 1) for n in names)

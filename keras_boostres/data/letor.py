@@ -1,15 +1,20 @@
 """Ranking files."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
+from keras_boostres._utils import paths
+from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
+from keras_boostres.data.table_files import open_text
 
 
 def read_letor(
-    path: PathLike, *, num_features: int | None = None
+    path: PathLike, *, num_features: int | None = None, zero_based: bool | str = "auto"
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Read a LETOR or LibSVM ranking file, which may be `.gz` or `.bz2`.
 
@@ -17,16 +22,22 @@ def read_letor(
     has `rank.train.query`, and `rank.train.gz` has that or `rank.train.query.gz`.
 
     Args:
-        path: Lines of `grade [qid:N] index:value ...`. Indices start at 1, unless a 0 occurs.
+        path: Lines of `grade [qid:N] index:value ...`.
         num_features: Pad to this many columns, for a sparse file that never uses its last ones.
+        zero_based: Whether indices start at 0. "auto" says so if a 0 occurs, which may differ
+            between a training file and a sparse test file: give both the same value.
 
     Returns:
         Dense float32 features, grades, and each row's query.
     """
-    path = Path(path)
+    check_choice("zero_based", zero_based, [True, False, "auto"])
     try:
         features, grades, queries = load_svmlight_file(
-            path, n_features=num_features, dtype="float32", query_id=True
+            _content(path),
+            n_features=num_features,
+            dtype="float32",
+            zero_based=zero_based,
+            query_id=True,
         )
     except (ValueError, EOFError) as error:
         raise ValueError(
@@ -39,14 +50,23 @@ def read_letor(
     return features.toarray(), grades, queries if len(queries) else _queries_beside(path, grades)
 
 
-def _queries_beside(path: Path, grades: np.ndarray) -> np.ndarray:
-    candidates = [Path(f"{path}.query")]
-    if path.suffix in (".gz", ".bz2"):
-        candidates = [path.with_suffix(f".query{path.suffix}"), path.with_suffix(".query")]
-    found = next((file for file in candidates if file.exists()), None)
+def _content(path: PathLike) -> io.BytesIO:
+    """With LF line ends, the only ones that scikit-learn knows."""
+    with local_copy(path) as file, open_text(file) as text:
+        text.reconfigure(errors="replace")  # comments may be in any encoding
+        return io.BytesIO(text.read().encode())
+
+
+def _queries_beside(path: PathLike, grades: np.ndarray) -> np.ndarray:
+    name = Path(path)
+    names = [f"{name.name}.query"]
+    if name.suffix in (".gz", ".bz2"):
+        names = [f"{name.stem}.query{name.suffix}", f"{name.stem}.query"]
+    candidates = (paths.join(paths.parent(path), name) for name in names)
+    found = next(filter(paths.exists, candidates), None)
     if found is None:
-        raise ValueError(f"{path} has no `qid:` fields, and there is no {candidates[0].name}.")
-    sizes = np.loadtxt(found, int, ndmin=1, encoding="utf-8-sig")
+        raise ValueError(f"{path} has no `qid:` fields, and there is no {names[0]}.")
+    sizes = np.loadtxt(_content(found), int, ndmin=1)
     if sizes.sum() != len(grades):
         raise ValueError(f"{found} counts {sizes.sum()} rows, and {path} has {len(grades)}.")
     return np.repeat(np.arange(len(sizes)), sizes)

@@ -17,21 +17,24 @@ SAMPLE_ROWS = 50_000
 
 
 class ArrayPasses:
-    def __init__(self, arrays: Batch, batch_size: int | None, shuffle: bool) -> None:
+    def __init__(self, arrays: Batch, batch_size: int | None, shuffle: bool, seed: int = 0) -> None:
         import tensorflow as tf
 
-        self.arrays, self.shuffle = arrays, shuffle
+        self.arrays, self.shuffle, self.seed = arrays, shuffle, seed
         # Each learner gets one pass, so a small table still needs a few dozen steps in it.
         self.batch_size = batch_size or int(np.clip(len(arrays[0]) // 1024 * 16, 16, 2048))
         check_integer("batch_size", self.batch_size)
         with tf.device("CPU"):
             self._tensors = [tf.constant(array) for array in arrays]
 
+    def __len__(self) -> int:
+        return -(-len(self.arrays[0]) // self.batch_size)
+
     def batches(self, number: int = 0) -> "tf.data.Dataset":
         """The pass of this number: the same one, however often training was interrupted."""
         count = len(self.arrays[0])
-        order = np.random.default_rng(number).permutation(count) if self.shuffle else range(count)
-        return self._in_order(np.asarray(order))
+        rng = np.random.default_rng(self.seed + number)
+        return self._in_order(rng.permutation(count) if self.shuffle else np.arange(count))
 
     def full_batches(self, steps: int, rng: np.random.Generator) -> "tf.data.Dataset":
         """So many batches of one size, from as many shuffled passes as that takes."""
@@ -97,6 +100,8 @@ def as_passes(
     import tensorflow as tf
 
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    if isinstance(x, Passes):
+        return x
     if isinstance(x, tf.data.Dataset) and y is None and weights is None:
         return StreamPasses(x, steps)
     if y is None or steps is not None or isinstance(x, tf.data.Dataset):

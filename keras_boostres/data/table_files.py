@@ -1,67 +1,67 @@
-"""CSV, TSV and Parquet files as chunks of a DataFrame."""
+"""Text, Excel and Parquet files as chunks of a DataFrame."""
 
+import codecs
 import csv
+import io
 import itertools
-import statistics
-from collections.abc import Iterator
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 import pandas as pd
 import pyarrow.parquet
 
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.files import staged
+from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
+from keras_boostres.data import table_layout
+from keras_boostres.data.table_layout import Record
 
 CHUNK_ROWS = 50_000
-_SEPARATORS = ",;\t|"
+SEPARATOR = "separator"  # its key in the `attrs` of a text file's chunks
+_HEAD_ROWS = 100  # the layout follows from these
 
 
-def read_chunks(path: PathLike, *, header: bool = True) -> Iterator[pd.DataFrame]:
-    """Read a Parquet file, or UTF-8 text separated by commas, semicolons, tabs or bars.
+def read_chunks(
+    path: PathLike, *, header: bool = True, encoding: str = "utf-8"
+) -> Iterator[pd.DataFrame]:
+    """Read Parquet, an .xlsx file's first sheet, or delimited text, which may be compressed.
 
-    Text cells stay strings, for the column encoder to interpret. Titles above the table and empty
-    rows are skipped. With `header=False` the columns are column_1, column_2 and so on.
+    Text cells stay as they are written, for the columns to interpret. Titles above the table and
+    blank lines are skipped. With `header=False` the columns are column_1, column_2 and so on.
     """
-    path = Path(path)
-    is_parquet = path.suffix.lower() in (".parquet", ".pq")
-    rows = 0
+    suffix, rows = Path(path).suffix.lower(), 0
     try:
-        for chunk in _parquet_chunks(path) if is_parquet else _text_chunks(path, header):
-            rows += len(chunk)
-            if len(chunk):
+        with local_copy(path) as file:
+            if suffix in (".parquet", ".pq"):
+                chunks = _parquet_chunks(file)
+            elif suffix in (".xlsx", ".xlsm"):
+                chunks = _sheet_chunks(file, header)
+            else:
+                chunks = _text_chunks(file, header, encoding)
+            for chunk in filter(len, chunks):
+                rows += len(chunk)
                 yield chunk
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
-    except (pd.errors.ParserError, csv.Error, pyarrow.ArrowInvalid) as error:
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not {encoding.upper()} text. Name its encoding, as in --encoding cp1252 or "
+            "--encoding utf-16, or save it as CSV UTF-8."
+        ) from error
+    except (csv.Error, pyarrow.ArrowInvalid, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not a table that can be read: {error}") from error
     if not rows:
         raise ValueError(f"{path} is empty: it has no rows of data.")
 
 
-def write_chunks(chunks: Iterator[pd.DataFrame], target: Path | TextIO) -> None:
-    """Write CSV to a stream, or replace a CSV, TSV or Parquet file atomically."""
-    if not isinstance(target, Path):
-        return _write_text(chunks, target, ",")
-    check_choice("suffix", target.suffix.lower(), [".csv", ".tsv", ".parquet"])
-    with staged(target) as scratch:
-        if target.suffix.lower() == ".parquet":
-            tables = (pyarrow.Table.from_pandas(chunk, preserve_index=False) for chunk in chunks)
-            first = next(tables)
-            with pyarrow.parquet.ParquetWriter(scratch, first.schema) as writer:
-                for table in itertools.chain([first], tables):
-                    writer.write_table(table)
-        else:
-            with scratch.open("w", encoding="utf-8", newline="") as stream:
-                _write_text(chunks, stream, "\t" if target.suffix.lower() == ".tsv" else ",")
-
-
-def _write_text(chunks: Iterator[pd.DataFrame], stream: TextIO, separator: str) -> None:
-    for index, chunk in enumerate(chunks):
-        # An apostrophe keeps a spreadsheet from running text as a formula.
-        inert = chunk.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-        inert.to_csv(stream, sep=separator, header=index == 0, index=False, float_format="%.7g")
+def open_text(file: Path, encoding: str = "utf-8", newline: str | None = None) -> io.TextIOWrapper:
+    """A file that may be compressed, and may start with a byte order mark."""
+    try:
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    except LookupError as error:
+        raise ValueError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from error
+    stream = pyarrow.input_stream(file, compression="detect")
+    return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, newline=newline)
 
 
 def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
@@ -70,58 +70,59 @@ def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
             yield batch.to_pandas()
 
 
-def _text_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        lines = list(itertools.islice(file, 100))
-    if not any(line.strip(f"{_SEPARATORS} \r\n") for line in lines):
+def _sheet_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
+    sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    sheet = sheet.fillna("")  # cells that hold an error
+    filled = (sheet != "").to_numpy()
+    if filled.any():
+        table = sheet.iloc[filled.any(axis=1).argmax() :, filled.any(axis=0).argmax() :]
+        yield from _chunks(zip(table.index + 1, table.to_numpy().tolist(), strict=True), header)
+
+
+def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFrame]:
+    with open_text(path, encoding, newline="") as file:
+        head = list(itertools.islice(file, _HEAD_ROWS))
+        if any("\0" in line for line in head):
+            raise UnicodeError
+        separator = table_layout.find_separator(head)
+        for chunk in _chunks(_records(itertools.chain(head, file), separator), header):
+            chunk.attrs[SEPARATOR] = separator
+            yield chunk
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
+    taken: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+    reader = csv.reader(noted(), **dialect)
+    for cells in reader:
+        number = reader.line_num - len(taken) + 1
+        if len(taken) > 1:  # a stray quote would swallow the rows after it
+            try:
+                list(csv.reader(taken, strict=True, **dialect))
+            except csv.Error:
+                raise csv.Error(f"line {number} opens a quote that it does not close.") from None
+        if len(cells) > 1 or taken[0].strip():
+            yield number, cells
+        taken.clear()
+
+
+def _chunks(records: Iterator[Record], header: bool) -> Iterator[pd.DataFrame]:
+    head = list(itertools.islice(records, _HEAD_ROWS))
+    if not any(table_layout.count_filled(cells) for _, cells in head):
         return
-    separator, title_rows, first_row = _layout(lines)
-    names = [f"column_{number}" for number in range(1, len(first_row) + 1)]
-    if header:
-        names = [cell.strip() or unnamed for cell, unnamed in zip(first_row, names, strict=True)]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(
-            f"The first row of {path} repeats {sorted(repeated)}. Rename those columns, or say "
-            "that there is no header."
-        )
-    with pd.read_csv(
-        path,
-        sep=separator,
-        names=names,
-        skiprows=title_rows + header,
-        dtype=str,
-        na_values=["?"],
-        skipinitialspace=True,
-        encoding="utf-8-sig",
-        chunksize=CHUNK_ROWS,
-    ) as reader:
-        for chunk in reader:
-            if not isinstance(chunk.index, pd.RangeIndex):  # pandas made the extra cells an index
-                raise ValueError(f"{path} has rows with more cells than its {len(names)} columns.")
-            chunk = chunk.dropna(how="all")
-            if not first_row[-1].strip() and chunk.iloc[:, -1].isna().all() and header:
-                chunk = chunk.iloc[:, :-1]  # every line ends in a separator
-            yield chunk.apply(_with_decimal_points) if separator == ";" else chunk
-
-
-def _layout(lines: list[str]) -> tuple[str, int, list[str]]:
-    """The separator, how many rows stand above the table, and the table's first row."""
-    parsed = {s: list(csv.reader(lines, delimiter=s, skipinitialspace=True)) for s in _SEPARATORS}
-    widths = {s: max(statistics.multimode(len(r) for r in rows if r)) for s, rows in parsed.items()}
-
-    def fit(separator: str) -> tuple[bool, int, int]:
-        width = widths[separator]
-        return width > 1, sum(len(row) == width for row in parsed[separator]), width
-
-    separator = max(_SEPARATORS, key=fit)
-    width = widths[separator]
-    for index, row in enumerate(parsed[separator]):
-        # A spreadsheet pads a title with separators; a header has most of its cells filled.
-        if len(row) >= width and sum(bool(cell.strip()) for cell in row) > width / 2:
-            return separator, index, row
-    return separator, 0, parsed[separator][0]
-
-
-def _with_decimal_points(column: pd.Series) -> pd.Series:
-    """Semicolons are the separator where the comma is the decimal mark."""
-    return column.str.replace(r"^([-+]?\d+),(\d+(?:[eE][-+]?\d+)?)$", r"\1.\2", regex=True)
+    layout = table_layout.find_layout(head, header)
+    rows = itertools.chain(head[layout.rows_above :], records)
+    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
+        if short := [number for number, cells in chunk if len(cells) < len(layout.names)]:
+            warnings.warn(
+                f"Line {short[0]} has fewer cells than the table's {len(layout.names)} columns, so "
+                f"its last ones count as missing. Such lines: {len(short)}.",
+                stacklevel=2,
+            )
+        yield pd.DataFrame(list(map(layout.cells_of, chunk)), columns=layout.names, dtype=object)

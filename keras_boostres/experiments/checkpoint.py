@@ -1,19 +1,20 @@
 """A run's state after an epoch, in one file that is replaced atomically."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_boostres._utils.files import staged
+from keras_boostres._utils import paths
+from keras_boostres._utils.files import local_copy, staged
+from keras_boostres._utils.typing import PathLike
 
 History = list[dict[str, float]]
 
 
 class Checkpoint:
-    def __init__(self, path: Path, model: keras.Model, settings: dict[str, Any]) -> None:
+    def __init__(self, path: PathLike, model: keras.Model, settings: dict[str, Any]) -> None:
         self.path, self.settings = path, settings
         self.variables = [*model.variables, *model.optimizer.variables]
 
@@ -24,13 +25,13 @@ class Checkpoint:
 
     def restore(self) -> History:
         """Load the state, if there is one, and return the logs of the epochs behind it."""
-        if not self.path.exists():
+        if not paths.exists(self.path):
             return []
-        with np.load(self.path) as stored:
+        with local_copy(self.path) as file, np.load(file) as stored:
             record = json.loads(str(stored["record"]))
             if record["settings"] != self.settings:
                 raise ValueError(
-                    f"{self.path.parent} holds a run with other settings. "
+                    f"{paths.parent(self.path)} holds a run with other settings. "
                     "Choose another output folder, or delete that one."
                 )
             for index, variable in enumerate(self.variables):

@@ -1,7 +1,7 @@
 """A trained image model, applied to files."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -9,33 +9,43 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.files import local_copy
+from keras_boostres._utils.paths import join
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.data import Images, read_images
 from keras_boostres.data.image_decoding import decode_all
-from keras_boostres.data.image_sources import image_files
+from keras_boostres.data.image_folders import image_files
 
 _FILES_AT_ONCE = 256
 _LUMA = [[0.299], [0.587], [0.114]]
 
 
 def label_images(
-    model: keras.Model, paths: Sequence[Path], class_names: Sequence[str] | None
+    model: keras.Model, paths: Sequence[PathLike], class_names: Sequence[str] | None
 ) -> Iterator[pd.DataFrame]:
     """Each file's likeliest class and its probability. Images are resized to the model's input."""
     size = _image_shape(model)[:2]
-    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
-    if not files:
-        raise ValueError(f"There is no image file in {', '.join(map(str, paths))}.")
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        chunk = files[start : start + _FILES_AT_ONCE]
-        probabilities = in_chunks(model, _for_model(decode_all(chunk, size), model))
-        best = probabilities.argmax(axis=1)
-        labels = np.take(class_names, best) if class_names else best
-        yield pd.DataFrame(
-            {"file": map(str, chunk), "label": labels, "probability": probabilities.max(axis=1)}
-        )
+    with contextlib.ExitStack() as copies:
+        files = []  # each as the user would name it, and its local copy
+        for path in paths:
+            local = copies.enter_context(local_copy(path))
+            for file in image_files(local) if local.is_dir() else [local]:
+                files.append((str(join(path, *file.relative_to(local).parts)), file))
+        if not files:
+            raise ValueError(f"There is no image file in {', '.join(map(str, paths))}.")
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            names, chunk = zip(*files[start : start + _FILES_AT_ONCE], strict=True)
+            probabilities = in_chunks(model, _for_model(decode_all(chunk, size), model))
+            best = probabilities.argmax(axis=1)
+            labels = np.take(class_names, best) if class_names else best
+            yield pd.DataFrame(
+                {"file": names, "label": labels, "probability": probabilities.max(axis=1)}
+            )
 
 
-def labelled_images(model: keras.Model, source: Path, class_names: Sequence[str] | None) -> Images:
+def labelled_images(
+    model: keras.Model, source: PathLike, class_names: Sequence[str] | None
+) -> Images:
     """The most held-out split of `source`, in the model's size and numbering of classes."""
     splits = read_images(source, size=_image_shape(model)[:2])
     images = splits.get("test") or splits.get("validation") or next(iter(splits.values()))

@@ -8,6 +8,7 @@ from typing import Any
 import boostres_recipes
 
 from keras_boostres._utils.checks import check_choice, check_integer, check_keys, check_number
+from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 
 
@@ -64,13 +65,14 @@ def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:
         recipe: A name from `boostres zoo list`, or a path.
         overrides: Values that replace the file's, by table: `training={"epochs": 2}`.
     """
-    path = Path(recipe)
-    if path.suffix.lower() != ".toml":
+    path = recipe
+    if Path(path).suffix.lower() != ".toml":
         shipped = boostres_recipes.paths()
         check_choice("recipe", str(recipe), shipped)
         path = shipped[str(recipe)]
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with local_copy(path) as file:
+            document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{path} is not TOML in UTF-8: {error}") from error
     check_keys("recipe key", [*document, *overrides], ["description", "model", "data", "training"])
@@ -87,4 +89,4 @@ def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:
     if "name" not in model:
         raise ValueError(f"{path} needs a zoo `name` in [model]. It has the keys {list(model)}.")
     data, training = Data(**table("data", Data)), Training(**table("training", Training))
-    return Recipe(path.stem, model, data, training)
+    return Recipe(Path(path).stem, model, data, training)

@@ -14,7 +14,9 @@ from typing import Any
 import keras
 
 from keras_boostres import distribute, serving, zoo
+from keras_boostres._utils import paths
 from keras_boostres._utils.divergence import DivergenceGuard
+from keras_boostres._utils.files import check_writable, local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.data import Images, read_images
 from keras_boostres.distribute import staged_on_chief
@@ -41,13 +43,12 @@ def run_recipe(
         What `result.json` holds: the recipe, seed, versions, devices, history and accuracies;
         and under "export", any export's path.
     """
-    folder = Path(folder)
     splits = _read_splits(recipe.data, seed)
     if distribute.is_chief():
-        folder.mkdir(parents=True, exist_ok=True)  # fails now, and not after an epoch
+        check_writable(paths.join(folder, "checkpoint.npz"))
     model = _compiled_model(recipe, splits["train"], seed)
     settings = {"recipe": dataclasses.asdict(recipe), "seed": seed}
-    checkpoint = Checkpoint(folder / "checkpoint.npz", model, settings)
+    checkpoint = Checkpoint(paths.join(folder, "checkpoint.npz"), model, settings)
     history = _train(model, recipe, splits, checkpoint, seed, verbose)
     accuracy = {
         name: model.evaluate(images.batches(256), verbose=0, return_dict=True)["accuracy"]
@@ -62,9 +63,9 @@ def run_recipe(
         "versions": _versions(),
         "history": history,
     }
-    with staged_on_chief(folder / "model.keras") as scratch:
+    with staged_on_chief(paths.join(folder, "model.keras")) as scratch:
         model.save(scratch)
-    with staged_on_chief(folder / "result.json") as scratch:
+    with staged_on_chief(paths.join(folder, "result.json")) as scratch:
         scratch.write_text(json.dumps(result, indent=2) + "\n")
     if export is not None:
         exported = serving.export(model, export, class_names=splits["train"].class_names)
@@ -72,11 +73,12 @@ def run_recipe(
     return result
 
 
-def recorded_class_names(model_file: Path) -> list[str] | None:
+def recorded_class_names(model_file: PathLike) -> list[str] | None:
     """The class names of a `model.keras` that still lies in its run's folder."""
-    result = model_file.with_name("result.json")
-    if model_file.name == "model.keras" and result.exists():
-        return json.loads(result.read_text()).get("class_names")
+    result = paths.join(paths.parent(model_file), "result.json")
+    if Path(model_file).name == "model.keras" and paths.exists(result):
+        with local_copy(result) as file:
+            return json.loads(file.read_text()).get("class_names")
     return None
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from sklearn import metrics
 from sklearn.utils import resample
 
+from keras_boostres._utils import subjects
 from keras_boostres._utils.files import staged
 from keras_boostres._utils.summary import summarise
 from keras_boostres._utils.typing import PathLike
@@ -53,7 +54,8 @@ def write_report(
     predicted = scored.predictions(raw_scores(scored.model, scored.x))
     classes = scored.objective.num_classes
     names = getattr(model, "classes_", range(classes or 0) if class_names is None else class_names)
-    tables = [_table("Metrics", [], summarise(scored.y, predicted, bool(classes)).items())]
+    truth, predicted = (subjects.in_target_units(model, each) for each in (scored.y, predicted))
+    tables = [_table("Metrics", [], summarise(truth, predicted, bool(classes)).items())]
     if classes:
         tables.append(_class_table(scored.y[:, 0], predicted.argmax(axis=1), names))
     count = min(len(scored.x), _PLOTTED_ROWS)

@@ -89,7 +89,7 @@ class NeuralTreeNode(keras.layers.Layer):
         if self.feature_fraction < 1:
 
             def random_subsets(shape: Shape, dtype: str) -> Tensor:
-                order = ops.argsort(keras.random.uniform(shape), axis=-2)
+                order = ops.argsort(keras.initializers.RandomUniform()(shape), axis=-2)
                 return ops.cast(order < visible, dtype)
 
             self.feature_mask = self.add_weight(

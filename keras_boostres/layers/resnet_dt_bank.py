@@ -70,7 +70,7 @@ class ResNetDTBank(keras.layers.Layer):
             x = ops.einsum("wf,rf->wr", ops.reshape(projection, (-1, inputs.shape[1])), inputs)
             x = ops.reshape(x, (self.members, self.width, -1))
         x = x + self.offset[..., None]
-        x = residual_streams(x, self._modules(ops.shape(inputs)[0] if training else None))[-1]
+        x = residual_streams(x, self._tree_modules(ops.shape(inputs)[0] if training else None))[-1]
         scores = ops.einsum("mwu,mwr->mur", self.head, x) * _inverse_rms(x)
         return ops.transpose(scores, (2, 0, 1)) + self.head_bias
 
@@ -99,7 +99,7 @@ class ResNetDTBank(keras.layers.Layer):
         names = ["members", "units", "num_trees", "depth", "width"]
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
-    def _modules(self, training_rows: Tensor | None) -> Iterator[TreeModule]:
+    def _tree_modules(self, training_rows: Tensor | None) -> Iterator[TreeModule]:
         node = self.trees.node
         kept = None if training_rows is None else self._kept_trees(training_rows)
         weights = (node.kernel, node.bias, self.trees.leaf_values)

@@ -39,6 +39,7 @@ class TreeEnsemble(keras.layers.Layer):
         category_table_size: int,
         category_rounding: str | None,
         category_labels: Sequence[tuple[int, Sequence[Any]]],
+        source: str = "",
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -55,6 +56,7 @@ class TreeEnsemble(keras.layers.Layer):
         self.category_table_size = category_table_size
         self.category_rounding = category_rounding
         self.category_labels = tuple((column, tuple(labels)) for column, labels in category_labels)
+        self.source = source  # what `kb.trees.encode` needs to know of it, as JSON
         self.num_rounds = num_trees * leaf_width // num_outputs
         classes = {"logistic": 2, "softmax": num_outputs, "mean_distribution": num_outputs}
         self.num_classes = classes.get(link)
@@ -165,5 +167,5 @@ class TreeEnsemble(keras.layers.Layer):
     def get_config(self) -> Config:
         names = ["num_features", "num_trees", "num_nodes", "num_leaves", "depth", "leaf_width"]
         names += ["num_outputs", "link", "categorical_features", "vocabulary_size"]
-        names += ["category_table_size", "category_rounding", "category_labels"]
+        names += ["category_table_size", "category_rounding", "category_labels", "source"]
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}

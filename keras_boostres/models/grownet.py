@@ -14,6 +14,7 @@ from keras_boostres._utils.backend import (
     run_step,
 )
 from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._utils.copies import rebuilt
 from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.layers.input_scaler import InputScaler
@@ -216,7 +217,7 @@ class GrowNet(GrowingModel, ObjectiveModel):
 
     def truncated(self, stages: int) -> Self:
         """A copy that has only the first `stages` learners."""
-        copy = self.from_config({**self.get_config(), "num_stages": stages})
+        copy = rebuilt(self, num_stages=stages)
         stacked = set(map(id, self.chain.weights))
         copy.set_weights([w.numpy()[:stages] if id(w) in stacked else w for w in self.weights])
         copy.stages.assign(stages)

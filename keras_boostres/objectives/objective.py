@@ -117,6 +117,10 @@ class Objective:
         """The size of a typical score, by which learners' outputs are multiplied."""
         return np.ones(self.num_outputs)
 
+    def in_units_of(self, unit: float) -> "Objective | None":
+        """The same objective for `(y - offset) / unit`, if only `score - y` matters to it."""
+        return None
+
     def check_labels(self, y: np.ndarray) -> None:
         """Raise ValueError for labels that the loss is not defined on."""
         if not np.isfinite(y).all():

@@ -22,6 +22,9 @@ class _Regression(Objective):
     def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
         return cls(num_outputs=num_outputs or 1)
 
+    def in_units_of(self, unit: float) -> Objective | None:
+        return self if self.tree_loss else None  # a subclass with another `value` has none
+
     def curvature(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.ones_like(score)
 
@@ -82,6 +85,10 @@ class Huber(_Regression):
 
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.cast(ops.abs(score - y) <= self.delta, score.dtype)
+
+    def in_units_of(self, unit: float) -> Objective | None:
+        config = self.get_config() | {"delta": self.delta / unit}
+        return super().in_units_of(unit) and (self if unit == 1 else self.from_config(config))
 
     def get_config(self) -> Config:
         return {**super().get_config(), "delta": self.delta}

@@ -16,7 +16,7 @@ def export(
     format: str = "saved_model",
     *,
     class_names: Sequence[Any] | None = None,
-) -> Path:
+) -> Path | str:
     """Write a model for serving: standard ops, named inputs and outputs, and a free batch size.
 
     Inputs keep their names: "images" or "features" in the zoo. A classifier's output is
@@ -30,7 +30,7 @@ def export(
         class_names: Adds the output "label", the name of the likeliest class.
 
     Returns:
-        The path that was written.
+        The path that was written: a Path, or for a URL such as gs://bucket/NAME a string.
     """
     import tensorflow as tf
 

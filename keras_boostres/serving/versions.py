@@ -2,19 +2,23 @@
 
 from pathlib import Path
 
+from keras_boostres._utils import paths
 from keras_boostres._utils.typing import PathLike
 
 
-def version_folder(path: PathLike) -> Path:
+def version_folder(path: PathLike, format: str) -> Path | str:
     """`path` itself if its last part is a number, or else the next version inside it."""
-    path = Path(path)
-    if path.name.isdecimal():
-        return unused(path)
-    versions = [int(child.name) for child in path.glob("*") if child.name.isdecimal()]
-    return path / str(max(versions, default=0) + 1)
-
-
-def unused(path: Path) -> Path:
-    if path.exists():
-        raise FileExistsError(f"{path} exists, and an export is never overwritten.")
-    return path
+    is_given = Path(path).name.isdecimal()
+    model = paths.parent(path) if is_given else path
+    versions = [name for name in paths.children(model) if name.isdecimal()]
+    graphs = (paths.join(model, version, "saved_model.pb") for version in versions)
+    if format == "onnx" and any(map(paths.exists, graphs)):
+        raise ValueError(
+            f"{model} holds SavedModels, and TensorFlow Serving would fail to load an ONNX file as "
+            "their next version. Give it a folder of its own, or a path that ends in .onnx."
+        )
+    return (
+        paths.join(path)
+        if is_given
+        else paths.join(path, str(max(map(int, versions), default=0) + 1))
+    )

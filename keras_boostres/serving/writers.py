@@ -10,10 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_boostres._utils import paths
 from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.files import check_unused
 from keras_boostres._utils.typing import PathLike
-from keras_boostres.distribute import staged_on_chief
-from keras_boostres.serving.versions import unused, version_folder
+from keras_boostres.distribute import is_chief, staged_on_chief
+from keras_boostres.serving.versions import version_folder
 from keras_boostres.serving.warmup import write_warmup_request
 
 
@@ -44,7 +46,7 @@ def write_export(
     path: PathLike,
     format: str,
     extras: dict[str, str] | None = None,
-) -> Path:
+) -> Path | str:
     """Write `signatures`, which use `model`, atomically. `extras` are texts for assets.extra/."""
     check_choice("format", format, ["saved_model", "onnx"])
     if keras.backend.backend() != "tensorflow":
@@ -53,8 +55,10 @@ def write_export(
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
     is_onnx_file = format == "onnx" and Path(path).suffix == ".onnx"
-    target = unused(Path(path)) if is_onnx_file else version_folder(path)
-    with staged_on_chief(target) as scratch:
+    target = paths.join(path) if is_onnx_file else version_folder(path, format)
+    if is_chief():
+        check_unused(target)
+    with staged_on_chief(target, overwrite=False) as scratch:
         if format == "saved_model":
             _write_saved_model(model, signatures, extras or {}, scratch)
         else:

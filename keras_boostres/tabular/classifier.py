@@ -21,7 +21,7 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
     """A classifier for tables that needs no tuning, keeps learning, and exports for serving.
 
     X is a NumPy array or a pandas or Polars DataFrame of numbers, NaNs, strings, categories,
-    booleans and dates. Named columns are matched by name.
+    booleans and dates, or a sparse matrix. Columns are matched by their labels.
 
     Args:
         model: "auto" blends ResNet-DTs, a GrowNet and imported trees, weighted on
@@ -37,8 +37,8 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         max_steps: A cap on each member's training steps or trees, for a quick, rough fit.
         eval_metric: What weighs the members: "log_loss" (the default), "brier", "error" or "auc".
         class_weight: "balanced", or a weight for each label.
-        categorical_features: Names or positions of columns to read as categories, whatever
-            their dtype.
+        categorical_features: Names, positions or a boolean mask of the columns to read as
+            categories, whatever their dtype.
         random_state: Decides the result.
         verbose: 1 shows a progress bar, 0 shows one on a terminal alone, and -1 none.
 
@@ -82,7 +82,6 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
         """Train afresh. `eval_set`, a pair (X, y), replaces the rows that would be held out."""
-        self._set_classes(y, y)
         return self._fit((X, y, sample_weight), eval_pair(eval_set))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -92,8 +91,7 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
             classes: Every label, if the first rows lack some. It cannot change later.
         """
         if not self.__sklearn_is_fitted__():
-            self._set_classes(y if classes is None else classes, y)
-            return self._fit((X, y, sample_weight), None)
+            return self._fit((X, y, sample_weight), None, classes=classes)
         if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(f"`classes` must stay {self.classes_}. Received: {classes}.")
         return self._update(X, y, sample_weight)
@@ -107,6 +105,10 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         """The likeliest label of each row."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+    def _fit_afresh(self, data: tuple[Any, ...], eval_data: Any, classes: Any = None) -> None:
+        self._set_classes(data[1] if classes is None else classes, data[1])
+        super()._fit_afresh(data, eval_data)
 
     def _set_classes(self, classes: Any, y: Any) -> None:
         found = np.unique(_labels(classes))
@@ -144,6 +146,7 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
 
 def _labels(y: Any) -> np.ndarray:
     labels = column_or_1d(y if y is None else np.asarray(y), warn=True)
-    if pd.isna(labels).any():
-        raise ValueError(f"The target is missing (NaN) in {pd.isna(labels).sum()} rows.")
+    # In a list of strings, NumPy would spell NaN as a label.
+    if missing := pd.isna(np.array(y, object) if isinstance(y, list | tuple) else labels).sum():
+        raise ValueError(f"The target is missing (NaN) in {missing} rows.")
     return labels

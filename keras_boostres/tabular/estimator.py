@@ -3,23 +3,22 @@
 import contextlib
 import copy
 import math
-import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import keras
 import numpy as np
 import pandas as pd
 import rich.console
 import rich.progress
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.seeding import seeded
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
@@ -29,8 +28,15 @@ from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.blend.updating import learn_from
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.frames import as_frame, find_column
+from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.frames import Table, aligned, as_table, selected_columns
+from keras_boostres.tabular.target_scale import TargetScale
 from keras_boostres.tabular.task import Rows, Task
+
+FitModel = Callable[[Task, Rows | None, Budget], TableModel]
+
+# What a new fit must not inherit.
+_FITTED = ["model_", "feature_names_in_", "target_format_", "target_scale_", "weight_unit_"]
 
 
 class TableEstimator(BaseEstimator):
@@ -47,6 +53,12 @@ class TableEstimator(BaseEstimator):
     random_state: Any
     verbose: int
 
+    # Until `fit` sets them, and in models of format 1.
+    column_labels_: list[str] | None = None
+    target_format_ = NumberFormat()  # of a file's target column
+    target_scale_ = TargetScale()
+    weight_unit_ = 1.0
+
     def encode(self, X: Any) -> np.ndarray:
         """The float32 features that `model_` takes."""
         check_is_fitted(self)
@@ -57,7 +69,7 @@ class TableEstimator(BaseEstimator):
         check_is_fitted(self)
         storage.save(self, path)
 
-    def export(self, path: PathLike, format: str = "saved_model") -> Path:
+    def export(self, path: PathLike, format: str = "saved_model") -> Path | str:
         """Write a model that takes raw columns. `path` and `format` are as in `kb.export`."""
         from keras_boostres.tabular.signatures import export_estimator
 
@@ -72,7 +84,7 @@ class TableEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
 
     def _with_model(self, model: TableModel) -> Self:
@@ -94,62 +106,80 @@ class TableEstimator(BaseEstimator):
     def _row_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights
 
-    def _fit(self, data: tuple[Any, ...], eval_data: tuple[Any, ...] | None) -> Self:
-        """`data` and `eval_data` are (X, y, sample_weight, qid)."""
-        if self.max_steps is not None:
-            check_integer("max_steps", self.max_steps)
-        with self._budget() as budget, _seeded(self.random_state) as rng:
-            self.__dict__.pop("model_", None)
-            self._fit_encoder(data[0])
-            rows = self._rows(*data)
-            validation = None if eval_data is None else self._rows(*eval_data)
-            task = self._task(rows, rng)
-            model = self._fit_model(task, validation, budget)
-            self.feature_importances_ = self._importances(model, rows, rng)
-        self.model_ = model
-        self.target_name_ = getattr(data[1], "name", None)
+    def _fit(
+        self, data: tuple[Any, ...], eval_data: tuple[Any, ...] | None, **options: Any
+    ) -> Self:
+        """`data` and `eval_data` are (X, y, sample_weight, qid). A failure changes nothing."""
+        fresh: Any = object.__new__(type(self))
+        vars(fresh).update({name: v for name, v in vars(self).items() if name not in _FITTED})
+        fresh._fit_afresh(data, eval_data, **options)
+        self.__dict__ = vars(fresh)
         return self
 
+    def _fit_afresh(self, data: tuple[Any, ...], eval_data: tuple[Any, ...] | None) -> None:
+        if self.max_steps is not None:
+            check_integer("max_steps", self.max_steps)
+        with self._budget() as budget, seeded(self.random_state) as rng:
+            fit_model = self._fit_columns(as_table(data[0]))
+            rows = self._rows(*data, warn=False)
+            self.weight_unit_ = float(rows.weights.mean())
+            validation = None if eval_data is None else self._rows(*eval_data).normalised()
+            rows = rows.normalised()
+            self.model_ = fit_model(self._task(rows, rng), validation, budget)
+            self.feature_importances_ = self._importances(self.model_, rows, rng)
+        self.target_name_ = getattr(data[1], "name", None)
+
+    def _fit_columns(
+        self, table: Table, levels: Mapping[str, Sequence[Any]] | None = None
+    ) -> FitModel:
+        """Fit the encoder, which keeps these `levels` of columns. Returns what fits the model."""
+        listed = selected_columns(self.categorical_features, table)
+        categorical = {**dict.fromkeys(listed, ()), **(levels or {})}
+        self.encoder_ = ColumnEncoder.fit(table.frame, categorical, table.has_names)
+        self.n_features_in_, self.column_labels_ = table.frame.shape[1], table.labels
+        if table.has_names:
+            self.feature_names_in_ = np.array(table.labels, object)
+        return self._fit_model
+
     def _update(self, X: Any, y: Any, sample_weight: Any, qid: Any = None) -> Self:
-        self._rows(X, y, sample_weight, qid)  # refuse bad input before anything changes
-        self.model_.expansion.add_categories(self.encoder_.learn_categories(self._frame(X)))
-        learn_from(self.model_, self._rows(X, y, sample_weight, qid))
+        """A failure leaves the categories as they were, and the model's guard its weights."""
+        updated, expansion = self._with_model(self.model_), self.model_.expansion
+        learnt = updated.encoder_.learn_categories(self._frame(X))
+        rows, tables = updated._rows(X, y, sample_weight, qid), expansion.get_weights()
+        try:
+            expansion.add_categories(learnt)
+            learn_from(self.model_, rows)
+        except BaseException:
+            expansion.set_weights(tables)
+            raise
+        self.encoder_ = updated.encoder_
         return self
 
     def _predictions(self, X: Any) -> np.ndarray:
         features = self.encode(X)
-        return in_chunks(self.model_, features).astype(float)
+        return self.target_scale_.from_model(in_chunks(self.model_, features).astype(float))
 
     def _column_names(self) -> list[str]:
         unnamed = [f"x{index}" for index in range(self.n_features_in_)]
         return list(getattr(self, "feature_names_in_", unnamed))
 
-    def _fit_encoder(self, X: Any) -> None:
-        table, has_names = as_frame(X)
-        names = list(table.columns)
-        categorical = {
-            find_column(column, names) if isinstance(column, str) else names[column]
-            for column in (() if self.categorical_features is None else self.categorical_features)
-        }
-        self.encoder_ = ColumnEncoder.fit(table, categorical, has_names)
-        self.n_features_in_ = len(names)
-        self.__dict__.pop("feature_names_in_", None)
-        if has_names:
-            self.feature_names_in_ = np.array(names, object)
-
     def _frame(self, X: Any) -> pd.DataFrame:
-        table, has_names = as_frame(X)
-        if has_names and hasattr(self, "feature_names_in_"):
-            return table
-        if table.shape[1] != self.n_features_in_:
+        table, names = as_table(X), self._column_names()
+        frame = aligned(table, names, self.column_labels_, hasattr(self, "feature_names_in_"))
+        if frame is not None:
+            return frame
+        if table.frame.shape[1] != self.n_features_in_:
             raise ValueError(
-                f"X has {table.shape[1]} features, but {type(self).__name__} is expecting "
+                f"X has {table.frame.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        return table.set_axis(self._column_names(), axis=1)
+        return table.frame.set_axis(names, axis=1)
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any = None, qid: Any = None) -> Rows:
-        x, targets = self.encoder_.transform(self._frame(X)), self._targets(y)
+    def _rows(
+        self, X: Any, y: Any, sample_weight: Any = None, qid: Any = None, *, warn: bool = True
+    ) -> Rows:
+        """Weights are relative to training's mean, so a batch of heavy rows stays heavy."""
+        x, targets = self.encoder_.transform(self._frame(X), warn=warn), self._targets(y)
         weights = np.asarray(np.ones(len(x)) if sample_weight is None else sample_weight, float)
         if len(targets) != len(x) or weights.shape != (len(x),):
             raise ValueError(
@@ -159,8 +189,8 @@ class TableEstimator(BaseEstimator):
         weights = self._row_weights(targets, weights)
         if not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
             raise ValueError("Sample weights must be finite, non-negative and not all zero.")
-        used = weights > 0
-        return Rows(x, targets, weights / weights[used].mean(), qid)[used]
+        targets = self.target_scale_.to_model(targets)
+        return Rows(x, targets, weights / self.weight_unit_, qid)[weights > 0]
 
     def _task(self, rows: Rows, rng: np.random.Generator) -> Task:
         objective = self._objective(rows.y)
@@ -209,16 +239,3 @@ def eval_pair(eval_set: Any) -> tuple[Any, Any] | None:
     if len(pair) != 2 or isinstance(pair[0], tuple):
         raise ValueError("`eval_set` must be one pair (X, y), or a list of one such pair.")
     return pair[0], pair[1]
-
-
-@contextlib.contextmanager
-def _seeded(random_state: Any) -> Iterator[np.random.Generator]:
-    """Seed Keras, which seeds Python and NumPy too; those two get their states back."""
-    seed = int(check_random_state(random_state).randint(2**31))
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    keras.utils.set_random_seed(seed)
-    try:
-        yield np.random.default_rng(seed)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -1,33 +1,105 @@
 """Any table as a pandas DataFrame."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+import scipy.sparse
 from sklearn.utils import check_array
 
+from keras_boostres._utils.checks import check_integer
+from keras_boostres._utils.labels import find_column, find_columns
 
-def as_frame(x: Any) -> tuple[pd.DataFrame, bool]:
-    """The table, and whether its columns had names. Unnamed ones become x0, x1 and so on."""
+MAX_DENSE_CELLS = 500_000_000
+
+
+class Table(NamedTuple):
+    """Columns that have no names are called x0, x1 and so on.
+
+    Attributes:
+        labels: The columns' labels of any type, as text; None for an array.
+        has_names: Whether some label is a string.
+    """
+
+    frame: pd.DataFrame
+    labels: list[str] | None
+    has_names: bool
+
+    @property
+    def has_labels(self) -> bool:
+        """0, 1, 2 and so on are what pandas calls columns that have none."""
+        return self.has_names or self.labels not in (None, [*map(str, range(self.frame.shape[1]))])
+
+
+def as_table(x: Any) -> Table:
     if hasattr(x, "to_pandas"):
         x = x.to_pandas()
-    if not isinstance(x, pd.DataFrame):
-        x = pd.DataFrame(check_array(x, dtype=None, ensure_all_finite=False)).infer_objects()
+    if scipy.sparse.issparse(x):
+        if math.prod(x.shape) > MAX_DENSE_CELLS:
+            raise ValueError(
+                f"A sparse matrix is made dense, and may have {MAX_DENSE_CELLS:,} cells. "
+                f"Received shape: {x.shape}."
+            )
+        x = x.toarray()
+    is_records = isinstance(x, list) and x and isinstance(x[0], Mapping)
+    if is_records or isinstance(x, Mapping) or getattr(getattr(x, "dtype", None), "names", None):
+        x = pd.DataFrame(x)
+    labels = [str(label) for label in x.columns] if isinstance(x, pd.DataFrame) else None
+    if labels is None:
+        # NumPy would turn every cell of a list into text if one is.
+        dtype = object if isinstance(x, list | tuple) else None
+        x = pd.DataFrame(check_array(x, dtype=dtype, ensure_all_finite=False)).infer_objects()
     if x.empty:
         raise ValueError(f"The table is empty. Received shape: {x.shape}.")
-    is_named = any(isinstance(name, str) for name in x.columns)
-    names = pd.Index([str(name) if is_named else f"x{i}" for i, name in enumerate(x.columns)])
-    if names.has_duplicates:
-        raise ValueError(f"Column names must differ. Repeated: {list(names[names.duplicated()])}.")
-    return x.set_axis(names, axis=1), is_named
+    if labels and (index := pd.Index(labels)).has_duplicates:
+        raise ValueError(f"Column names must differ. Repeated: {list(index[index.duplicated()])}.")
+    has_names = any(isinstance(label, str) for label in x.columns)
+    names = labels if has_names else [f"x{index}" for index in range(x.shape[1])]
+    return Table(x.set_axis(names, axis=1), labels, has_names)
 
 
-def find_column(name: str, names: Sequence[str]) -> str:
-    """`name` itself, or the only one of `names` that differs just in letter case or blanks."""
-    if name in names:
-        return name
-    alike = [other for other in names if other.strip().casefold() == name.strip().casefold()]
-    if len(alike) != 1:
-        shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-        raise ValueError(f"The table has no column {name!r}. Its columns are: {shown}.")
-    return alike[0]
+def aligned(
+    table: Table, names: list[str], labels: list[str] | None, is_named: bool
+) -> pd.DataFrame | None:
+    """The table under training's `names`, matched by label; or None if only positions can match.
+
+    Args:
+        labels: Those of the training table.
+        is_named: Whether they are `names`.
+    """
+    if table.labels is None:
+        return None
+    if is_named and table.has_names:
+        return table.frame
+    for wanted in (labels, names):
+        if wanted and set(wanted) <= set(table.labels):
+            return table.frame.set_axis(table.labels, axis=1)[wanted].set_axis(names, axis=1)
+    if (
+        labels
+        and not is_named
+        and table.has_labels
+        and not table.has_names
+        and set(labels) & set(table.labels)
+    ):
+        find_columns(labels, table.labels)  # names the one that is absent
+    return None
+
+
+def selected_columns(selection: Any, table: Table) -> list[str]:
+    """The names of the columns that are given by name, by position, or as a boolean mask."""
+    names = list(table.frame.columns)
+    chosen = (
+        [selection] if isinstance(selection, str) else list(() if selection is None else selection)
+    )
+    if chosen and all(isinstance(each, bool | np.bool_) for each in chosen):
+        if len(chosen) != len(names):
+            raise ValueError(
+                f"A mask of columns needs {len(names)} entries. Received {len(chosen)}."
+            )
+        return list(itertools.compress(names, chosen))
+    for position in (each for each in chosen if not isinstance(each, str)):
+        check_integer("categorical_features", position, -len(names), len(names) - 1)
+    return [find_column(each, names) if isinstance(each, str) else names[each] for each in chosen]

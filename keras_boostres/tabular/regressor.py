@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 from keras_boostres import objectives
 from keras_boostres.tabular.estimator import eval_pair, numeric_targets
 from keras_boostres.tabular.pointwise import PointwiseEstimator
+from keras_boostres.tabular.target_scale import TargetScale
 
 
 class BoostResRegressor(RegressorMixin, PointwiseEstimator):
@@ -68,6 +69,11 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         tags.target_tags.multi_output = True
         return tags
 
+    def _fit_afresh(self, data: tuple[Any, ...], eval_data: Any) -> None:
+        y = self._targets(data[1])
+        self.target_scale_ = TargetScale.fit(y, self._objective(y))
+        super()._fit_afresh(data, eval_data)
+
     def _targets(self, y: Any) -> np.ndarray:
         return numeric_targets(y)
 
@@ -75,4 +81,4 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         objective = objectives.get(self.objective, num_outputs=y.shape[1])
         if objective.num_classes or objective.listwise:
             raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
-        return objective
+        return objective.in_units_of(self.target_scale_.unit) or objective

@@ -1,6 +1,7 @@
 """The signatures that an estimator exports."""
 
 import json
+import keyword
 import re
 import unicodedata
 from pathlib import Path
@@ -12,9 +13,10 @@ import tensorflow as tf
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.serving.writers import Signature, class_outputs, write_export
 from keras_boostres.tabular.columns import Column
+from keras_boostres.tabular.target_scale import TargetScale
 
 
-def export_estimator(estimator: Any, path: PathLike, format: str) -> Path:
+def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
     columns: list[Column] = estimator.encoder_.columns
     keys = input_keys([column.name for column in columns])
     classes = getattr(estimator, "classes_", None)
@@ -26,6 +28,8 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path:
         outputs = estimator.model_(features, training=False)
         if classes is not None:
             return class_outputs(outputs, classes)
+        if estimator.target_scale_ != TargetScale():
+            outputs = estimator.target_scale_.from_model(tf.cast(outputs, tf.float64))
         return {"prediction": outputs[:, 0] if outputs.shape[1] == 1 else outputs}
 
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -55,12 +59,12 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path:
 
 
 def input_keys(names: list[str]) -> list[str]:
-    """Names in lower-case ASCII, made unique: TensorFlow rejects `a/b`, and `Age` beside `age`."""
+    """Unique lower-case identifiers: TensorFlow rejects `a/b`, `class`, and `Age` beside `age`."""
     keys: list[str] = []
     for name in names:
         plain = unicodedata.normalize("NFKD", name.casefold()).encode("ascii", "ignore").decode()
         stem = re.sub(r"[^a-z0-9]+", "_", plain).strip("_") or "column"
-        stem = stem if stem[0].isalpha() else f"column_{stem}"
+        stem = stem if stem[0].isalpha() and not keyword.iskeyword(stem) else f"column_{stem}"
         key, count = stem, 1
         while key in keys:
             count += 1

@@ -1,21 +1,29 @@
 """Estimators in `.keras` files: the model, with a JSON record of the rest in its config."""
 
+import inspect
 import json
 import tempfile
+import warnings
 import zipfile
+from collections.abc import KeysView
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 
+from keras_boostres._utils import paths
+from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.target_scale import TargetScale
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ARRAYS = ["classes_", "class_weights_", "feature_names_in_", "feature_importances_"]
 
 
@@ -34,12 +42,17 @@ def _write(estimator: Any, file: Path) -> None:
     arrays = {name: getattr(estimator, name) for name in _ARRAYS if hasattr(estimator, name)}
     record = {
         "format_version": FORMAT_VERSION,
-        "estimator": type(estimator).__name__,
+        "estimator": next(k.__name__ for k in type(estimator).__mro__ if _is_ours(k)),
+        "subclass": None if _is_ours(type(estimator)) else _full_name(type(estimator)),
         "parameters": _plain_parameters(estimator),
         "encoder": estimator.encoder_.to_dict(),
         "arrays": {name: [array.dtype.str, array.tolist()] for name, array in arrays.items()},
         "n_features_in_": estimator.n_features_in_,
         "target_name_": estimator.target_name_,
+        "column_labels_": estimator.column_labels_,
+        "weight_unit_": estimator.weight_unit_,
+        "target_format_": vars(estimator.target_format_),
+        "target_scale_": vars(estimator.target_scale_),
     }
     estimator.model_.record = json.dumps(record, default=_plain)
     estimator.model_.save(file)
@@ -47,16 +60,15 @@ def _write(estimator: Any, file: Path) -> None:
 
 def load(path: PathLike) -> Any:
     """Read what an estimator's `save` wrote. Any other `.keras` file gives its Keras model."""
-    return _read(path)
-
-
-def _read(path: PathLike, *, safe_mode: bool = True) -> Any:
-    from keras_boostres import tabular
-
-    if not Path(path).is_file():
+    if not paths.exists(path) or paths.is_folder(path):
         raise FileNotFoundError(f"There is no model file {path}.")
+    with local_copy(path) as file:
+        return _read(file, path)
+
+
+def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             damaged_part = archive.testzip()
             text = json.loads(archive.read("config.json"))["config"].get("record")
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
@@ -64,7 +76,7 @@ def _read(path: PathLike, *, safe_mode: bool = True) -> Any:
     if damaged_part:
         raise ValueError(f"{path} is damaged: its {damaged_part} fails its checksum.")
     if not text:
-        return keras.saving.load_model(path)
+        return keras.saving.load_model(file)
     record = json.loads(text)
     if record["format_version"] > FORMAT_VERSION:
         raise ValueError(
@@ -72,16 +84,26 @@ def _read(path: PathLike, *, safe_mode: bool = True) -> Any:
             f"{FORMAT_VERSION}. Upgrade keras_boostres."
         )
 
-    model: TableModel = keras.saving.load_model(path, safe_mode=safe_mode)
+    model: TableModel = keras.saving.load_model(file, safe_mode=safe_mode)
     parameters = record["parameters"]
     if isinstance(parameters.get("class_weight"), list):
         parameters["class_weight"] = dict(parameters["class_weight"])
+    scale = TargetScale(**record.get("target_scale_", {}))
     if parameters.get("objective", "") is None:
-        parameters["objective"] = model.objective
-    estimator = getattr(tabular, record["estimator"])(**parameters)
+        parameters["objective"] = model.objective.in_units_of(1 / scale.unit) or model.objective
+    kind = _class_of(record)
+    accepted = inspect.signature(kind).parameters
+    estimator = kind(**{name: value for name, value in parameters.items() if name in accepted})
     estimator.model_, estimator.encoder_ = model, ColumnEncoder.from_dict(record["encoder"])
-    estimator.n_features_in_ = record["n_features_in_"]
-    estimator.target_name_ = record["target_name_"]
+    estimator.target_scale_ = scale
+    estimator.target_format_ = NumberFormat(**record.get("target_format_", {}))
+    for name in record.keys() & {
+        "n_features_in_",
+        "target_name_",
+        "column_labels_",
+        "weight_unit_",
+    }:
+        setattr(estimator, name, record[name])
     for name, (dtype, values) in record["arrays"].items():
         setattr(estimator, name, np.array(values, dtype))
     return estimator
@@ -94,11 +116,11 @@ def for_pickle(estimator: Any) -> tuple[Any, ...]:
         with tempfile.TemporaryDirectory() as folder:
             _write(estimator, Path(folder, "model.keras"))
             content = Path(folder, "model.keras").read_bytes()
-        del state["encoder_"]
+        for name in ("encoder_", "target_format_", "target_scale_"):
+            state.pop(name, None)
         if isinstance(state.get("objective"), Objective):
             del state["objective"]
-    is_ours = kind.__module__.startswith("keras_boostres.")
-    return unpickle, (kind.__name__ if is_ours else kind, content), state
+    return unpickle, (kind.__name__ if _is_ours(kind) else kind, content), state
 
 
 def unpickle(kind: str | type, content: bytes | None) -> Any:
@@ -109,11 +131,39 @@ def unpickle(kind: str | type, content: bytes | None) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "model.keras").write_bytes(content)
             # Whoever loads a pickle already trusts its code.
-            vars(estimator).update(vars(_read(Path(folder, "model.keras"), safe_mode=False)))
+            vars(estimator).update(
+                vars(_read(Path(folder, "model.keras"), "The pickle", safe_mode=False))
+            )
     return estimator
 
 
 unpickle.__module__ = "keras_boostres.tabular"  # stored in pickles, so it must stay there
+
+
+def _class_of(record: dict[str, Any]) -> type:
+    """A user's subclass if it is defined, since a file must not make us import anything."""
+    from keras_boostres import tabular
+
+    name, subclass = record["estimator"], record.get("subclass")
+    if name not in tabular.__all__:  # format 1 names the subclass alone
+        others = "BoostResRanker" if "eval_at" in record["parameters"] else "BoostResRegressor"
+        name, subclass = "BoostResClassifier" if "classes_" in record["arrays"] else others, name
+    kinds = [getattr(tabular, name)]
+    for kind in kinds if subclass else ():
+        if subclass in (_full_name(kind), kind.__name__):
+            return kind
+        kinds += kind.__subclasses__()
+    if subclass:
+        warnings.warn(f"{subclass} is not imported, so the model opens as a {name}.", stacklevel=4)
+    return kinds[0]
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("keras_boostres.")
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _plain_parameters(estimator: Any) -> dict[str, Any]:
@@ -126,8 +176,10 @@ def _plain_parameters(estimator: Any) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     """What stands in the record for a value that JSON lacks."""
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray | pd.Index | pd.Series):
         return value.tolist()
+    if isinstance(value, range | set | frozenset | KeysView):
+        return list(value)
     if isinstance(value, Objective | keras.Layer | np.random.RandomState):
         return None  # the model holds the first two, and a generator's state has moved on
     return str(value)

@@ -33,6 +33,9 @@ class Rows:
         queries = None if self.queries is None else self.queries[rows]
         return type(self)(self.x[rows], self.y[rows], self.weights[rows], queries)
 
+    def normalised(self) -> Self:
+        return dataclasses.replace(self, weights=self.weights / self.weights.mean())
+
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
         x, y, weights = (

@@ -1,6 +1,7 @@
 """Fitted trees in one form, whichever library grew them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,6 +37,34 @@ class Forest:
     known_categories: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     # The labels that a feature's codes 0, 1, ... stand for.
     category_labels: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    # The labels of the training table's columns, if it had any.
+    feature_names: list[str] | None = None
+    # Whether the source compares its thresholds with float64 features, and not with float32 ones.
+    reads_float64: bool = False
+    # The source's own predictions for a matrix of features and codes, and whether it may hold NaN.
+    predict: Callable[[np.ndarray], np.ndarray] | None = None
+    takes_nan: bool = True
+
+    def thresholds_by_feature(self) -> dict[int, np.ndarray]:
+        """The sorted thresholds of the numeric splits."""
+        parts = []
+        for tree in self.trees:
+            is_numeric = (tree.left >= 0) & (np.abs(tree.threshold) < 1e38)
+            is_numeric[list(tree.categorical)] = False
+            parts.append(np.c_[tree.feature, tree.threshold][is_numeric])
+        features, thresholds = np.concatenate(parts).T
+        return {int(f): np.unique(thresholds[features == f]) for f in np.unique(features)}
+
+    def categories_by_feature(self) -> dict[int, np.ndarray]:
+        """The sorted values that categorical splits tell apart."""
+        listed: dict[int, list[np.ndarray]] = {}
+        for tree in self.trees:
+            for node, (categories, _, _) in tree.categorical.items():
+                listed.setdefault(int(tree.feature[node]), []).append(categories)
+        return {
+            feature: np.unique(self.known_categories.get(feature, np.concatenate(lists)))
+            for feature, lists in sorted(listed.items())
+        }
 
 
 def refuse(fitted: Any, what: str) -> NoReturn:

@@ -29,7 +29,7 @@ def read_lightgbm(fitted: Any) -> Forest:
     if objective not in _LINKS or "sqrt" in options:
         refuse(fitted, f"the objective {' '.join([objective, *options])!r}")
 
-    outputs = int(header["num_tree_per_iteration"])
+    names, outputs = booster.feature_name(), int(header["num_tree_per_iteration"])
     factor = outputs / len(trees) if "average_output" in header else 1.0
     factor *= next((float(o.split(":")[1]) for o in options if o.startswith("sigmoid:")), 1.0)
     return Forest(
@@ -39,6 +39,9 @@ def read_lightgbm(fitted: Any) -> Forest:
         _LINKS[objective],
         category_rounding="trunc",
         category_labels=_category_labels(booster, text),
+        feature_names=None if names == [f"Column_{i}" for i in range(len(names))] else names,
+        reads_float64=True,
+        predict=booster.predict,
     )
 
 

@@ -1,10 +1,13 @@
 """scikit-learn's trees, forests and boosters."""
 
+import functools
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn import dummy, ensemble, tree
 from sklearn.base import is_classifier
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from keras_boostres.trees import sklearn_internals as internals
@@ -25,8 +28,28 @@ HISTOGRAM = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoost
 def read_sklearn(fitted: Any) -> Forest:
     check_is_fitted(fitted)
     if isinstance(fitted, AVERAGED):
-        return _averaged(fitted)
-    return _boosted(fitted) if isinstance(fitted, BOOSTED) else _histogram(fitted)
+        forest = _averaged(fitted)
+    else:
+        forest = _boosted(fitted) if isinstance(fitted, BOOSTED) else _histogram(fitted)
+    if hasattr(fitted, "feature_names_in_"):
+        forest.feature_names = list(fitted.feature_names_in_)
+    forest.reads_float64 = isinstance(fitted, HISTOGRAM)
+    forest.takes_nan = get_tags(fitted).input_tags.allow_nan
+    forest.predict = functools.partial(
+        _predictions, fitted, forest.feature_names, forest.category_labels
+    )
+    return forest
+
+
+def _predictions(
+    fitted: Any, names: list[str] | None, labels: dict[int, list[Any]], x: np.ndarray
+) -> np.ndarray:
+    table = pd.DataFrame(x, columns=names)
+    for feature, known in labels.items():
+        table[table.columns[feature]] = (
+            table.iloc[:, feature].map(dict(enumerate(known))).astype(object)
+        )
+    return (fitted.predict_proba if is_classifier(fitted) else fitted.predict)(table)
 
 
 def _tree(estimator: Any, factor: float = 1.0) -> Tree:

@@ -1,10 +1,11 @@
 """XGBoost's boosters."""
 
+import functools
 import json
 from typing import Any
 
 import numpy as np
-from scipy.special import logit
+from scipy.special import logit, softmax
 
 from keras_boostres.trees.fitted import Forest, Tree, refuse
 
@@ -28,7 +29,8 @@ def read_xgboost(fitted: Any) -> Forest:
             refuse(fitted, f"missing={fitted.missing}")
         if hasattr(fitted, "best_iteration"):  # unlike a Booster, it predicts with these alone
             booster = booster[: fitted.best_iteration + 1]
-    learner = json.loads(booster.save_raw("json"))["learner"]
+    document = json.loads(booster.save_raw("json"))
+    learner = document["learner"]
     shape, objective = learner["learner_model_param"], learner["objective"]["name"]
     if learner["gradient_booster"]["name"] != "gbtree":
         refuse(fitted, f"booster={learner['gradient_booster']['name']!r}")
@@ -41,6 +43,10 @@ def read_xgboost(fitted: Any) -> Forest:
     model = learner["gradient_booster"]["model"]
     if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in model["trees"]):
         refuse(fitted, "multi_strategy='multi_output_tree'")
+    if any(weight != 1 for weight in model.get("weight_drop", [])):
+        refuse(fitted, "dart's dropped trees")
+    if objective == "reg:quantileerror" and outputs > 1 and document["version"] >= [3, 3]:
+        refuse(fitted, "several quantiles, which XGBoost sorts as it predicts")
     in_turns = np.argsort(model["tree_info"], kind="stable").reshape(outputs, -1).T.ravel()
     base_score = np.broadcast_to(json.loads(shape["base_score"]), outputs)
     return Forest(
@@ -50,7 +56,16 @@ def read_xgboost(fitted: Any) -> Forest:
         link,
         category_rounding="floor",
         category_labels=_category_labels(fitted, model),
+        feature_names=booster.feature_names,
+        predict=functools.partial(_predictions, booster, link),
     )
+
+
+def _predictions(booster: Any, link: str, x: np.ndarray) -> np.ndarray:
+    if link != "softmax":
+        return booster.inplace_predict(x, validate_features=False)
+    # The objective multi:softmax predicts classes.
+    return softmax(booster.inplace_predict(x, predict_type="margin", validate_features=False), 1)
 
 
 def _category_labels(fitted: Any, model: dict[str, Any]) -> dict[int, list[Any]]:

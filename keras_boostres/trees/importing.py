@@ -8,18 +8,21 @@ import pandas as pd
 
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import from_sklearn
+from keras_boostres.trees.encoding import describe_source, encode_table
 from keras_boostres.trees.fitted import Forest
 from keras_boostres.trees.from_lightgbm import read_lightgbm
 from keras_boostres.trees.from_xgboost import read_xgboost
+from keras_boostres.trees.imported_trees import ImportedTrees
 from keras_boostres.trees.packing import pack
+from keras_boostres.trees.verification import verify
 
 
 def from_trees(fitted: Any) -> keras.Model:
-    """A Keras model that predicts, for float32 features, what the fitted trees predict.
+    """A Keras model that predicts what the fitted trees predict, which it checks on their splits.
 
     A classifier gives `(rows, classes)` probabilities, and any other model `(rows, outputs)`.
-    Its leaves train as they are; `kb.trees.soften` lets its thresholds train too. Features that
-    were pandas categories take their codes, which `kb.trees.encode` looks up.
+    Its leaves train as they are; `kb.trees.soften` lets its thresholds train too. It takes a
+    matrix, or a DataFrame as `kb.trees.encode` does.
 
     Args:
         fitted: scikit-learn's decision tree, random forest, extra trees, gradient boosting or
@@ -34,37 +37,29 @@ def from_trees(fitted: Any) -> keras.Model:
         >>> kb.from_trees(fitted).predict(np.array([[0.2], [0.7]]), verbose=0).ravel()
         array([3., 5.], dtype=float32)
     """
-    return model_of(pack(read_forest(fitted)))
+    forest = _read_forest(fitted)
+    trees = pack(forest, describe_source(forest))
+    verify(trees, forest, fitted, rows=512)
+    return ImportedTrees.of(trees)
 
 
 def encode(model: keras.Model, table: pd.DataFrame) -> np.ndarray:
     """The float32 features that an imported model takes, from a table like its training table.
 
-    Columns are taken in order. Categories become their training codes; unseen ones become NaN.
+    Columns are matched by label if both tables have labels. Categories become their training
+    codes, and unseen ones NaN. A float64 value stays on its side of every threshold, or is refused.
     """
-    trees = ensemble_of(model)
-    if table.shape[1] != trees.num_features:
-        raise ValueError(f"The trees take {trees.num_features} columns. Received: {list(table)}.")
-    return encode_columns(table, dict(trees.category_labels))
+    return encode_table(ensemble_of(model), table)
 
 
-def encode_columns(table: pd.DataFrame, labels: dict[int, Any]) -> np.ndarray:
-    features = np.empty(table.shape, "float32")
-    for index, (name, column) in enumerate(table.items()):
-        if index in labels:
-            codes = pd.Index(labels[index]).get_indexer(column)
-            features[:, index] = np.where(codes < 0, np.nan, codes)
-        elif pd.api.types.is_numeric_dtype(column):
-            features[:, index] = column.to_numpy("float32", na_value=np.nan)
-        else:
-            raise ValueError(
-                f"The fitted model recorded no categories for {name!r}. Pass that column as the "
-                "numbers, or the category codes, that it had in training."
-            )
-    return features
+def checked_forest(fitted: Any) -> Forest:
+    """The trees, once their import has been shown to predict what `fitted` does."""
+    forest = _read_forest(fitted)
+    verify(pack(forest), forest, fitted, rows=64)
+    return forest
 
 
-def read_forest(fitted: Any) -> Forest:
+def _read_forest(fitted: Any) -> Forest:
     libraries = {kind.__module__.split(".")[0] for kind in type(fitted).__mro__}
     if "lightgbm" in libraries:
         return read_lightgbm(fitted)
@@ -76,11 +71,6 @@ def read_forest(fitted: Any) -> Forest:
         "from_trees takes scikit-learn's decision trees, random forests, extra trees and gradient "
         f"boosting, or a LightGBM or XGBoost model. Received: {type(fitted).__name__}."
     )
-
-
-def model_of(trees: TreeEnsemble) -> keras.Model:
-    features = keras.Input((trees.num_features,), dtype="float32", name="features")
-    return keras.Model(features, trees(features), name="imported_trees")
 
 
 def ensemble_of(model: keras.Model) -> TreeEnsemble:

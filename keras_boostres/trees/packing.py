@@ -6,7 +6,7 @@ from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.fitted import Forest
 
 
-def pack(forest: Forest) -> TreeEnsemble:
+def pack(forest: Forest, source: str = "") -> TreeEnsemble:
     sizes = [len(tree.left) for tree in forest.trees]
     starts = np.cumsum([0, *sizes[:-1]])
 
@@ -33,7 +33,7 @@ def pack(forest: Forest) -> TreeEnsemble:
         for start, tree in zip(starts.tolist(), forest.trees, strict=True)
         for node, rule in tree.categorical.items()
     }
-    vocabularies = _vocabularies(forest, rules, feature)
+    vocabularies = forest.categories_by_feature()
     rows, offsets = [np.zeros(1, bool)], np.zeros(len(is_leaf), int)  # offset 0: not categorical
     filled = 1
     for node, (listed, listed_left, unknown_left) in rules.items():
@@ -60,6 +60,7 @@ def pack(forest: Forest) -> TreeEnsemble:
         category_table_size=filled,
         category_rounding=forest.category_rounding,
         category_labels=list(forest.category_labels.items()),
+        source=source,
         name="trees",
     )
     layer.leaf_values.assign(values)
@@ -68,7 +69,7 @@ def pack(forest: Forest) -> TreeEnsemble:
     layer.successors.assign(renumbered[children[order]].ravel())
     layer.columns.assign(columns[order])
     thresholds = np.where(is_leaf, 0, joined("threshold"))[order]
-    layer.thresholds.assign(_rounded_down(thresholds, forest.trees[0].ties_left))
+    layer.thresholds.assign(rounded_down(thresholds, forest.trees[0].ties_left))
     if vocabularies:
         padded = [np.r_[v, np.full(width - len(v), np.nan)] for v in vocabularies.values()]
         layer.vocabularies.assign(np.stack(padded))
@@ -77,19 +78,7 @@ def pack(forest: Forest) -> TreeEnsemble:
     return layer
 
 
-def _vocabularies(
-    forest: Forest, rules: dict[int, tuple[np.ndarray, bool, bool]], feature: np.ndarray
-) -> dict[int, np.ndarray]:
-    listed: dict[int, list[np.ndarray]] = {}
-    for node, (categories, _, _) in rules.items():
-        listed.setdefault(int(feature[node]), []).append(categories)
-    return {
-        column: np.unique(forest.known_categories.get(column, np.concatenate(lists)))
-        for column, lists in sorted(listed.items())
-    }
-
-
-def _rounded_down(thresholds: np.ndarray, ties_left: bool) -> np.ndarray:
+def rounded_down(thresholds: np.ndarray, ties_left: bool) -> np.ndarray:
     """The greatest float32 that goes left at each threshold."""
     limits = np.finfo("float32")
     bounded = np.clip(thresholds.astype(float), limits.min, limits.max)

@@ -4,10 +4,12 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keras_boostres._utils import subjects
 from keras_boostres._utils.checks import check_number
 from keras_boostres.layers.soft_tree_ensemble import SoftTreeEnsemble
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.trees.importing import ensemble_of, model_of
+from keras_boostres.trees.imported_trees import ImportedTrees
+from keras_boostres.trees.importing import ensemble_of
 
 MAX_NODES = 200_000
 _BYTES_A_NODE_AND_ROW = 40  # about ten float32 activations
@@ -25,7 +27,8 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
         x: Typical rows of features; a few thousand are enough.
         softness: The fraction of rows, on each side of a threshold, that is sent partly across.
     """
-    hard, rows = ensemble_of(model), np.asarray(x, "float32")
+    hard = ensemble_of(model)
+    rows = subjects.inputs(model, x)
     check_number("softness", softness, 0, 1)
     if isinstance(hard, SoftTreeEnsemble) or rows.shape[1:] != (hard.num_features,):
         raise ValueError(
@@ -43,7 +46,7 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
     thresholds, widths = _blurred_thresholds(hard, rows, softness)
     soft.thresholds.assign(thresholds)
     soft.widths.assign(widths)
-    return model_of(soft)
+    return ImportedTrees.of(soft)
 
 
 def _blurred_thresholds(

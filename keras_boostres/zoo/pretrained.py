@@ -6,6 +6,8 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from keras_boostres._utils import paths
+from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 
 SHIPPED = Path(__file__).parent / "weights"
@@ -27,8 +29,9 @@ def named_weights(model: keras.Model) -> Iterator[tuple[str, keras.Variable]]:
 def load_weights(model: keras.Model, weights: PathLike) -> None:
     if weights == "cifar10":
         _load_shipped(model, "cifar10")
-    elif Path(weights).is_file():
-        model.load_weights(weights)
+    elif paths.exists(weights) and not paths.is_folder(weights):
+        with local_copy(weights) as file:
+            model.load_weights(file)
     else:
         raise ValueError(
             "`weights` must be None, 'cifar10' or the path of a .weights.h5 or .keras file. "

@@ -7,7 +7,7 @@ import pytest
 
 import keras_boostres as kb
 from keras_boostres.data import table_files
-from keras_boostres.tabular import streaming
+from keras_boostres.tabular import labelled_file
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(3), "kind": RNG.choice(["a", "b"], 300)})
@@ -64,7 +64,7 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
 
 
 def test_a_long_sorted_file_without_a_header_is_streamed(boostres, monkeypatch):
-    monkeypatch.setattr(streaming, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 100)
     monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
     table = TABLE.sort_values("Sold")
     table.iloc[-1, -1] = "rare"
@@ -77,3 +77,31 @@ def test_tune_saves_its_best_settings(boostres):
     printed = boostres("tune sales.csv --target size --model grownet --trials 2 --max-steps 2")
     assert "held-out rmse" in printed
     assert f"hidden_units: {kb.load('model.keras').model_.members[0].hidden_units}" in printed
+
+
+def test_every_row_gets_a_prediction_and_empty_rows_do_not_train(boostres):
+    Path("gaps.csv").write_text(TABLE.to_csv(index=False) + ",,\n\nNA,NA,NA\n")
+    boostres("train gaps.csv --target Sold --model dndf --max-steps 1")
+    assert len(pd.read_csv(io.StringIO(boostres("predict model.keras gaps.csv")))) == 302
+    assert "rows: 300" in boostres("evaluate model.keras gaps.csv")
+
+
+def test_the_whole_target_decides_the_task_and_keeps_its_format(boostres, monkeypatch):
+    monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
+    table = TABLE.assign(Sold=["0 €"] * 298 + ["1.200,50 €", "1.000 €"])
+    table.to_csv("costs.csv", index=False, sep=";", encoding="cp1252")
+    train = "train costs.csv --target Sold --model dndf --max-steps 1"
+    assert "--encoding" in boostres(train)
+    assert "regression" in boostres(f"{train} --encoding cp1252")
+    assert labelled_file.labels_for(kb.load("model.keras"), pd.Series(["2.000"])) == [2000]
+
+
+def test_one_class_has_one_spelling(boostres):
+    TABLE.assign(Sold=[" YES", "NO ", *TABLE["Sold"][2:]]).to_csv("mixed.csv", index=False)
+    boostres("train mixed.csv --target Sold --model dndf --max-steps 1")
+    assert kb.load("model.keras").classes_.tolist() == ["no", "yes"]
+
+
+def test_an_unwritable_out_is_found_before_the_fit(boostres, monkeypatch):
+    monkeypatch.setattr(kb.tabular, "fit_file", None)
+    assert "Cannot write" in boostres("train sales.csv --target Sold --out sales.csv/model.keras")

@@ -1,4 +1,5 @@
 import io
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -117,3 +118,78 @@ def test_passes_differ_and_an_epoch_can_be_replayed():
     first, second = one_pass(dataset), one_pass(dataset)
     assert (first != second).any()
     np.testing.assert_array_equal(one_pass(images.batches(3, shuffle=True, epoch=1)), second)
+
+
+def transparent_palette():
+    image = Image.new("P", (2, 2), 0)
+    image.info["transparency"] = 0
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "suffix", "shown"),
+    [
+        (Image.fromarray(np.full((2, 2), 100 * 257, "uint16")), "png", [100] * 3),
+        (Image.fromarray(np.full((2, 2), 100 * 257, "int32")), "tif", [100] * 3),
+        (Image.fromarray(np.full((2, 2), 0.2, "float32")), "tif", [51] * 3),
+        (Image.new("1", (2, 2), 1), "png", [255] * 3),
+        (Image.new("RGBA", (2, 2), (255, 0, 0, 51)), "png", [255, 204, 204]),
+        (Image.new("LA", (2, 2), (0, 0)), "png", [255] * 3),
+        (transparent_palette(), "png", [255] * 3),
+        (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "tif", [0, 255, 255]),
+        (Image.new("RGB", (2, 2), (90, 90, 90)).convert("LAB"), "tif", [90] * 3),
+    ],
+    ids=lambda value: getattr(value, "mode", ""),
+)
+def test_images_come_out_as_a_viewer_shows_them(image, suffix, shown, tmp_path):
+    (tmp_path / "only").mkdir()
+    image.save(tmp_path / "only" / f"a.{suffix}")
+    np.testing.assert_allclose(
+        kb.data.read_images(tmp_path)["train"].pixels[0, 0, 0], shown, atol=1
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize(
+    ("folders", "splits", "classes"),
+    [
+        ("train/cat train/dog test", "train", "cat dog"),
+        ("train/cat train/dog test/unknown extra", "train", "cat dog"),
+        (
+            "set/seg_train/seg_train/cat set/seg_train/seg_train/dog set/val/Cat",
+            "train validation",
+            "cat dog",
+        ),
+        ("cat dog unlabeled test __MACOSX/cat", "train", "cat dog"),
+        ("bus train", "train", "bus train"),
+        ("trains/old valley/green", "train", "trains valley"),
+        ("10 9 100", "train", "9 10 100"),
+    ],
+)
+def test_no_folder_becomes_a_class_by_accident(folders, splits, classes, tmp_path):
+    for folder in folders.split():
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.png").write_bytes(png(PIXELS[0]))
+    found = kb.data.read_images(tmp_path)
+    assert (sorted(found), found["train"].class_names) == (splits.split(), classes.split())
+
+
+@pytest.mark.parametrize("withheld", [-1, None])
+def test_withheld_labels_are_no_class(withheld, tmp_path):
+    labels, splits = [0, 1, withheld], ["train", "train", "test"]
+    table = pd.DataFrame({"image": [png(PIXELS[0])] * 3, "label": labels, "split": splits})
+    table.to_parquet(tmp_path / "all.parquet")
+    with pytest.warns(UserWarning, match=r"1 images of \['test'\]"):
+        found = kb.data.read_images(tmp_path)
+    assert (list(found), found["train"].class_names) == (["train"], ["0", "1"])
+
+
+def test_an_interrupted_download_is_not_a_stored_set(tmp_path, monkeypatch):
+    partial = tmp_path / "mnist" / "incomplete.X1_3.0.1"
+    partial.mkdir(parents=True)
+    (partial / "dataset_info.json").touch()
+    monkeypatch.setattr(tfds, "list_builders", lambda **_: ["mnist"])
+    monkeypatch.setattr(tfds, "load", mock.Mock(side_effect=ConnectionError))
+    with pytest.raises(ConnectionError):
+        kb.data.read_images("mnist", data_dir=tmp_path)
+    assert tfds.load.call_args.kwargs["download"]

@@ -46,3 +46,9 @@ def test_scattered_queries_stay_whole_and_long_ones_come_alone():
     assert lists == dict(enumerate([1, 3, 3, 20, 1000, 1000]))
     with pytest.raises(ValueError, match="limit is 4,096"):
         kb.data.query_batches(np.ones((5000, 1)), np.ones(5000), np.ones(5000))
+
+
+def test_bare_cr_line_ends_and_indices_from_zero(tmp_path):
+    (tmp_path / "a").write_bytes(b"\xef\xbb\xbf1 qid:1 1:5 #caf\xe9\r0 qid:1 2:7 #b\r")
+    assert kb.data.read_letor(tmp_path / "a")[0].tolist() == [[5, 0], [0, 7]]
+    assert kb.data.read_letor(tmp_path / "a", zero_based=True)[0].tolist() == [[0, 5, 0], [0, 0, 7]]

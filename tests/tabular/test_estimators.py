@@ -39,6 +39,7 @@ LABELS = np.where(SIGNAL > 0, "yes", "no")
     [kb.BoostResClassifier(**TINY), kb.BoostResRegressor(**TINY)],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": "repeated rows draw other batches",
+        "check_sample_weight_equivalence_on_sparse_data": "repeated rows draw other batches",
         "check_methods_sample_order_invariance": "it asks for 1e-7, and float32 rounds by place",
         "check_methods_subset_invariance": "it asks for 1e-7, and float32 rounds by batch size",
     },
@@ -74,7 +75,7 @@ def serve(folder, request):
 
 def test_export_answers_a_json_request_as_python_does(auto_file, tmp_path):
     estimator = kb.load(auto_file)
-    dates = ["2024-02-29", "2024-03-01T07:30:15.5Z", "2024-01-05 23:00-03:30", None, "1969-12-31"]
+    dates = ["2024-02-29", "2024-03-01T07:30:15.5Z", "5 Jan 2024 11:00 pm", None, "1969-12-31"]
     rows = TABLE[:5].assign(**{"a/b": ["A ", "c", "", None, "b"], "2nd visit": dates})
     rows.loc[0, "größe (m²)"] = np.nan
     folder, request = estimator.export(tmp_path), json.loads(json.dumps(request_for(rows)))

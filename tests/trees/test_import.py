@@ -1,3 +1,5 @@
+import json
+
 import keras
 import lightgbm as lgb
 import numpy as np
@@ -154,3 +156,56 @@ def test_softening_too_many_nodes_is_refused(monkeypatch):
     model = kb.from_trees(tree.DecisionTreeRegressor().fit(CLEAN, SIGNAL))
     with pytest.raises(ValueError, match="every row through every node"):
         kb.trees.soften(model, CLEAN)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lgb.LGBMRegressor(**LGB),
+        xgb.XGBRegressor(**XGB),
+        ensemble.HistGradientBoostingRegressor(max_iter=9),
+    ],
+    ids=lambda v: type(v).__name__,
+)
+def test_a_float64_table_in_any_order_predicts_as_the_source_does(source, tmp_path):
+    table = pd.DataFrame(RNG.normal(size=(9000, 2)).round(2), columns=["unit price", "age"])
+    fitted = source.fit(table, np.sin(40 * table["unit price"]) + table["age"] / 9)
+    kb.from_trees(fitted).save(tmp_path / "model.keras")
+    model, reordered = kb.load(tmp_path / "model.keras"), table.iloc[:, ::-1].assign(extra="x")
+    for x in (reordered, kb.trees.encode(model, reordered), table.to_numpy()):
+        assert_matches(model, x, predictions(fitted, table))
+    np.testing.assert_allclose(model.predict(reordered, 9000, verbose=0), model(table), atol=1e-6)
+    with pytest.raises(ValueError, match="no column 'age'"):
+        kb.trees.encode(model, table.rename(columns={"age": "years"}))
+
+
+def test_thresholds_that_float32_cannot_separate_are_named():
+    table = pd.DataFrame({"time": 1.7e9 + np.arange(600)})
+    fitted = lgb.LGBMRegressor(**LGB).fit(table, np.sin(np.arange(600) / 9))
+    with pytest.warns(UserWarning, match="thresholds of column 'time'"):
+        model = kb.from_trees(fitted)
+    with pytest.raises(ValueError, match="float32 cannot separate"):
+        model.predict(table)
+
+
+def test_a_source_that_predicts_otherwise_than_its_trees_is_refused():
+    class Clipped(ensemble.RandomForestRegressor):
+        def predict(self, X):
+            return np.maximum(super().predict(X), 0)
+
+    with pytest.raises(ValueError, match="predictions that differ"):
+        kb.from_trees(Clipped(3).fit(CLEAN, SIGNAL))
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({}, "dart"), ({"objective": "reg:quantileerror", "quantile_alpha": [0.4, 0.6]}, "quantiles")],
+)
+def test_what_xgboost_3_3_stores_otherwise_is_refused_by_name(options, name, monkeypatch):
+    fitted = xgb.XGBRegressor(**XGB, **options).fit(CLEAN, SIGNAL)
+    document = json.loads(fitted.get_booster().save_raw("json")) | {"version": [3, 3, 0]}
+    if name == "dart":
+        document["learner"]["gradient_booster"]["model"]["weight_drop"] = [0.5] * 6
+    monkeypatch.setattr(xgb.Booster, "save_raw", lambda *_: json.dumps(document))
+    with pytest.raises(ValueError, match=name):
+        kb.from_trees(fitted)

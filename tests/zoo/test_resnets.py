@@ -132,6 +132,6 @@ def test_shared_loss_is_the_same_for_a_copy_of_the_prediction():
     model = kb.zoo.resnet(8, variant="shared", **SMALL)
     model.compile("sgd", "sparse_categorical_crossentropy")
     expected = model.compute_loss(X, Y, model(X), training=False)
-    assert model.compute_loss(X, Y, model(X) + 0, training=False) == pytest.approx(float(expected))
+    np.testing.assert_allclose(model.compute_loss(X, Y, model(X) + 0, training=False), expected)
     with pytest.raises(ValueError, match="Pass `x`"):
         model.compute_loss(y=Y, y_pred=model(X) + 0)

@@ -5,6 +5,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from keras_boostres._utils.copies import copied
 from keras_boostres._utils.side_channel import attach, recall
 from keras_boostres._utils.typing import Rates, Shape, Tensor
 from keras_boostres.layers.feature_expansion import FeatureExpansion
@@ -120,12 +121,13 @@ class TableModel(ObjectiveModel):
         return max(as_staged(layer).count_stages() for layer in networks or self.members)
 
     def truncated(self, stages: int) -> Self:
+        """Of copies, so that updating one estimator leaves the other alone."""
         total = self.count_stages()
         members = [
-            _copied(member.truncated(math.ceil(member.count_stages() * stages / total)))
+            copied(member.truncated(math.ceil(member.count_stages() * stages / total)))
             for member in map(as_staged, self.members)
         ]
-        shorter = type(self)(self.objective, _copied(self.expansion), members)
+        shorter = type(self)(self.objective, copied(self.expansion), members)
         shorter.build(self.get_build_config()["input_shape"])
         for name in (
             "blend_weights",
@@ -139,10 +141,3 @@ class TableModel(ObjectiveModel):
 
     def stage_rates(self) -> Rates:
         return [rates for layer in self.members for rates in as_staged(layer).stage_rates()]
-
-
-def _copied(layer: keras.Layer) -> keras.Layer:
-    """So that updating one estimator leaves the other alone."""
-    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(layer))
-    copy.set_weights(layer.get_weights())
-    return copy

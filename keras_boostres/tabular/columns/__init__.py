@@ -3,7 +3,9 @@
 from keras_boostres.tabular.columns.category import Category
 from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.date import Date
+from keras_boostres.tabular.columns.empty import Empty
 from keras_boostres.tabular.columns.number import Number
+from keras_boostres.tabular.columns.ordinal import Ordinal
 
 # A column is of the first kind that recognises it. Category takes anything.
-KINDS: list[type[Column]] = [Number, Date, Category]
+KINDS: list[type[Column]] = [Empty, Ordinal, Number, Date, Category]

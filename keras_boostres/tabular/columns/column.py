@@ -13,10 +13,10 @@ from keras_boostres._utils.typing import Tensor
 class Column:
     """How one raw column becomes features, in pandas and in an export. Missing values are NaN.
 
-    The fields are saved with the model as JSON.
+    `fit` decides everything. The fields, and the class's name, are saved with the model as JSON.
 
     Attributes:
-        kind: Names the class in a saved model.
+        kind: What an export's schema calls it: "number", "date" or "category".
         served_dtype: What an export takes: "float64" or "string".
     """
 
@@ -64,4 +64,4 @@ class Column:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        return {"kind": self.kind, **dataclasses.asdict(self)}
+        return {"class": type(self).__name__, **dataclasses.asdict(self)}

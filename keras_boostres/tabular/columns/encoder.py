@@ -2,14 +2,15 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_boostres.tabular.columns import KINDS, Category, Column
-from keras_boostres.tabular.frames import find_column
+from keras_boostres._utils.labels import find_columns
+from keras_boostres.tabular.columns import KINDS, Category, Column, drift
+from keras_boostres.tabular.columns.format_1 import KINDS_1
 
 MAX_COLUMNS = 2000
 MAX_CATEGORIES_IN_ALL = 5000
@@ -18,41 +19,53 @@ SPARE_CATEGORIES = 64  # for all columns together, to be learnt after `fit`
 
 @dataclasses.dataclass
 class ColumnEncoder:
+    """The columns that a model reads.
+
+    Attributes:
+        gap_rates: Each column's rates of missing and of unseen values in training.
+    """
+
     columns: list[Column]
     spare_categories: int = SPARE_CATEGORIES
+    gap_rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def fit(cls, table: pd.DataFrame, categorical: Collection[str], has_names: bool) -> Self:
-        if table.shape[1] > MAX_COLUMNS:
-            raise ValueError(
-                f"The table has {table.shape[1]:,} columns, and the limit is {MAX_COLUMNS:,}."
-            )
-        columns, identifiers = [], []
+    def fit(
+        cls, table: pd.DataFrame, categorical: Mapping[str, Sequence[Any]], has_names: bool
+    ) -> Self:
+        """`categorical` names columns of categories, each with the levels that it must keep."""
+        check_width(table.shape[1])
+        encoder, identifiers = cls([]), []
         for name, values in table.items():
-            column = Category.fit(values) if name in categorical else _fit_column(values)
+            if name in categorical:
+                column: Column = Category.fit(values, categorical[name])
+            else:
+                column = next(fitted for kind in KINDS if (fitted := kind.fit(values)))
             if has_names and name not in categorical and _is_identifier(column, values):
                 identifiers.append(name)
             else:
-                columns.append(column)
-        if not columns:
+                encoder.columns.append(column)
+                encoder.gap_rates[name] = drift.gap_rates(column, column.encode(values)[0])
+        if not encoder.columns:
             raise ValueError(f"Every column identifies its row, and none is left: {identifiers}.")
         if identifiers:
             warnings.warn(f"Left out, as identifiers of rows: {identifiers}.", stacklevel=2)
-        if (count := sum(column.num_codes or 0 for column in columns)) > MAX_CATEGORIES_IN_ALL:
+        if (count := sum(c.num_codes or 0 for c in encoder.columns)) > MAX_CATEGORIES_IN_ALL:
             raise ValueError(
                 f"The columns have {count:,} frequent categories in all, and the limit is "
                 f"{MAX_CATEGORIES_IN_ALL:,}."
             )
-        return cls(columns)
+        return encoder
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        kinds, columns = {kind.kind: kind for kind in KINDS}, []
+        # Format 1 names a column's kind, and not its class.
+        kinds = {k.__name__: k for k in KINDS + KINDS_1} | {k.kind: k for k in KINDS_1}
+        columns = []
         for fields in stored["columns"]:
-            kind = kinds[fields["kind"]]
-            names = [field.name for field in dataclasses.fields(kind)]
-            columns.append(kind(**{name: fields[name] for name in names}))
-        return cls(columns, stored["spare_categories"])
+            kind = kinds[fields.get("class") or fields["kind"]]
+            columns.append(kind(**{f.name: fields[f.name] for f in dataclasses.fields(kind)}))
+        return cls(columns, stored["spare_categories"], stored.get("gap_rates", {}))
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "columns": [column.to_dict() for column in self.columns]}
@@ -71,22 +84,26 @@ class ColumnEncoder:
         column = self.sources[feature]
         return column.spell(feature - self.sources.index(column), value)
 
-    def transform(self, table: pd.DataFrame) -> np.ndarray:
-        features = np.empty((len(table), len(self.sources)), "float32")
-        parts = (part for column in self.columns for part in column.encode(_values(table, column)))
-        for index, part in enumerate(parts):
-            features[:, index] = np.clip(part, -1e30, 1e30)
+    def transform(self, table: pd.DataFrame, *, warn: bool = True) -> np.ndarray:
+        features, index = np.empty((len(table), len(self.sources)), "float32"), 0
+        for column, values in self._beside(table):
+            parts = column.encode(values)
+            if warn and column.name in self.gap_rates:
+                drift.warn_of_drift(column, parts[0], self.gap_rates[column.name])
+            for part in parts:
+                features[:, index], index = np.clip(part, -1e30, 1e30), index + 1
         return features
 
     def learn_categories(self, table: pd.DataFrame) -> list[tuple[int, int]]:
         """Add unseen categories, the most frequent first. Returns each one's (feature, code)."""
+        sources = self.sources
         unseen = [
-            (count, feature, name)
-            for feature, column in enumerate(self.sources)
-            for name, count in column.unseen(_values(table, column)).items()
+            (count, sources.index(column), name)
+            for column, values in self._beside(table)
+            for name, count in column.unseen(values).items()
         ]
         learnt = [
-            (feature, self.sources[feature].learn(name))
+            (feature, sources[feature].learn(name))
             for _, feature, name in sorted(unseen, reverse=True)[: self.spare_categories]
         ]
         self.spare_categories -= len(learnt)
@@ -98,13 +115,14 @@ class ColumnEncoder:
             )
         return learnt
 
+    def _beside(self, table: pd.DataFrame) -> Iterator[tuple[Column, pd.Series]]:
+        names = find_columns([column.name for column in self.columns], list(table.columns))
+        return ((column, table[name]) for column, name in zip(self.columns, names, strict=True))
 
-def _values(table: pd.DataFrame, column: Column) -> pd.Series:
-    return table[find_column(column.name, table.columns)]
 
-
-def _fit_column(values: pd.Series) -> Column:
-    return next(column for kind in KINDS if (column := kind.fit(values)))
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"The table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
 def _is_identifier(column: Column, values: pd.Series) -> bool:

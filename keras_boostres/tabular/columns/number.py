@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.tabular.columns import cells
 from keras_boostres.tabular.columns.column import Column
+from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.columns.texts import InTensors
 
-_IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$")
+_IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$|^Unnamed: 0$")
 
 
 @dataclasses.dataclass
@@ -31,6 +32,9 @@ class Scaled(Column):
         _, center, scale = self.scalings[part]
         return center + scale * float(value)
 
+    def spell(self, part: int, value: float) -> str:
+        return f"{self.unscaled(part, value):.6g}"
+
 
 def scaling_of(numbers: np.ndarray, period: int = 0) -> list[float]:
     numbers = numbers[~np.isnan(numbers)] if not np.isnan(numbers).all() else np.zeros(1)
@@ -41,26 +45,26 @@ def scaling_of(numbers: np.ndarray, period: int = 0) -> list[float]:
 
 
 @dataclasses.dataclass
-class Number(Scaled):
+class Number(Scaled, NumberFormat):
+    """An export takes the numbers themselves, in the column's unit."""
+
     kind = "number"
     served_dtype = "float64"
 
     @classmethod
     def fit(cls, values: pd.Series) -> Self | None:
-        if cells.infer_kind(values) != cls.kind:
+        if not (written := NumberFormat.of(values)):
             return None
-        return cls(values.name, [scaling_of(cells.as_numbers(values))])
+        return cls(values.name, [scaling_of(written.read(values))], **vars(written))
 
     def encode(self, values: pd.Series) -> list[np.ndarray]:
-        return self.scaled(cells.as_numbers(values))
+        return self.scaled(self.read(values))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
+        InTensors.refuse(abs(values) == np.inf, values, self.name, "an infinite value.")
         return self.scaled(values)
 
-    def spell(self, part: int, value: float) -> str:
-        return f"{self.unscaled(part, value):.6g}"
-
     def identifies_rows(self, values: pd.Series) -> bool:
-        numbers = cells.as_numbers(values)
+        numbers = self.read(values)
         counts_rows = numbers.min() in (0, 1) and (np.diff(numbers) == 1).all()
         return counts_rows or bool(_IDENTIFIER_NAME.search(self.name) and (numbers % 1 == 0).all())

@@ -11,7 +11,7 @@ from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members.imported import ImportedMember
 from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.task import Rows, Task
-from keras_boostres.trees.importing import read_forest
+from keras_boostres.trees.importing import checked_forest
 
 _MAX_TREES = 2000
 
@@ -41,6 +41,8 @@ class BoostedTreesMember(ImportedMember):
         if validation is None and self.best_rounds:
             rounds = round(1.15 * np.mean(self.best_rounds))  # more rows bear more trees
         fitted = self._estimator(len(rows), stops_early=validation is not None)
+        # scikit-learn cannot bin a column that has no value.
+        x = np.where(np.isnan(rows.x).all(axis=0), np.float32(0), rows.x)
         arguments = {"sample_weight": rows.weights}
         if validation is not None:
             held_out = (validation.x, validation.y[:, 0], validation.weights)
@@ -50,13 +52,13 @@ class BoostedTreesMember(ImportedMember):
         target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
         while True:
             start = time.monotonic()
-            fitted.set_params(max_iter=max(target, 1)).fit(rows.x, rows.y[:, 0], **arguments)
+            fitted.set_params(max_iter=max(target, 1)).fit(x, rows.y[:, 0], **arguments)
             last_took = time.monotonic() - start
             if fitted.n_iter_ < target or target == rounds or 3 * last_took > budget.seconds_left:
                 break
             target = min(2 * target, rounds)
 
-        forest = read_forest(fitted)
+        forest = checked_forest(fitted)
         if validation is not None:
             best = max(int(np.argmax(fitted.validation_score_)), 1)
             self.best_rounds.append(best)

@@ -10,7 +10,7 @@ from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members.imported import ImportedMember
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
 from keras_boostres.tabular.task import Rows, Task
-from keras_boostres.trees.importing import read_forest
+from keras_boostres.trees.importing import checked_forest
 
 _SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
 
@@ -30,7 +30,7 @@ class ForestMember(ImportedMember):
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         fitted = _forest(self.task, rows, 100, max_features="sqrt")
         budget.advance(1)
-        return self.as_layer(read_forest(fitted))
+        return self.as_layer(checked_forest(fitted))
 
 
 def relevance(task: Task, rows: Rows) -> np.ndarray:

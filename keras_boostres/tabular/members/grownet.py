@@ -6,13 +6,14 @@ import keras
 import numpy as np
 
 from keras_boostres import metrics, zoo
+from keras_boostres._utils.copies import copied
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.data import query_batches
-from keras_boostres.data.datasets import without_autotune
+from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models import GrowNet
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
-from keras_boostres.tabular.members.network import PEAK_RATE, uncompiled
+from keras_boostres.tabular.members.network import PEAK_RATE
 from keras_boostres.tabular.task import Rows, Task
 
 
@@ -72,7 +73,7 @@ class GrowNetMember(Member):
             verbose=0,
         )
         self.best_rounds.append(int(self.model.rounds.numpy()))
-        return uncompiled(self.model)
+        return copied(self.model)
 
     def _batches(self, rows: Rows, *, shuffle: bool) -> Any:
         x, y, weights = self.task.expanded(rows)
@@ -81,8 +82,4 @@ class GrowNetMember(Member):
             return query_batches(
                 x, y[:, 0], rows.queries, sample_weight=weights, shuffle=shuffle, seed=seed
             )
-        import tensorflow as tf
-
-        dataset = tf.data.Dataset.from_tensor_slices((x, y, weights))
-        dataset = dataset.shuffle(len(x), seed) if shuffle else dataset
-        return without_autotune(dataset.batch(self.task.batch_size))
+        return ArrayPasses((x, y, weights), self.task.batch_size, shuffle, seed)

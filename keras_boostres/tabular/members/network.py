@@ -16,13 +16,6 @@ if TYPE_CHECKING:
 PEAK_RATE = 0.01
 
 
-def uncompiled(model: keras.Model) -> keras.Model:
-    """A copy that saves without an optimizer or a loss."""
-    copy = type(model).from_config(model.get_config())
-    copy.set_weights(model.get_weights())
-    return copy
-
-
 def standard_loss(task: Task) -> Any:
     """The objective of a network's raw outputs; in regression, relative to the baseline's loss."""
     baseline, scale = task.baseline.astype("float32"), task.scale.astype("float32")

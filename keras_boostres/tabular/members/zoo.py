@@ -6,10 +6,11 @@ import keras
 import numpy as np
 
 from keras_boostres import zoo
+from keras_boostres._utils.copies import copied
 from keras_boostres.models import AdaNet
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.members.member import Member
-from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss, uncompiled
+from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss
 from keras_boostres.tabular.task import Rows, Task
 
 
@@ -53,7 +54,7 @@ class ZooMember(Member):
         else:
             batches = self.task.batches(rows, self.task.steps, self.noise)
             run_steps(self.model, batches, budget, self.rate)
-        return uncompiled(self.model)
+        return copied(self.model)
 
     def _grow(self, rows: Rows, budget: Budget) -> None:
         x, y, weights = self.task.expanded(rows)

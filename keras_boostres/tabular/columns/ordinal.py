@@ -1,0 +1,48 @@
+"""Columns of ordered categories."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from keras_boostres._utils.typing import Tensor
+from keras_boostres.tabular.columns.category_format import CategoryFormat
+from keras_boostres.tabular.columns.column import Column
+from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts
+
+
+@dataclasses.dataclass
+class Ordinal(Column, CategoryFormat):
+    """One feature: the value's rank among `levels`, from -1 to 1. An unseen value is missing."""
+
+    kind = "category"
+
+    levels: list[str]
+
+    @classmethod
+    def fit(cls, values: pd.Series) -> Self | None:
+        if not getattr(values.dtype, "ordered", False):
+            return None
+        levels = values.cat.categories
+        written = CategoryFormat.of(values, levels)
+        cells, indices = distinct_texts(pd.Series(levels, dtype=object))
+        return cls(values.name, written.names(InArrays, cells)[indices].tolist(), **vars(written))
+
+    def encode(self, values: pd.Series) -> list[np.ndarray]:
+        cells, indices = distinct_texts(values)
+        return [self._ranks(InArrays, cells)[indices]]
+
+    def encode_tensor(self, values: Tensor) -> list[Tensor]:
+        return [self._ranks(InTensors, values)]
+
+    def spell(self, part: int, value: float) -> str:
+        return self.levels[max(int(np.sum(self._steps <= value + 1e-6)) - 1, 0)]
+
+    @property
+    def _steps(self) -> np.ndarray:
+        return np.linspace(-1, 1, len(self.levels))
+
+    def _ranks(self, ops: Texts, cells: Any) -> Any:
+        ranks = dict(zip(self.levels, self._steps.tolist(), strict=True))
+        return ops.look_up(self.names(ops, cells), self.spellings(ranks), np.nan)

@@ -1,0 +1,62 @@
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+
+from keras_boostres._utils.typing import Rates
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.trees.encoding import encode_matrix, encode_table
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class ImportedTrees(keras.Model):
+    """A functional model of one `TreeEnsemble`.
+
+    Keras would take a DataFrame's columns in order, and round float64 across thresholds. This
+    model passes both through `encode` first.
+    """
+
+    @classmethod
+    def of(cls, trees: TreeEnsemble) -> "ImportedTrees":
+        features = keras.Input((trees.num_features,), dtype="float32", name="features")
+        return cls(features, trees(features), name="imported_trees")
+
+    def encode(self, x: Any) -> Any:
+        trees = self.layers[1]
+        if isinstance(x, pd.DataFrame):
+            return encode_table(trees, x)
+        is_wide = isinstance(x, np.ndarray) and x.dtype == float
+        return encode_matrix(trees, x) if is_wide and x.shape[1:] == (trees.num_features,) else x
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(self.encode(inputs), *args, **kwargs)
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(held_out := kwargs.get("validation_data"), tuple | list):
+            kwargs["validation_data"] = (self.encode(held_out[0]), *held_out[1:])
+        return super().fit(self.encode(x), *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self.encode(x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self.encode(x), *args, **kwargs)
+
+    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().train_on_batch(self.encode(x), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(self.encode(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(self.encode(x))
+
+    def count_stages(self) -> int:
+        return self.layers[1].count_stages()
+
+    def truncated(self, stages: int) -> "ImportedTrees":
+        return self.of(self.layers[1].truncated(stages))
+
+    def stage_rates(self) -> Rates:
+        return []

@@ -1,0 +1,246 @@
+"""A cell means at predict time what it meant in training, in Python and in an export's ops."""
+
+import json
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keras_boostres.data.table_files import SEPARATOR
+from keras_boostres.tabular.columns import KINDS
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.format_1 import Category1, Date1, Number1
+
+pytestmark = pytest.mark.filterwarnings("ignore:Column")
+
+AMOUNTS = np.round(np.random.default_rng(0).lognormal(7, 2, 60), 2) * np.resize([1, 1, -1], 60)
+DAYS = pd.Series(pd.date_range("2024-01-02", periods=30))
+CITIES = ["İzmir", "Diyarbakır", "Straße", "São Paulo", "Οδός", "서울", "Hà Nội"]  # noqa: RUF001
+
+
+def series(values, separator=None):
+    values = pd.Series(values, name="a", dtype=object if isinstance(values, list) else None)
+    values.attrs = {SEPARATOR: separator} if separator else {}
+    return values
+
+
+def fitted(values, *, categorical=False):
+    """As it is after saving and loading."""
+    values = values if isinstance(values, pd.Series) else series(values)
+    encoder = ColumnEncoder.fit(values.to_frame("a"), {"a": ()} if categorical else {}, False)
+    return ColumnEncoder.from_dict(json.loads(json.dumps(encoder.to_dict()))).columns[0]
+
+
+def in_python(column, cells):
+    return np.transpose(column.encode(series(cells)))
+
+
+def in_export(column, cells):
+    return np.transpose(column.encode_tensor(tf.constant(cells, column.served_dtype)))
+
+
+def german(number):
+    return f"{number:,.2f}".translate(str.maketrans(",.", ".,"))
+
+
+NUMBERS = st.floats(-1e30, 1e30) | st.sampled_from([np.nan, np.inf])
+TEXTS = st.text(max_size=4) | st.sampled_from([*CITIES, "NA", " M", "m", "01.50", "TRUE", "lo"])
+ISO_DATES = st.datetimes().map(lambda time: time.isoformat(timespec="seconds"))
+DATES = ISO_DATES | st.from_regex(
+    r"(?a)(\d\d[/.-][01]\d[/.-](20)?\d\d|\d{4}-[01]\d-[0-3]\d|[0-3]\d Feb 2023)"
+    r"( [0-2]\d:[0-6]\d( pm)?)?(Z|\+0\d:30)?",
+    fullmatch=True,
+)
+EXAMPLES = [
+    (fitted(AMOUNTS), NUMBERS),
+    (fitted([None]), NUMBERS),
+    (fitted(DAYS.dt.strftime("%d/%m/%Y")), DATES | TEXTS),
+    (fitted(DAYS.dt.tz_localize("Europe/Oslo")), DATES),
+    (fitted([*CITIES, "m", "M", "1.5"]), TEXTS),
+    (fitted(pd.Series(pd.Categorical(["hi"], ["lo", "hi"], ordered=True))), TEXTS),
+    (Number1("a", [[0, 1, 2]]), st.floats(-1e30, 1e30)),
+    (Date1("a", [[0, 1, 2]]), st.datetimes(pd.Timestamp("1700"), pd.Timestamp("2200")).map(str)),
+    (Category1("a", ["m", "true"], False), st.sampled_from(["m ", "M", "TRUE", ""])),
+]
+
+
+def test_every_kind_has_an_example():
+    assert {type(column) for column, _ in EXAMPLES} >= set(KINDS)
+
+
+@pytest.mark.parametrize(("column", "cells"), EXAMPLES, ids=lambda value: type(value).__name__)
+@given(data=st.data())
+def test_python_and_the_export_agree_or_both_refuse(column, cells, data):
+    for cell in data.draw(st.lists(cells, min_size=2, max_size=3)):
+        try:
+            expected = in_python(column, [cell])
+        except ValueError:
+            with pytest.raises(tf.errors.InvalidArgumentError, match="Column"):
+                in_export(column, [cell])
+        else:
+            np.testing.assert_allclose(in_export(column, [cell]), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "${:,.2f}".format,
+        "{:.2f} kg".format,
+        "{:.2f}%".format,
+        " {:+.9e} ".format,
+        "USD {:.2f}".format,
+        lambda number: f"{german(number)}\u00a0€",
+        lambda number: f"{number:,.2f}".replace(",", "'").replace("-", "\u2212"),
+        lambda number: german(number).replace(".", "\u202f"),
+        lambda number: f"(£{-number:,.2f})" if number < 0 else f"£{number:,.2f}",
+    ],
+)
+def test_numbers_read_alike_however_they_are_written(spell):
+    cells = [spell(number) for number in AMOUNTS]
+    column = fitted([*cells, "-", "pending"])
+    np.testing.assert_allclose(column.read(series([*cells, " Pending"])), [*AMOUNTS, np.nan])
+    np.testing.assert_array_equal(column.read(series([str(n) for n in AMOUNTS])), AMOUNTS)
+
+
+@pytest.mark.parametrize(
+    ("training", "cell", "expected"),
+    [
+        (["1.234,5", "7"], "1.234", 1234),
+        (["1,234.5", "7"], "1,234", 1234),
+        (["0,5", "7"], "1,234", 1.234),
+        (["0.5", "7"], "1.234", 1.234),
+        ([f"{n:,}".replace(",", ".") for n in range(1, 9000, 250)], "2.500", 2500),
+        (["05", *map(str, range(90, 120))], "13", 13),
+    ],
+)
+def test_the_stored_format_settles_a_lone_cell(training, cell, expected):
+    assert fitted(training).read(series([cell])) == pytest.approx([expected])
+
+
+def test_a_files_separator_settles_a_mark_that_training_never_showed():
+    column = fitted([0.5, 7.0])
+    assert [column.read(series(["1,234"], separator))[0] for separator in ";,"] == [1.234, 1234]
+
+
+def test_placeholders_are_named():
+    with pytest.warns(UserWarning, match=r"'a' holds numbers, so \['-', 'tbd'\] count as missing"):
+        fitted([*map(str, AMOUNTS), "-", "tbd", ""])
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [*map(str, range(400, 497)), "250.83", "V57", "E909"] * 3,
+        ["01234", "98765"],
+        ["2", "4", "more"],
+        ["3G", "4G"],
+        ["1.2.10", "1.3.11"],
+    ],
+)
+def test_codes_are_categories(cells):
+    assert fitted(cells).kind == "category"
+
+
+@pytest.mark.parametrize(
+    ("training", "cells", "message"),
+    [
+        (["01/02/2024", "03/04/2024"], [], "day-first or month-first"),
+        (["13/02/2024", "02/13/2024"] * 9, [], "day-first or month-first"),
+        ([1.0, np.inf], [], "'a' holds an infinite value"),
+        ([*map(str, range(40)), "1..5"], [], r"looks like numbers, but holds '1\.\.5'"),
+        (["$1", "€2"], [], "mixes the currencies"),
+        (["1,234", "5,678"], [], "decimal mark or a thousands separator"),
+        (["2024-01-31"] * 20 + ["2024-02-31"], [], "looks like dates, but holds '2024-02-31'"),
+        ([0.5, 7], ["1,234"], "decimal mark or a thousands separator"),
+        (["1.234,5"], ["1.234", "0.5"], "decimal mark or a thousands separator"),
+        (["$1", "$2"], ["€2"], r"the unit '\$'"),
+        ([1, 2], ["many"], "'many', and must hold numbers"),
+        (DAYS, ["03/11/2023", "25/11/2023"], "'03/11/2023', which could be day-first"),
+        (["25/11/2023"], ["11/25/2023"], "were day-first"),
+        (DAYS, ["2024-01-05 23:00-03:30"], "time zone"),
+        (DAYS.dt.tz_localize("Europe/Oslo"), ["2024-01-05 23:00"], "time zone"),
+    ],
+)
+def test_ambiguous_cells_are_named(training, cells, message):
+    with pytest.raises(ValueError, match=message):
+        in_python(fitted(training), cells)
+
+
+DATE_SPELLINGS = ["%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y", "%b %d, %Y", "%d-%b-%y"]
+DATE_SPELLINGS += ["%A, %d %B %Y", "%d-%m-%Y", "%d.%m.%y", "%d%b%Y"]
+
+
+@given(
+    times=st.lists(st.datetimes(pd.Timestamp("1970"), pd.Timestamp("2068")), min_size=1),
+    day=st.sampled_from(DATE_SPELLINGS),
+    clock=st.sampled_from([" %H:%M:%S", " %I:%M:%S %p", "T%H:%M:%S.%fZ"]),
+)
+def test_a_date_alone_reads_as_the_calendar_says(times, day, clock):
+    column = fitted(DAYS.dt.strftime(day))
+    assert column.scalings == fitted(DAYS).scalings
+    expected = np.array(times, "datetime64[s]").astype(float)
+    cells = [time.strftime(day + clock) for time in times]
+    np.testing.assert_array_equal(column.read(series(cells)), expected)
+    np.testing.assert_array_equal(in_export(column, cells), np.transpose(column.scaled(expected)))
+
+
+def test_far_dates_and_zones():
+    far = ["9999-12-31", "0001-01-01"]
+    seconds = np.array(far, "datetime64[s]").astype(float)
+    np.testing.assert_array_equal(fitted(far).read(series(far)), seconds)
+    tokyo = fitted(DAYS.dt.tz_localize("Asia/Tokyo"))
+    same = [
+        "2024-01-02 09:00",
+        "2024-01-02T00:00Z",
+        "2024-01-01 20:30:00-03:30",
+        "2024-01-02 01:00+01",
+    ]
+    assert set(tokyo.read(series(same))) == {pd.Timestamp("2024-01-02").timestamp()}
+
+
+@given(
+    case=st.sampled_from([str, str.upper, str.lower, str.title]),
+    form=st.sampled_from(["NFC", "NFD", "NFKC"]),
+    padding=st.sampled_from(["", " ", "\t", "\u00a0", "\u200b"]),
+)
+def test_any_respelling_of_a_category_keeps_its_code(case, form, padding):
+    column = fitted(CITIES)
+    cells = [padding + unicodedata.normalize(form, case(city)) + padding for city in CITIES]
+    assert sorted(in_python(column, CITIES).ravel()) == [1, 2, 3, 4, 5, 6, 7]
+    for encode in (in_python, in_export):
+        np.testing.assert_array_equal(encode(column, cells), in_python(column, CITIES))
+
+
+@pytest.mark.parametrize(
+    ("training", "cells", "codes"),
+    [
+        ([1, 100000], ["1.0", "001", " 1,0", "1e+05", "3"], [1, 1, 1, 2, 0]),
+        (["01234", "98765"], [1234, 98765.0], [1, 2]),
+        (["1.1", "1.10", "01", "1"], ["1.1", "1.10", "01", "1.0"], [3, 4, 1, 2]),
+        ([False, True], [0, 1, "TRUE", "f", "Yes"], [1, 2, 2, 1, 2]),
+        (["No", "no", "Yes"], [False, "NO", 1], [1, 1, 2]),
+        (["m", "M", "Oslo"], ["M", "m", "OSLO"], [1, 2, 3]),
+        (["None", "Gold", "NA"], ["none", "NA", None, "NULL"], [2, np.nan, np.nan, np.nan]),
+        (["NA", "ZA", None], ["NA", None, "None"], [1, np.nan, np.nan]),
+        (np.float32([0.1, 0.2]), [0.1, "0.20"], [1, 2]),
+    ],
+)
+def test_one_value_has_one_code(training, cells, codes):
+    np.testing.assert_array_equal(in_python(fitted(training, categorical=True), cells)[:, 0], codes)
+
+
+def test_an_ordered_category_keeps_the_order_of_levels_without_rows():
+    sizes = pd.Series(pd.Categorical(["S", "L"], ["S", "M", "L", "XL", "XXL"], ordered=True))
+    assert in_python(fitted(sizes), ["xxl", "M", "S"]).ravel().tolist() == [1, -0.5, -1]
+
+
+def test_columns_of_format_1_read_files_as_its_reader_did():
+    cells = series(["1,5", "?", "None"], ";")
+    np.testing.assert_array_equal(Number1("a", [[0, 0, 1]]).encode(cells), [[1.5, np.nan, np.nan]])
+    category = Category1("a", ["1.5", "2.0", "none"], True)
+    np.testing.assert_array_equal(category.encode(cells), [[1, np.nan, np.nan]])
+    assert in_python(category, ["2", "2.0", "None"]).ravel().tolist() == [0, 2, 3]
