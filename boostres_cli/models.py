@@ -62,14 +62,13 @@ def export(
 ) -> None:
     """Export any saved model for serving."""
     with runtime.library():
-        import keras_boostres as kb
+        from keras_boostres.serving.models import export_model
 
         loaded, class_names = _load(model)
         if _is_estimator(loaded):
             written = loaded.export(path, format)
-        else:  # ONNX has no lookup of strings
-            labels = class_names if format is Format.saved_model else None
-            written = kb.export(loaded, path, format, class_names=labels)
+        else:
+            written = export_model(loaded, path, format, class_names, not_in_onnx=["label"])
     print(written)
 
 

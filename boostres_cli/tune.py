@@ -16,7 +16,7 @@ def tune(
     out: Annotated[str, typer.Option(help="Where to save the best model.")] = "model.keras",
     model: Annotated[str, typer.Option(help="resnet_dt or grownet.")] = "resnet_dt",
     trials: Annotated[int, typer.Option(min=1, help="How many settings to try.")] = 20,
-    tuner: Annotated[str, typer.Option(help="bayesian or random.")] = "bayesian",
+    tuner: Annotated[str, typer.Option(help="bayesian, random or hyperband.")] = "bayesian",
     folder: Annotated[str, typer.Option(help="Keeps the trials, to resume.")] = "runs/tune",
     task: options.TaskOption = options.Task.auto,
     header: options.Header = True,

@@ -32,6 +32,13 @@ def test_model_initial_epoch_is_where_backup_and_restore_resumes(tmp_path):
     assert [keras_internals.take_restored_epoch(model) for _ in range(2)] == [3, None]
 
 
+def test_model_compile_metrics_and_their_flat_lists():
+    model, ones = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), np.ones((2, 1))
+    model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mse"])
+    (plain,), (weighted,) = keras_internals.compiled_metrics(model, ones, ones)
+    assert (plain.metrics[0].name, weighted.metrics[0].name) == ("mae", "mse")
+
+
 def test_muon_should_use_adamw_picks_the_update():
     gradient = np.random.normal(size=(2, 8, 8)).astype("float32")
     stack = keras.Variable(np.zeros_like(gradient))

@@ -139,9 +139,26 @@ def strategy_scope(model: keras.Model) -> Any:
     return contextlib.nullcontext()
 
 
+def has_strategy() -> bool:
+    """One replica is not enough to tell: a TPU of one core has a strategy's rules too."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    return tf.distribute.has_strategy()
+
+
+def takes_any_shape() -> bool:
+    """Whether a step may be given batches of several shapes, as it may on CPUs and GPUs."""
+    import tensorflow as tf
+
+    known = ("MirroredStrategy", "CollectiveAllReduceStrategy", "OneDeviceStrategy")
+    return not has_strategy() or type(tf.distribute.get_strategy()).__name__ in known
+
+
 def can_chain_steps() -> bool:
     """Whether `steps_per_execution` may exceed 1: Keras's loop for it fails under a strategy."""
-    return keras.backend.backend() == "tensorflow" and replica_count() == 1
+    return keras.backend.backend() == "tensorflow" and not has_strategy()
 
 
 def replica_count() -> int:
@@ -161,4 +178,6 @@ def replica_sum(value: Tensor) -> Tensor:
     if not tf.distribute.in_cross_replica_context():
         return tf.distribute.get_replica_context().all_reduce("SUM", value)
     strategy = tf.distribute.get_strategy()
+    if len(strategy.extended.worker_devices) == strategy.num_replicas_in_sync:
+        return value  # this process drives them all, as on a TPU, whose `run` cannot be eager
     return strategy.reduce("MEAN", strategy.run(tf.identity, (value,)), None)

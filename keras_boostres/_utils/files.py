@@ -154,6 +154,6 @@ def _upload(scratch: Path, target: str, overwrite: bool) -> None:
                 copy = f"{target}/{part.relative_to(scratch).as_posix()}"
                 gfile.makedirs(copy) if part.is_dir() else gfile.copy(str(part), copy)
         except BaseException:
-            gfile.rmtree(f"{target}/")
+            gfile.rmtree(target)
             raise
         gfile.remove(f"{target}/{claim}")

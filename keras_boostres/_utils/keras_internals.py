@@ -1,5 +1,7 @@
 """Every private name of Keras that this package relies on. Each has a test that names it."""
 
+from typing import Any
+
 import keras
 
 
@@ -12,6 +14,19 @@ def take_restored_epoch(model: keras.Model) -> int | None:
     """The epoch that BackupAndRestore left on the model; cleared, or each pass would see it."""
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch
+
+
+def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras.Metric]]:
+    """Of a model with one output: what `compile` got as `metrics`, and as `weighted_metrics`."""
+    compiled = model._compile_metrics
+    if compiled is None:
+        return [[], []]
+    if not compiled.built:
+        compiled.build(y, y_pred)
+    return [
+        list(filter(None, each))
+        for each in (compiled._flat_metrics, compiled._flat_weighted_metrics)
+    ]
 
 
 class SelectiveMuon(keras.optimizers.Muon):

@@ -10,6 +10,7 @@ from sklearn.model_selection import train_test_split
 
 from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres.data.datasets import from_passes, row_chunks
+from keras_boostres.data.padding import evenly_shared, padded
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -69,6 +70,7 @@ class Images:
         flip: bool = False,
         seed: int = 0,
         epoch: int | None = None,
+        pad: bool = False,
     ) -> "tf.data.Dataset":
         """A dataset of (float32 pixels, labels) batches, drawn afresh on each pass.
 
@@ -79,6 +81,8 @@ class Images:
             flip: Mirror half of the images left to right. Never flip digits or text.
             seed: Decides all the passes.
             epoch: Give that one pass every time, as a resumed run needs.
+            pad: Give (pixels, labels, weights) of one shape, as a TPU needs. Images that fill up
+                the last batch have weight 0, so compile with `weighted_metrics`.
         """
         check_integer("batch_size", batch_size)
         check_integer("shift", shift, 0, min(self.pixels.shape[1:3]) - 1)
@@ -88,7 +92,12 @@ class Images:
                 yield _augment(self.pixels[rows], shift, flip, rng), self.labels[rows]
 
         specs = [(self.pixels.shape[1:], "float32"), ((), "int32")]
-        return from_passes(one_pass, specs, math.ceil(len(self) / batch_size), seed, epoch)
+        steps, size = math.ceil(len(self) / batch_size), evenly_shared(batch_size)
+        batches = from_passes(one_pass, specs, steps, seed, epoch)
+        if not pad:
+            return batches
+        # Keras divides a loss by the number of rows, whatever their weights.
+        return padded(batches, size).map(lambda x, y, w: (x, y, w * (steps * size / len(self))))
 
 
 def _augment(pixels: np.ndarray, shift: int, flip: bool, rng: np.random.Generator) -> np.ndarray:

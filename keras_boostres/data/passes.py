@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
+from keras_boostres._utils.backend import has_strategy
 from keras_boostres._utils.checks import check_integer
 from keras_boostres.data.datasets import Batch, as_batch, from_passes, without_autotune
+from keras_boostres.data.padding import evenly_shared, padded
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -24,6 +26,7 @@ class ArrayPasses:
         # Each learner gets one pass, so a small table still needs a few dozen steps in it.
         self.batch_size = batch_size or int(np.clip(len(arrays[0]) // 1024 * 16, 16, 2048))
         check_integer("batch_size", self.batch_size)
+        self._padded_size = evenly_shared(self.batch_size) if has_strategy() else None
         with tf.device("CPU"):
             self._tensors = [tf.constant(array) for array in arrays]
 
@@ -56,7 +59,9 @@ class ArrayPasses:
         )
         options = tf.data.Options()  # planning this pipeline would take longer than running it
         options.experimental_optimization.apply_default_optimizations = False
-        return without_autotune(rows.map(take).with_options(options))
+        batches = rows.map(take)
+        batches = padded(batches, self._padded_size) if self._padded_size else batches
+        return without_autotune(batches.with_options(options))
 
 
 class StreamPasses:
@@ -70,6 +75,8 @@ class StreamPasses:
                 "A dataset must give batches of (x, y) or (x, y, weights). "
                 f"Received: {dataset.element_spec}."
             )
+        if has_strategy():
+            dataset = _of_one_shape(dataset)
         self.dataset, self.steps = dataset, steps
         self._endless = dataset.repeat().as_numpy_iterator() if steps else iter(())
 
@@ -88,6 +95,21 @@ class StreamPasses:
             rows += batch[0].size // batch[0].shape[-1]
             if rows >= SAMPLE_ROWS:
                 return
+
+
+def _of_one_shape(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
+    """That of its first batch. Lists of several lengths stay as they are."""
+    import tensorflow as tf
+
+    specs = tf.nest.flatten(dataset.element_spec)
+    if not all(spec.shape[1:].is_fully_defined() for spec in specs):
+        return dataset
+    for batch in dataset.take(1):
+        size = len(batch[1])
+        dataset = padded(
+            dataset if specs[0].shape[0] else dataset.rebatch(size), evenly_shared(size)
+        )
+    return dataset
 
 
 Passes = ArrayPasses | StreamPasses

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keras_boostres._utils.backend import takes_any_shape
 from keras_boostres._utils.checks import check_integer
 from keras_boostres.data.datasets import Batch, as_batch, from_passes, row_chunks
+from keras_boostres.data.padding import evenly_shared, padded
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -30,7 +32,8 @@ def query_batches(
     """Batches of (features, grades, weights) for `fit` and `evaluate`, one list a query.
 
     Queries are bucketed by length and padded with the grade -1. A batch of long queries holds
-    fewer of them, which bounds the memory that their pairs take.
+    fewer of them, which bounds the memory that their pairs take. In the scope of a TPU's strategy
+    all batches have one shape, and the last is filled up with queries of weight 0.
 
     Args:
         x: `(documents, features)`.
@@ -54,15 +57,15 @@ def query_batches(
             "Ranking needs one query, and one grade of 0 or more, for each row of features. "
             f"Received shapes {np.shape(qid)} and {grades.shape}, and grades from {grades.min()}."
         )
-    buckets = _buckets(qid)
+    buckets = _buckets(qid, one_length=not takes_any_shape())
+    sizes = {length: min(batch_size, _PAIRS_A_BATCH // length**2) or 1 for length in buckets}
+    fixed_length = None if takes_any_shape() else max(buckets)
 
     def plan(rng: np.random.Generator | None) -> list[np.ndarray]:
         return [
             lists[chunk]
             for length, lists in buckets.items()
-            for chunk in row_chunks(
-                len(lists), min(batch_size, _PAIRS_A_BATCH // length**2) or 1, rng
-            )
+            for chunk in row_chunks(len(lists), sizes[length], rng)
         ]
 
     def one_pass(rng: np.random.Generator) -> Iterator[Batch]:
@@ -74,11 +77,16 @@ def query_batches(
             query_weights = (weights[rows] * real).sum(1) / real.sum(1)
             yield features[rows] * real[..., None], np.where(real, grades[rows], -1), query_weights
 
-    specs = [((None, features.shape[1]), "float32"), ((None,), "float32"), ((), "float32")]
-    return from_passes(one_pass, specs, len(plan(None)), seed)
+    specs = [
+        ((fixed_length, features.shape[1]), "float32"),
+        ((fixed_length,), "float32"),
+        ((), "float32"),
+    ]
+    batches = from_passes(one_pass, specs, len(plan(None)), seed)
+    return padded(batches, evenly_shared(sizes[fixed_length])) if fixed_length else batches
 
 
-def _buckets(qid: ArrayLike) -> dict[int, np.ndarray]:
+def _buckets(qid: ArrayLike, one_length: bool) -> dict[int, np.ndarray]:
     """Each query's row numbers, filled with -1 to a power of two, by that length."""
     _, query_of_row, sizes = np.unique(qid, return_inverse=True, return_counts=True)
     if sizes.max() > MAX_QUERY_LENGTH:
@@ -87,7 +95,7 @@ def _buckets(qid: ArrayLike) -> dict[int, np.ndarray]:
         )
     buckets: dict[int, list[np.ndarray]] = {}
     for rows in np.split(np.argsort(query_of_row, kind="stable"), np.cumsum(sizes)[:-1]):
-        length = max(8, 2 ** math.ceil(math.log2(len(rows))))
+        length = max(8, 2 ** math.ceil(math.log2(sizes.max() if one_length else len(rows))))
         padded = np.pad(rows, (0, length - len(rows)), constant_values=-1)
         buckets.setdefault(length, []).append(padded)
     return {length: np.stack(lists) for length, lists in buckets.items()}

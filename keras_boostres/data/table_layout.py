@@ -47,7 +47,7 @@ def find_layout(head: list[Record], header: bool) -> Layout:
         return Layout(_numbered([""] * width), first, None)
 
     # A spreadsheet pads a title with separators; a header has most of its cells filled.
-    used = max(_without_blank_end(row) for row in rows if len(row) >= width)
+    used = max(_without_blank_end(row) for row in rows if len(row) == width)
     first = next((i for i, row in enumerate(rows) if _is_header(row, rows[i + 1 :], used)), 0)
     cells, below = rows[first], [row for row in rows[first + 1 :] if count_filled(row)]
     names = [str(cell).strip() for cell in cells]

@@ -15,6 +15,7 @@ import keras
 
 from keras_boostres import distribute, serving, zoo
 from keras_boostres._utils import paths
+from keras_boostres._utils.backend import has_strategy
 from keras_boostres._utils.divergence import DivergenceGuard
 from keras_boostres._utils.files import check_writable, local_copy
 from keras_boostres._utils.typing import PathLike
@@ -51,7 +52,9 @@ def run_recipe(
     checkpoint = Checkpoint(paths.join(folder, "checkpoint.npz"), model, settings)
     history = _train(model, recipe, splits, checkpoint, seed, verbose)
     accuracy = {
-        name: model.evaluate(images.batches(256), verbose=0, return_dict=True)["accuracy"]
+        name: model.evaluate(images.batches(256, pad=has_strategy()), verbose=0, return_dict=True)[
+            "accuracy"
+        ]
         for name, images in splits.items()
         if name in ("validation", "test")
     }
@@ -102,7 +105,7 @@ def _compiled_model(recipe: Recipe, train: Images, seed: int) -> keras.Model:
         model = zoo.create(**(shapes | recipe.model))
     steps_per_epoch = math.ceil(len(train) / recipe.training.batch_size)
     optimizer = make_optimizer(recipe.training, steps_per_epoch)
-    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.compile(optimizer, "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -116,7 +119,9 @@ def _train(
     verbose: int,
 ) -> History:
     data, training = recipe.data, recipe.training
-    validation = splits["validation"].batches(256) if "validation" in splits else None
+    validation = (
+        splits["validation"].batches(256, pad=has_strategy()) if "validation" in splits else None
+    )
     history = checkpoint.restore()
     guard = DivergenceGuard(f"Lower `learning_rate` from {training.learning_rate}.")
     progress = [_Progress(training.epochs, verbose)] if verbose else []
@@ -129,6 +134,7 @@ def _train(
             flip=data.flip,
             seed=seed,
             epoch=epoch,
+            pad=has_strategy(),
         )
         start = time.perf_counter()
         logs = model.fit(

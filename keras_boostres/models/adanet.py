@@ -11,6 +11,7 @@ from keras_boostres.data.passes import Passes
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.models.growing_model import Logs
+from keras_boostres.models.padding_aware import Part
 from keras_boostres.models.stagewise_model import StagewiseModel
 from keras_boostres.models.tasks import output_layout
 
@@ -167,7 +168,7 @@ class AdaNet(StagewiseModel):
 
     def _part(self, candidates: list[Candidate]) -> keras.Model:
         inputs = keras.Input((self.num_features,))
-        return keras.Model(inputs, self._sum_of(candidates, inputs))
+        return Part(inputs, self._sum_of(candidates, inputs))
 
     def _sum_of(self, candidates: list[Candidate], inputs: Tensor) -> Tensor:
         scaled = self.scaler(inputs)

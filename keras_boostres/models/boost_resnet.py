@@ -7,6 +7,7 @@ from keras import ops
 from keras_boostres._utils.typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.models.growing_model import Logs
+from keras_boostres.models.padding_aware import Part
 from keras_boostres.models.stagewise_model import StagewiseModel
 from keras_boostres.models.tasks import output_layout
 
@@ -73,7 +74,7 @@ class BoostResNet(StagewiseModel):
         stages = min(int(self.stages.numpy()) + 1, len(self.blocks))
         self.stages.assign(stages)
         frozen = [self.stem, *self.blocks[: stages - 1]] if stages > 1 else []
-        part = keras.Model(inputs, self._first_blocks(inputs, stages))
+        part = Part(inputs, self._first_blocks(inputs, stages))
         return self.train_part(part, frozen, passes, callback)
 
     def count_stages(self) -> int:

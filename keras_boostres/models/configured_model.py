@@ -2,6 +2,7 @@ from typing import Any, ClassVar, Self
 
 import keras
 
+from keras_boostres._utils.archives import for_this_keras
 from keras_boostres._utils.typing import Config
 
 
@@ -16,4 +17,4 @@ class ConfiguredModel(keras.Model):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
+        return cls(**keras.saving.deserialize_keras_object(for_this_keras(config), custom_objects))

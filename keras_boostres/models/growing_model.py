@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import strategy_scope
+from keras_boostres._utils.backend import has_strategy, strategy_scope
 from keras_boostres._utils.divergence import DivergenceGuard
-from keras_boostres._utils.keras_internals import take_restored_epoch
+from keras_boostres._utils.keras_internals import compiled_metrics, take_restored_epoch
 from keras_boostres.data.passes import Passes, as_passes
 from keras_boostres.models.configured_model import ConfiguredModel
 
@@ -72,11 +72,12 @@ class GrowingModel(ConfiguredModel):
         data = (x, y, _with_class_weight(y, sample_weight, class_weight))
         if validation_split and validation_data is None:
             data, validation_data = _split_off(data, validation_split)
-        passes = as_passes(data, batch_size, shuffle=shuffle, steps=steps_per_epoch)
-        validation = None
-        if validation_data is not None:
-            size = validation_batch_size or batch_size or 2048
-            validation = as_passes(validation_data, size).batches()
+        with strategy_scope(self):
+            passes = as_passes(data, batch_size, shuffle=shuffle, steps=steps_per_epoch)
+            validation = None
+            if validation_data is not None:
+                size = validation_batch_size or batch_size or 2048
+                validation = as_passes(validation_data, size).batches()
         if epochs is None:
             epochs = initial_epoch + self._remaining_rounds()
 
@@ -105,6 +106,18 @@ class GrowingModel(ConfiguredModel):
                 break
         callbacks.on_train_end(logs)
         return next(c for c in callbacks.callbacks if isinstance(c, keras.callbacks.History))
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Logs:
+        if sample_weight is None or not has_strategy():
+            return super().compute_metrics(x, y, y_pred, sample_weight)
+        # Under a strategy, rows of weight 0 pad the batches.
+        is_real = keras.ops.cast(sample_weight > 0, "float32")
+        for metrics, weights in zip(
+            compiled_metrics(self, y, y_pred), (is_real, sample_weight), strict=True
+        ):
+            for metric in metrics:
+                metric.update_state(y, y_pred, sample_weight=weights)
+        return self.get_metrics_result()
 
     def train_pass(
         self, model: keras.Model, batches: Any, callback: keras.callbacks.Callback

@@ -3,6 +3,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_boostres._utils.backend import has_strategy
 from keras_boostres._utils.typing import Config, Tensor
 from keras_boostres.models.configured_model import ConfiguredModel
 from keras_boostres.objectives import Objective
@@ -34,6 +35,13 @@ class ObjectiveModel(ConfiguredModel):
         super().compile(optimizer or keras.optimizers.Adam(0.01, beta_2=0.95), **kwargs)
 
     def compile_from_config(self, config: Config) -> None:
+        if has_strategy():  # these suited the one device that it was saved on
+            config = {
+                **config,
+                "steps_per_execution": 1,
+                "run_eagerly": False,
+                "jit_compile": "auto",
+            }
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built:
             self.optimizer.build(self.trainable_variables)

@@ -8,9 +8,10 @@ import keras
 from keras_boostres._utils.checks import check_integer
 from keras_boostres.data.passes import Passes
 from keras_boostres.models.growing_model import GrowingModel, Logs
+from keras_boostres.models.padding_aware import PaddingAware
 
 
-class StagewiseModel(GrowingModel):
+class StagewiseModel(PaddingAware, GrowingModel):
     """A growing model that trains on its compiled loss, with a fresh optimizer each round."""
 
     def __init__(self, passes_per_round: int, **kwargs: Any) -> None:

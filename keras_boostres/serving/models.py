@@ -8,6 +8,7 @@ import keras
 
 from keras_boostres._utils.outputs import is_classifier
 from keras_boostres._utils.typing import PathLike, Tensor
+from keras_boostres.serving.precision import in_float32
 
 
 def export(
@@ -21,28 +22,45 @@ def export(
 
     Inputs keep their names: "images" or "features" in the zoo. A classifier's output is
     "probabilities", any other single output is "prediction", and several keep their names.
+    A model of float16 or bfloat16 is exported in float32.
 
     Args:
         model: A built model.
         path: `saved_models/NAME` takes the next version number; `saved_models/NAME/7` is used as
             given, as is a path that ends in `.onnx`. Nothing is ever overwritten.
-        format: "saved_model", or "onnx", which needs the `onnx` extra.
+        format: "saved_model", or "onnx", which needs the `onnx` extra. A version folder gets
+            `model.onnx` beside its SavedModel.
         class_names: Adds the output "label", the name of the likeliest class.
 
     Returns:
         The path that was written: a Path, or for a URL such as gs://bucket/NAME a string.
     """
+    return export_model(model, path, format, class_names)
+
+
+def export_model(
+    model: keras.Model,
+    path: PathLike,
+    format: str,
+    class_names: Sequence[Any] | None,
+    not_in_onnx: Sequence[str] = (),
+) -> Path | str:
     import tensorflow as tf
 
     from keras_boostres.serving.writers import Signature, class_outputs, write_export
 
-    symbolic = symbolic_inputs(model)
+    def widened(dtype: Any) -> tf.DType:
+        return tf.float32 if dtype in ("float16", "bfloat16") else tf.as_dtype(dtype)
+
+    symbolic, model = symbolic_inputs(model), in_float32(model)
     inputs = [
-        tf.TensorSpec((None, *x.shape[1:]), x.dtype, x.name) for x in keras.tree.flatten(symbolic)
+        tf.TensorSpec((None, *x.shape[1:]), widened(x.dtype), x.name)
+        for x in keras.tree.flatten(symbolic)
     ]
 
     def serve(*tensors: Tensor) -> dict[str, Tensor]:
         outputs = model(keras.tree.pack_sequence_as(symbolic, tensors), training=False)
+        outputs = keras.tree.map_structure(lambda y: tf.cast(y, widened(y.dtype)), outputs)
         if isinstance(outputs, dict):
             return outputs
         if isinstance(outputs, list | tuple):
@@ -51,7 +69,9 @@ def export(
             return class_outputs(outputs, class_names)
         return {"probabilities" if is_classifier(model) else "prediction": outputs}
 
-    return write_export(model, {"serving_default": Signature(serve, inputs)}, path, format)
+    return write_export(
+        model, {"serving_default": Signature(serve, inputs, not_in_onnx)}, path, format
+    )
 
 
 def symbolic_inputs(model: keras.Model) -> Any:

@@ -25,6 +25,7 @@ class Signature:
 
     function: Callable[..., dict[str, tf.Tensor]]
     inputs: list[tf.TensorSpec]
+    not_in_onnx: Sequence[str] = ()  # outputs
 
     def traced(self) -> Any:
         return tf.function(self.function, input_signature=self.inputs, autograph=False)
@@ -55,15 +56,15 @@ def write_export(
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
     is_onnx_file = format == "onnx" and Path(path).suffix == ".onnx"
-    target = paths.join(path) if is_onnx_file else version_folder(path, format)
+    target = paths.join(path) if is_onnx_file else version_folder(path)
     if is_chief():
         check_unused(target)
     with staged_on_chief(target, overwrite=False) as scratch:
-        if format == "saved_model":
+        onnx = _as_onnx(signatures["serving_default"]) if format == "onnx" else None
+        if not is_onnx_file:  # TensorFlow Serving tries to load every version folder
             _write_saved_model(model, signatures, extras or {}, scratch)
-        else:
-            file = scratch if is_onnx_file else scratch / "model.onnx"
-            _write_onnx(signatures["serving_default"], file)
+        if onnx:
+            (scratch if is_onnx_file else scratch / "model.onnx").write_bytes(onnx)
     return target
 
 
@@ -82,7 +83,7 @@ def _write_saved_model(
         (folder / "assets.extra" / name).write_text(text, encoding="utf-8")
 
 
-def _write_onnx(signature: Signature, file: Path) -> None:
+def _as_onnx(signature: Signature) -> bytes:
     if any(spec.dtype == tf.string for spec in signature.inputs):
         raise ValueError(
             "ONNX export cannot take string inputs: tf2onnx turns their lookups into a file that "
@@ -91,12 +92,16 @@ def _write_onnx(signature: Signature, file: Path) -> None:
     import onnxruntime
     import tf2onnx
 
-    graph, _ = tf2onnx.convert.from_function(signature.traced(), signature.inputs, opset=18)
+    def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        named = signature.function(*inputs)
+        return {name: named[name] for name in named if name not in signature.not_in_onnx}
+
+    function = Signature(outputs, signature.inputs).traced()
+    graph, _ = tf2onnx.convert.from_function(function, signature.inputs, opset=18)
     content = graph.SerializeToString()
     try:
         onnxruntime.InferenceSession(content)
     except Exception as error:  # onnxruntime's errors share no base class
         reason = re.sub(r"\s+", " ", str(error))
         raise ValueError(f"This model has no ONNX form that loads: {reason}") from error
-    file.parent.mkdir(exist_ok=True)
-    file.write_bytes(content)
+    return content

@@ -87,8 +87,8 @@ class BoostResRanker(TableEstimator):
         """The mean NDCG over queries, as `kb.metrics.NDCG` defines it."""
         ndcg = metrics.NDCG(self.eval_at)
         batches = query_batches(self.predict(X)[:, None], y, _queries(y, qid, group))
-        for scores, grades, _ in batches.as_numpy_iterator():
-            ndcg.update_state(grades, scores[..., 0])
+        for scores, grades, weights in batches.as_numpy_iterator():
+            ndcg.update_state(grades, scores[..., 0], weights)
         return float(ndcg.result())
 
     def _targets(self, y: Any) -> np.ndarray:

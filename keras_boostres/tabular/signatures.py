@@ -7,10 +7,11 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_boostres._utils.typing import PathLike
+from keras_boostres.serving.examples import Examples
+from keras_boostres.serving.precision import in_float32
 from keras_boostres.serving.writers import Signature, class_outputs, write_export
 from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.target_scale import TargetScale
@@ -19,13 +20,13 @@ from keras_boostres.tabular.target_scale import TargetScale
 def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
     columns: list[Column] = estimator.encoder_.columns
     keys = input_keys([column.name for column in columns])
-    classes = getattr(estimator, "classes_", None)
+    model, classes = in_float32(estimator.model_), getattr(estimator, "classes_", None)
     dtypes = [tf.as_dtype(column.served_dtype) for column in columns]
 
     def serve(*values: tf.Tensor) -> dict[str, tf.Tensor]:
         parts = [part for c, v in zip(columns, values, strict=True) for part in c.encode_tensor(v)]
         features = tf.cast(tf.clip_by_value(tf.stack(parts, 1), -1e30, 1e30), tf.float32)
-        outputs = estimator.model_(features, training=False)
+        outputs = model(features, training=False)
         if classes is not None:
             return class_outputs(outputs, classes)
         if estimator.target_scale_ != TargetScale():
@@ -33,13 +34,13 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
         return {"prediction": outputs[:, 0] if outputs.shape[1] == 1 else outputs}
 
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
-        number = tf.io.FixedLenFeature([], tf.float32, np.nan)  # tf.Example has no float64
-        text = tf.io.FixedLenFeature([], tf.string, "")
-        schema = {
-            key: text if d == tf.string else number for key, d in zip(keys, dtypes, strict=True)
-        }
-        parsed = tf.io.parse_example(examples, schema)
-        return serve(*(tf.cast(parsed[key], d) for key, d in zip(keys, dtypes, strict=True)))
+        parsed, values = Examples(examples), []
+        for column, key, dtype in zip(columns, keys, dtypes, strict=True):
+            # TFX keeps the column's own name, which serves unless it is another column's key.
+            values.append(
+                parsed.column([key] if column.name in keys else [key, column.name], dtype)
+            )
+        return serve(*values)
 
     inputs = [tf.TensorSpec([None], dtype, key) for key, dtype in zip(keys, dtypes, strict=True)]
     signatures = {
@@ -55,7 +56,7 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
         "classes": None if classes is None else classes.tolist(),
     }
     extras = {"columns.json": json.dumps(schema, indent=2, default=str)}
-    return write_export(estimator.model_, signatures, path, format, extras)
+    return write_export(model, signatures, path, format, extras)
 
 
 def input_keys(names: list[str]) -> list[str]:

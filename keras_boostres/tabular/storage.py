@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils import paths
+from keras_boostres._utils.archives import for_this_keras, load_edited
 from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.distribute import staged_on_chief
@@ -76,7 +77,7 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
     if damaged_part:
         raise ValueError(f"{path} is damaged: its {damaged_part} fails its checksum.")
     if not text:
-        return keras.saving.load_model(file)
+        return load_edited(file, for_this_keras)
     record = json.loads(text)
     if record["format_version"] > FORMAT_VERSION:
         raise ValueError(
@@ -84,7 +85,7 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
             f"{FORMAT_VERSION}. Upgrade keras_boostres."
         )
 
-    model: TableModel = keras.saving.load_model(file, safe_mode=safe_mode)
+    model: TableModel = load_edited(file, for_this_keras, safe_mode=safe_mode)
     parameters = record["parameters"]
     if isinstance(parameters.get("class_weight"), list):
         parameters["class_weight"] = dict(parameters["class_weight"])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from keras_boostres._utils.backend import can_chain_steps, replica_count
+from keras_boostres._utils.backend import can_chain_steps, has_strategy
 from keras_boostres._utils.eager import in_chunks
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.data.passes import ArrayPasses
@@ -63,16 +63,15 @@ class Task:
 
     @property
     def batch_size(self) -> int:
-        return int(np.clip(len(self.rows) // 128 * 16, 32, 256))
+        return _batch_size(len(self.rows))
 
     @property
     def steps(self) -> int:
-        """One network's training steps: 45 passes, within limits."""
-        planned = int(np.clip(45 * len(self.rows) // self.batch_size, 250, 3200))
+        planned = planned_steps(len(self.rows))
         return min(planned, self.max_steps or planned)
 
     def compile_options(self, *, xla: bool = True) -> dict[str, bool | int]:
-        if self.steps <= _EAGER_STEPS and replica_count() == 1:
+        if self.steps <= _EAGER_STEPS and not has_strategy():
             return {"run_eagerly": True, "jit_compile": False}
         if can_chain_steps():
             return {"jit_compile": xla, "steps_per_execution": 8}
@@ -98,3 +97,12 @@ class Task:
             return batch[0] + spread * draws, *batch[1:]
 
         return batches.enumerate().map(jittered)
+
+
+def planned_steps(rows: int) -> int:
+    """One network's training steps: 45 passes, within limits."""
+    return int(np.clip(45 * rows // _batch_size(rows), 250, 3200))
+
+
+def _batch_size(rows: int) -> int:
+    return int(np.clip(rows // 128 * 16, 32, 256))

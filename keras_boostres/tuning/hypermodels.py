@@ -1,6 +1,7 @@
 """Search spaces for the zoo."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,6 +10,22 @@ from keras_tuner import HyperParameters
 
 from keras_boostres import objectives, zoo
 from keras_boostres._utils.divergence import DivergenceGuard
+
+_DIVERGED = "Training diverged"  # how the guard's message starts
+
+
+@contextlib.contextmanager
+def failing_alone(oracle: Any) -> Iterator[None]:
+    """Mark a trial that diverges as failed. KerasTuner's limit on failures is kept for others."""
+    if isinstance(oracle, keras_tuner.Oracle):  # a worker has only a client of the chief's
+        diverged = sum(_DIVERGED in (trial.message or "") for trial in oracle.trials.values())
+        oracle.max_consecutive_failed_trials = max(
+            oracle.max_consecutive_failed_trials, diverged + 3
+        )
+    try:
+        yield
+    except FloatingPointError as error:
+        raise keras_tuner.errors.FailedTrialError(str(error)) from error
 
 
 class _ZooHyperModel(keras_tuner.HyperModel):
@@ -25,10 +42,9 @@ class _ZooHyperModel(keras_tuner.HyperModel):
     def fit(self, hp: HyperParameters, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         """Train a trial. One that diverges is marked as failed, and the search goes on."""
         kwargs["callbacks"] = [DivergenceGuard(), *kwargs.get("callbacks", [])]
-        try:
+        tuners = (callback.tuner for callback in kwargs["callbacks"] if hasattr(callback, "tuner"))
+        with failing_alone(getattr(next(tuners, None), "oracle", None)):
             return model.fit(*args, **kwargs)
-        except FloatingPointError as error:
-            raise keras_tuner.errors.FailedTrialError(str(error)) from error
 
     def _choice(self, hp: HyperParameters, name: str, values: list[Any]) -> Any:
         """The first value is the default."""
@@ -44,8 +60,9 @@ class _ZooHyperModel(keras_tuner.HyperModel):
         rate, decay = options.pop("learning_rate"), options.pop("weight_decay", 0.0)
         model = builder(**options)
         # Each trial needs metrics with state of its own.
-        metrics = keras.saving.deserialize_keras_object(
-            keras.saving.serialize_keras_object(self.metrics)
+        metrics = keras.tree.map_structure(
+            lambda m: m.from_config(m.get_config()) if isinstance(m, keras.Metric) else m,
+            self.metrics,
         )
         model.compile(keras.optimizers.AdamW(rate, decay, beta_2=0.95), loss, metrics=metrics)
         return model

@@ -1,28 +1,72 @@
 """A search over an estimator's `model_options`."""
 
-from pathlib import Path
+import hashlib
+import math
 from typing import Any
 
+import keras
 import keras_tuner
 import pandas as pd
+from keras_tuner import oracles
 from keras_tuner.engine.base_tuner import BaseTuner
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import train_test_split
 
+from keras_boostres._utils import paths
 from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.tabular.scoring import scores
-from keras_boostres.tuning.hypermodels import GrowNetHyperModel, ResNetDTHyperModel
+from keras_boostres.tabular.task import planned_steps
+from keras_boostres.tuning.hypermodels import GrowNetHyperModel, ResNetDTHyperModel, failing_alone
 
-_ORACLES = {
-    "random": keras_tuner.oracles.RandomSearchOracle,
-    "bayesian": keras_tuner.oracles.BayesianOptimizationOracle,
-}
+_SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
+
+
+def search(
+    estimator: Any, x: pd.DataFrame, y: Any, *, tuner: str, trials: int, folder: PathLike
+) -> tuple[dict[str, Any], str, float]:
+    """The best `model_options` on a fifth of the rows, and the name and value of their score.
+
+    Finished trials stay in `folder`, so a stopped search resumes.
+    """
+    check_choice("model", estimator.model, ["resnet_dt", "grownet"])
+    metric, seed = "log_loss" if is_classifier(estimator) else "rmse", estimator.random_state
+    oracle = _oracle(tuner, keras_tuner.Objective(metric, "min"), trials, seed or _SEED_FOR_ZERO)
+    x_train, x_held, y_train, y_held = train_test_split(
+        x, y, test_size=0.2, random_state=seed, stratify=y if is_classifier(estimator) else None
+    )
+    # Trials are resumed only if nothing that decided their scores has changed.
+    content = pd.util.hash_pandas_object(x.assign(**{"": y}), index=False).to_numpy().tobytes()
+    settings = [type(estimator), estimator.get_params(), list(x), getattr(oracle, "max_epochs", 0)]
+    settings.append(keras.config.dtype_policy().name)
+    digest = hashlib.sha256(content + repr(settings).encode()).hexdigest()[:16]
+    hypermodel, name = _EstimatorHyperModel(estimator), f"{estimator.model}-{tuner}-{digest}"
+    runner = _Runner(oracle, hypermodel, str(paths.join(folder)), name)
+    runner.search((x_train, y_train), (x_held, y_held))
+    best = runner.oracle.get_best_trials()[0]
+    if best.score is None:
+        raise FloatingPointError("Every trial diverged. Check the target for outliers.")
+    return hypermodel.space(best.hyperparameters), metric, best.score
+
+
+def _oracle(tuner: str, objective: keras_tuner.Objective, trials: int, seed: int) -> Any:
+    check_choice("tuner", tuner, ["bayesian", "random", "hyperband"])
+    if tuner != "hyperband":
+        kind = (
+            oracles.RandomSearchOracle if tuner == "random" else oracles.BayesianOptimizationOracle
+        )
+        return kind(objective, max_trials=trials, seed=seed)
+    # Its first bracket takes 7 trials to reach a full run from a third, and 18 from a ninth.
+    oracle = oracles.HyperbandOracle(
+        objective, 9 if trials >= 18 else 3, hyperband_iterations=trials, seed=seed
+    )
+    oracle.max_trials = trials
+    return oracle
 
 
 class _EstimatorHyperModel(keras_tuner.HyperModel):
     def __init__(self, estimator: Any) -> None:
         super().__init__()
-        check_choice("model", estimator.model, ["resnet_dt", "grownet"])
         self.estimator = estimator
         # Only their spaces are used: the estimator knows the shapes, and builds the model.
         is_grownet = estimator.model == "grownet"
@@ -31,38 +75,16 @@ class _EstimatorHyperModel(keras_tuner.HyperModel):
     def build(self, hp: keras_tuner.HyperParameters) -> Any:
         return clone(self.estimator).set_params(model_options=self.space(hp))
 
-    def fit(self, hp: keras_tuner.HyperParameters, model: Any, train: Any, held_out: Any) -> Any:
-        try:
-            return scores(model.fit(*train), [held_out])
-        except FloatingPointError as error:
-            raise keras_tuner.errors.FailedTrialError(str(error)) from error
-
-
-def search(
-    estimator: Any, x: pd.DataFrame, y: Any, *, tuner: str, trials: int, folder: Path
-) -> tuple[dict[str, Any], str, float]:
-    """The best `model_options` on a fifth of the rows, and the name and value of their score.
-
-    Finished trials stay in `folder`, so a stopped search resumes.
-    """
-    check_choice("tuner", tuner, _ORACLES)
-    hypermodel, seed = _EstimatorHyperModel(estimator), estimator.random_state
-    metric = "log_loss" if is_classifier(estimator) else "rmse"
-    x_train, x_held, y_train, y_held = train_test_split(
-        x, y, test_size=0.2, random_state=seed, stratify=y if is_classifier(estimator) else None
-    )
-    # Another table, model or seed must not resume these trials.
-    content = pd.util.hash_pandas_object(x.assign(**{"": y}), index=False).sum()
-    oracle = _ORACLES[tuner](keras_tuner.Objective(metric, "min"), max_trials=trials, seed=seed)
-    runner = _Runner(oracle, hypermodel, folder, f"{estimator.model}-{tuner}-{seed}-{content:x}")
-    runner.search((x_train, y_train), (x_held, y_held))
-    best = runner.oracle.get_best_trials()[0]
-    return hypermodel.space(best.hyperparameters), metric, best.score
-
 
 class _Runner(BaseTuner):
     """KerasTuner's own tuners take only Keras models."""
 
-    def run_trial(self, trial: Any, *data: Any) -> Any:
-        hp = trial.hyperparameters
-        return self.hypermodel.fit(hp, self.hypermodel.build(hp), *data)
+    def run_trial(self, trial: Any, train: Any, held_out: Any) -> Any:
+        estimator = self.hypermodel.build(trial.hyperparameters)
+        # Hyperband's epochs are parts of a full run's steps.
+        epochs = trial.hyperparameters.values.get("tuner/epochs")
+        if epochs and epochs < self.oracle.max_epochs:
+            steps = estimator.max_steps or planned_steps(len(train[1]))
+            estimator.max_steps = math.ceil(steps * epochs / self.oracle.max_epochs)
+        with failing_alone(self.oracle):
+            return scores(estimator.fit(*train), [held_out])

@@ -20,6 +20,14 @@ def test_two_logical_cpus_match_one(names, python):
     python(REPLICAS, "mirrored", *names)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    ["1", "2 grownet boost_resnet resumed ranker", pytest.param("2", marks=pytest.mark.slow)],
+)
+def test_everything_trains_saves_and_exports_under_a_tpus_rules(arguments, python):
+    python(REPLICAS.with_name("strict.py"), *arguments.split())
+
+
 @pytest.mark.slow
 def test_data_parallel_on_jax_matches_one_device(python):
     python(REPLICAS, "data_parallel", *MAIN, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")

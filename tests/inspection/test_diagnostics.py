@@ -61,7 +61,7 @@ def test_regret_terms_match_the_corollary_by_hand():
     model.theta.assign([0.3, 0.2, 0.1])
     terms = inspection.regret_bound_terms(model, X, y)
     norm = 0.5 * (0.8 * 0.9 + 0.9 + 1)
-    initial = 48 * (np.log(2) - model.test_on_batch(X, y))
+    initial = 48 * (np.log(2) - model.evaluate(X, y, verbose=0))
     assert terms["step_term"] == pytest.approx(norm * 0.5 * 48)
     assert terms["decay_term"] == pytest.approx((1 - 0.5 / norm) ** 3 * initial, 1e-3)
     with pytest.raises(ValueError, match="ShrinkageAdd"):

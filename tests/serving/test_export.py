@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import tensorflow as tf
 from families import FIXTURES, MODELS, inputs_of
@@ -67,3 +68,14 @@ def test_string_lookups_export_as_a_saved_model_and_are_refused_as_onnx(tmp_path
     assert served.signatures["serving_default"](word=tf.constant([["b"]]))["prediction"] == 2
     with pytest.raises(ValueError, match="string inputs"):
         kb.export(model, tmp_path, "onnx")
+
+
+def test_a_version_folder_with_an_onnx_file_still_loads_as_a_saved_model(tmp_path):
+    table = pd.DataFrame({"size": [1.0, 2.0, np.nan], "fax": np.nan})
+    with pytest.warns(UserWarning, match="empty"):
+        estimator = kb.BoostResRegressor("dndf", max_steps=1).fit(table, [0, 1, 2])
+    folder = estimator.export(tmp_path, "onnx")
+    assert "serving_default" in tf.saved_model.load(folder).signatures
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    (actual,) = session.run(None, {name: table[name].to_numpy() for name in table})
+    np.testing.assert_allclose(actual, estimator.predict(table), atol=1e-5)

@@ -124,6 +124,7 @@ def test_the_stored_format_settles_a_lone_cell(training, cell, expected):
 def test_a_files_separator_settles_a_mark_that_training_never_showed():
     column = fitted([0.5, 7.0])
     assert [column.read(series(["1,234"], separator))[0] for separator in ";,"] == [1.234, 1234]
+    assert fitted([5, 7]).read(series(["1.234"], ";")) == [1234]
 
 
 def test_placeholders_are_named():

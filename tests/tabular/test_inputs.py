@@ -74,6 +74,15 @@ def test_a_batch_of_one_class_keeps_its_weight(monkeypatch):
     assert np.divide(seen, seen[1]) == pytest.approx([9, 1, 0.5])
 
 
+def test_updates_of_any_length_come_in_a_few_shapes(monkeypatch):
+    fitted, batches = kb.BoostResClassifier(**TINY).fit(X, BIG), []
+    monkeypatch.setattr(fitted.model_, "fit", lambda data, **_: batches.extend(data))
+    for rows in (1, 5, 70, 99, 128):
+        fitted.partial_fit(X[:rows], BIG[:rows])
+    assert [len(x) for x, _, _ in batches] == [8, 8, 128, 128, 128]
+    assert [float(np.sum(weights)) for _, _, weights in batches] == [1, 5, 70, 99, 128]
+
+
 def test_columns_are_matched_by_labels_of_any_type():
     table = X.set_axis([10, 20], axis=1)
     fitted = kb.BoostResClassifier(**TINY).fit(table, BIG)

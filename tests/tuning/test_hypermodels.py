@@ -67,6 +67,7 @@ def test_a_diverging_trial_fails_alone(tmp_path):
         "val_loss",
         2,
         hyperparameters=rates,
+        max_consecutive_failed_trials=1,
         seed=0,
         directory=tmp_path,
     )

@@ -57,7 +57,7 @@ def test_options_train_together_and_reload(tmp_path):
 
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert loaded.test_on_batch(X, Y) == pytest.approx(model.test_on_batch(X, Y))
+    assert loaded.evaluate(X, Y, verbose=0) == pytest.approx(model.evaluate(X, Y, verbose=0))
 
 
 def test_nested_shared_model_is_scored_on_its_last_read_out():

@@ -8,6 +8,7 @@ ALWAYS = ["", "n/a", "nan", "null", "<na>", "#n/a", "\\n", "?"]
 # Each can also be a category: a plan of "None", or the country "NA".
 UNLESS_A_CATEGORY = ["na", "none", "nat", "-", "--", "\u2013", "\u2014", "."]
 AMONG_NUMBERS = [*ALWAYS, *UNLESS_A_CATEGORY, "n.a.", "-nan", "missing", "unknown"]
+AMONG_NUMBERS += ["#div/0!", "#value!", "#ref!", "#num!", "#name?"]  # a spreadsheet's errors
 
 MAX_PLACEHOLDERS = 5  # other words that a column of numbers or dates may hold
 

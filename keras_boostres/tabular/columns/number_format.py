@@ -28,13 +28,13 @@ class NumberFormat:
     """A cell with one possible meaning has it in any format. The format settles the others.
 
     Attributes:
-        decimal_mark: "." or ",".
+        decimal_mark: "." or ",", or None if all numbers were whole and plain.
         groups_digits: Whether the other mark separates thousands.
         unit: The unit or currency sign that a number may carry.
         placeholders: The column's own words for a missing value.
     """
 
-    decimal_mark: str = "."
+    decimal_mark: str | None = "."
     groups_digits: bool = False
     unit: str = ""
     placeholders: list[str] = dataclasses.field(default_factory=list)
@@ -46,8 +46,10 @@ class NumberFormat:
             return None
         if types.infer_dtype(values) == "boolean":
             return None
-        if types.is_numeric_dtype(values) or types.is_timedelta64_dtype(values):
+        if types.is_timedelta64_dtype(values):
             return cls()
+        if types.is_numeric_dtype(values):
+            return cls(decimal_mark="." if (cls().read(values) % 1 > 0).any() else None)
         cells = NumberCells(values)
         unit = _unit_of(cells)
         is_number = cells.is_number & np.isin(cells.units, ["", unit])
@@ -60,9 +62,10 @@ class NumberFormat:
         placeholders = sorted(set(cells.texts[is_stray]))
         missing.warn_of_placeholders(cells.name, "numbers", cells.raw[is_blank].tolist())
         mark = _decimal_mark_of(cells, unit)
+        has_marks = cells.holds(".,").any() or (cells.typed % 1 > 0).any()
         groups = cells.holds(OTHER_MARK[mark]) & ~cells.proves(OTHER_MARK[mark])
         return cls(
-            decimal_mark=mark,
+            decimal_mark=mark if has_marks else None,
             groups_digits=bool(groups.any()),
             unit=unit,
             placeholders=placeholders,
@@ -85,10 +88,12 @@ class NumberFormat:
         return read
 
     def _read(self, cells: NumberCells) -> np.ndarray:
-        mark, other = self.decimal_mark, OTHER_MARK[self.decimal_mark]
+        mark = self.decimal_mark or "."
+        other = OTHER_MARK[mark]
         read = np.where(cells.proves(other), cells.by_mark[other], cells.by_mark[mark])
         if cells.is_ambiguous.any():
-            is_open = cells.is_ambiguous & cells.holds(other) & (not self.groups_digits)
+            is_open = cells.is_ambiguous & (cells.holds(other) | (self.decimal_mark is None))
+            is_open &= not self.groups_digits
             if cells.file_mark:
                 read = np.where(is_open, cells.by_mark[cells.file_mark], read)
             # A cell that contradicts the reading of the doubtful ones shows it to be unsafe.

@@ -1,10 +1,12 @@
 """Boosted trees as a member."""
 
+import inspect
 import time
 from typing import Any, Self
 
 import keras
 import numpy as np
+from keras import ops
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from keras_boostres.tabular.budget import Budget
@@ -13,7 +15,9 @@ from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.task import Rows, Task
 from keras_boostres.trees.importing import checked_forest
 
-_MAX_TREES = 2000
+_MAX_TREES, _PATIENCE = 2000, 20
+# From scikit-learn 1.7.
+_TAKES_VALIDATION = "X_val" in inspect.signature(HistGradientBoostingRegressor.fit).parameters
 
 
 class BoostedTreesMember(ImportedMember):
@@ -40,33 +44,52 @@ class BoostedTreesMember(ImportedMember):
         rounds = min(_MAX_TREES // max(classes, 2), self.task.max_steps or _MAX_TREES)
         if validation is None and self.best_rounds:
             rounds = round(1.15 * np.mean(self.best_rounds))  # more rows bear more trees
-        fitted = self._estimator(len(rows), stops_early=validation is not None)
-        # scikit-learn cannot bin a column that has no value.
-        x = np.where(np.isnan(rows.x).all(axis=0), np.float32(0), rows.x)
-        arguments = {"sample_weight": rows.weights}
-        if validation is not None:
+        can_stop = validation is not None and _TAKES_VALIDATION
+        fitted, arguments = self._estimator(len(rows), can_stop), {"sample_weight": rows.weights}
+        if validation is not None and can_stop:
             held_out = (validation.x, validation.y[:, 0], validation.weights)
             arguments |= dict(zip(["X_val", "y_val", "sample_weight_val"], held_out, strict=True))
+        # scikit-learn cannot bin a column that has no value.
+        x = np.where(np.isnan(rows.x).all(axis=0), np.float32(0), rows.x)
 
-        # Under a time limit, double the rounds for as long as that is likely to fit.
+        # Double the rounds for as long as that is likely to fit in the time, and to help.
         target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
+        if validation is not None and not can_stop:
+            target = min(target, 3 * _PATIENCE)
         while True:
             start = time.monotonic()
             fitted.set_params(max_iter=max(target, 1)).fit(x, rows.y[:, 0], **arguments)
-            last_took = time.monotonic() - start
-            if fitted.n_iter_ < target or target == rounds or 3 * last_took > budget.seconds_left:
+            best = fitted.n_iter_ if validation is None else self._best_round(fitted, validation)
+            has_stopped = fitted.n_iter_ < target or (not can_stop and best <= target - _PATIENCE)
+            if (
+                has_stopped
+                or target == rounds
+                or 3 * (time.monotonic() - start) > budget.seconds_left
+            ):
                 break
             target = min(2 * target, rounds)
 
         forest = checked_forest(fitted)
         if validation is not None:
-            best = max(int(np.argmax(fitted.validation_score_)), 1)
             self.best_rounds.append(best)
             forest.trees = forest.trees[: best * fitted.n_trees_per_iteration_]
         budget.advance(1)
         return self.as_layer(forest)
 
-    def _estimator(self, rows: int, *, stops_early: bool) -> Any:
+    def _best_round(self, fitted: Any, validation: Rows) -> int:
+        if _TAKES_VALIDATION:
+            return max(int(np.argmax(fitted.validation_score_)), 1)
+        objective, y = self.task.objective, ops.convert_to_tensor(validation.y, "float32")
+        stages = fitted.staged_predict_proba if objective.num_classes else fitted.staged_predict
+        losses = []
+        for predicted in stages(validation.x):
+            score = predicted if objective.link_name == "identity" else np.log(predicted + 1e-30)
+            score = ops.convert_to_tensor(score.reshape(len(validation), -1), "float32")
+            values = ops.convert_to_numpy(objective.value(y, score))
+            losses.append(np.average(values, weights=validation.weights))
+        return int(np.argmin(losses)) + 1
+
+    def _estimator(self, rows: int, stops_early: bool) -> Any:
         settings = {
             "learning_rate": 0.06,
             "l2_regularization": 1.0,
@@ -74,7 +97,7 @@ class BoostedTreesMember(ImportedMember):
             "max_features": 0.5,
             "categorical_features": self.task.categorical or None,
             "early_stopping": stops_early,
-            "n_iter_no_change": 20,
+            "n_iter_no_change": _PATIENCE,
             "warm_start": True,
             "random_state": int(self.task.rng.integers(2**31)),
         }
