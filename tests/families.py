@@ -71,6 +71,17 @@ ESTIMATORS = {
         "grownet", max_steps=2, model_options={"num_stages": 2, "hidden_units": 4}
     ).fit(TABLE, Y, group=[8] * 6),
 }
+# Format 2: columns with a stored format, shifted targets, and imports that know their source.
+WRITTEN = TABLE.assign(
+    size=TABLE["size"].map("${:.2f}".format), day=TABLE["day"].dt.strftime("%d/%m/%Y")
+)
+ORDERED = TABLE.assign(size=None, colour=pd.Categorical(TABLE["colour"], ordered=True))
+TINY = {"model": "dndf", "max_steps": 2, "model_options": SMALL_TREES}
+FORMAT_2 = {
+    "classifier_2": lambda: kb.BoostResClassifier(**TINY).fit(WRITTEN, Y),
+    "regressor_2": lambda: kb.BoostResRegressor(**TINY).fit(ORDERED, 1e9 + Y),
+    "imported_2": imported,
+}
 
 
 def inputs_of(name):
@@ -86,14 +97,14 @@ def trained(name, batch_size=48, **compile_options):
 
 
 def predictions(name, model):
-    if name in MODELS:
+    if isinstance(model, keras.Model):
         return keras.ops.convert_to_numpy(model(inputs_of(name)))
     return getattr(model, "predict_proba", model.predict)(TABLE)
 
 
 if __name__ == "__main__":
-    for name in [*MODELS, *ESTIMATORS]:
+    for name in [*MODELS, *ESTIMATORS, *FORMAT_2]:
         if not (FIXTURES / f"{name}.keras").exists():
-            model = trained(name)[0] if name in MODELS else ESTIMATORS[name]()
+            model = trained(name)[0] if name in MODELS else (ESTIMATORS | FORMAT_2)[name]()
             model.save(FIXTURES / f"{name}.keras")
             np.save(FIXTURES / f"{name}.npy", predictions(name, model))

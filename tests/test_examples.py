@@ -1,5 +1,6 @@
 """`call_export.py` and `search.py` run in the tests of the command line and of tuning."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -44,6 +45,19 @@ def test_snippets_run_and_make_a_model(page, monkeypatch, tmp_path):
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet, names)
     assert names["model"].built
+
+
+def test_notebook(monkeypatch, tmp_path):
+    """Its first cell installs the package, which `.ci/install-oldest` does for real."""
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((ROOT / "examples" / "quickstart.ipynb").read_text())["cells"]
+    install, *sources = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert (ROOT / "examples" / install.split()[-1] / "pyproject.toml").exists()
+    names = {}
+    for source in sources:
+        exec(source, names)
+    assert names["accuracy"] > 0.8
+    assert names["axes"].lines[0].get_ydata()[-1] == pytest.approx(names["accuracy"])
 
 
 def test_api_reference_is_current():

@@ -13,11 +13,11 @@ import keras_boostres as kb
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("name", [*MODELS, *families.ESTIMATORS])
+@pytest.mark.parametrize("name", [*MODELS, *families.ESTIMATORS, *families.FORMAT_2])
 def test_fixture_predicts_as_when_it_was_saved_and_saves_again(name, tmp_path):
     kb.load(FIXTURES / f"{name}.keras").save(tmp_path / "again.keras")
     actual = predictions(name, kb.load(tmp_path / "again.keras"))
-    np.testing.assert_allclose(actual, np.load(FIXTURES / f"{name}.npy"), atol=1e-4)
+    np.testing.assert_allclose(actual, np.load(FIXTURES / f"{name}.npy"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", MODELS)

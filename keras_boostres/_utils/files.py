@@ -149,11 +149,16 @@ def _upload(scratch: Path, target: str, overwrite: bool) -> None:
         if paths.children(target) != [claim]:
             gfile.remove(f"{target}/{claim}")
             raise FileExistsError(f"Another program is writing {target}. Try again.")
+        written = [f"{target}/{claim}"]
         try:
             for part in sorted(scratch.rglob("*"), key=lambda p: (p.name == _WRITTEN_LAST, p)):
                 copy = f"{target}/{part.relative_to(scratch).as_posix()}"
-                gfile.makedirs(copy) if part.is_dir() else gfile.copy(str(part), copy)
-        except BaseException:
-            gfile.rmtree(target)
-            raise
-        gfile.remove(f"{target}/{claim}")
+                if part.is_dir():
+                    gfile.makedirs(copy)
+                else:
+                    gfile.copy(str(part), copy)
+                    written.append(copy)
+            del written[1:]
+        finally:
+            for file in written:
+                gfile.remove(file)

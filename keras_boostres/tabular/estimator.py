@@ -220,7 +220,7 @@ class TableEstimator(BaseEstimator):
             console=console, transient=is_watched, disable=not (is_watched or self.verbose > 0)
         ) as progress:
             bar = progress.add_task("Fitting", total=1)
-            yield Budget(deadline, lambda share: progress.advance(bar, share))
+            yield Budget(deadline, lambda fraction: progress.advance(bar, fraction))
             progress.update(bar, completed=1)
 
 

@@ -22,7 +22,12 @@ def test_two_logical_cpus_match_one(names, python):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["1", "2 grownet boost_resnet resumed ranker", pytest.param("2", marks=pytest.mark.slow)],
+    [
+        pytest.param("1", id="one core"),
+        pytest.param("2 grownet boost_resnet", id="two cores"),
+        pytest.param("2 resumed", id="resumed"),
+        pytest.param("2", id="all on two cores", marks=pytest.mark.slow),
+    ],
 )
 def test_everything_trains_saves_and_exports_under_a_tpus_rules(arguments, python):
     python(REPLICAS.with_name("strict.py"), *arguments.split())
