@@ -20,6 +20,7 @@ AnyModel = Annotated[
 class Format(enum.StrEnum):
     saved_model = "saved_model"
     onnx = "onnx"
+    litert = "litert"
 
 
 @app.command()
@@ -68,7 +69,7 @@ def export(
         if _is_estimator(loaded):
             written = loaded.export(path, format)
         else:
-            written = export_model(loaded, path, format, class_names, not_in_onnx=["label"])
+            written = export_model(loaded, path, format, class_names, saved_model_only=["label"])
     print(written)
 
 

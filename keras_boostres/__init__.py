@@ -15,7 +15,7 @@ from keras_boostres import (
     tuning,
     zoo,
 )
-from keras_boostres.graphs import boostify
+from keras_boostres.graphs import boostify, early_exit
 from keras_boostres.serving import export
 from keras_boostres.stages import staged_predict, truncate
 from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor, load
@@ -28,6 +28,7 @@ __all__ = [
     "boostify",
     "data",
     "distribute",
+    "early_exit",
     "experiments",
     "export",
     "from_trees",

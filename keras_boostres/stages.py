@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from keras_boostres._utils.checks import check_integer
 from keras_boostres._utils.eager import in_chunks
 from keras_boostres._utils.typing import Rates
 from keras_boostres.graphs import rewiring
+from keras_boostres.graphs.replay import has_graph
 from keras_boostres.layers.shrinkage_add import thetas_of
 
 
@@ -76,25 +77,34 @@ def count_stages(model: Any) -> int:
 
 @dataclasses.dataclass
 class _StagedGraph:
-    """Any other model. Its stages are those of a layer that has some, or its residual additions."""
+    """Any other model: its stages are its forest's, its residual additions, or a nested model's."""
 
     model: Any
 
     def count_stages(self) -> int:
-        if not hasattr(self.model, "operations"):  # it has no graph
-            return 0
-        if inner := self._staged_layer():
-            return inner.count_stages()
-        return len(rewiring.residual_branches(self.model)[1])
+        inner = self._staged_part()
+        return as_staged(inner).count_stages() if inner else self._count_additions()
 
     def truncated(self, stages: int) -> keras.Layer:
-        if inner := self._staged_layer():
-            return rewiring.with_layer(self.model, inner, inner.truncated(stages))
+        if inner := self._staged_part():
+            return rewiring.with_layer(self.model, inner, as_staged(inner).truncated(stages))
         return rewiring.first_branches(self.model, stages)
 
     def stage_rates(self) -> Rates:
-        return thetas_of(self.model)
+        inner = self._staged_part()
+        return thetas_of(self.model) or (as_staged(inner).stage_rates() if inner else [])
 
-    def _staged_layer(self) -> Any:
-        staged = (layer for layer in self.model.layers if isinstance(layer, Staged))
-        return next((layer for layer in staged if layer.count_stages()), None)
+    def _count_additions(self) -> int:
+        if not isinstance(self.model, keras.Function):
+            return 0
+        return len(rewiring.residual_branches(cast(keras.Model, self.model))[1])
+
+    def _staged_part(self) -> Any:
+        parts = self.model.layers if has_graph(self.model) else []
+        forests = [p for p in parts if not isinstance(p, keras.Model) and isinstance(p, Staged)]
+        if forest := next((each for each in forests if each.count_stages()), None):
+            return forest
+        models = [part for part in parts if isinstance(part, keras.Model)]
+        if not models or self._count_additions():
+            return None
+        return next((each for each in reversed(models) if as_staged(each).count_stages()), None)

@@ -21,6 +21,12 @@ def test_layer_flatten_layers():
     assert inner in keras_internals.layers_within(kb.layers.MaxNormResidual(inner))
 
 
+def test_function_run_through_graph():
+    inputs = keras.Input((1,))
+    model = keras.Model(inputs, keras.layers.ReLU(name="b")(keras.layers.ReLU(name="a")(inputs)))
+    assert keras_internals.run_graph(model, "_", lambda layer, text: text + layer.name) == "_ab"
+
+
 def test_model_initial_epoch_is_where_backup_and_restore_resumes(tmp_path):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")

@@ -47,6 +47,13 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
     return tf.gather(tf.convert_to_tensor(values), indices)
 
 
+def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`ops.cond` for branches whose shapes depend on values, which JAX can only run eagerly."""
+    if keras.backend.backend() == "tensorflow":
+        return ops.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
 def fold(body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor) -> Any:
     """`state = body(i, [stack[i], ...], state)` for i from `start` up to `stop`.
 

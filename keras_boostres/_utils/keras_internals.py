@@ -1,5 +1,6 @@
 """Every private name of Keras that this package relies on. Each has a test that names it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,6 +9,11 @@ import keras
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
     """The layer, and all that it holds at any depth."""
     return layer._flatten_layers()
+
+
+def run_graph(model: Any, inputs: Any, call: Callable[..., Any]) -> Any:
+    """A functional model's outputs, with `call(operation, *args, **kwargs)` for each operation."""
+    return model._run_through_graph(inputs, lambda operation: operation, call)
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:

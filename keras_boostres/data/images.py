@@ -68,6 +68,9 @@ class Images:
         shuffle: bool = False,
         shift: int = 0,
         flip: bool = False,
+        cutout: int = 0,
+        mixup: float = 0.0,
+        one_hot: bool = False,
         seed: int = 0,
         epoch: int | None = None,
         pad: bool = False,
@@ -79,6 +82,10 @@ class Images:
             shuffle: Whether to draw a random order.
             shift: Move each image by up to this many pixels each way, reflecting its border.
             flip: Mirror half of the images left to right. Never flip digits or text.
+            cutout: Fill a random square of this side with each image's mean colour.
+            mixup: Blend each image, and its label, with another of its batch, in a proportion
+                drawn from Beta(mixup, mixup). It implies `one_hot`.
+            one_hot: Give `(images, classes)` labels, for "categorical_crossentropy".
             seed: Decides all the passes.
             epoch: Give that one pass every time, as a resumed run needs.
             pad: Give (pixels, labels, weights) of one shape, as a TPU needs. Images that fill up
@@ -86,12 +93,23 @@ class Images:
         """
         check_integer("batch_size", batch_size)
         check_integer("shift", shift, 0, min(self.pixels.shape[1:3]) - 1)
+        check_integer("cutout", cutout, 0, min(self.pixels.shape[1:3]))
+        check_number("mixup", mixup, ends="[)")
+        one_hot, classes = one_hot or mixup > 0, len(self.class_names)
 
         def one_pass(rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for rows in row_chunks(len(self), batch_size, rng if shuffle else None):
-                yield _augment(self.pixels[rows], shift, flip, rng), self.labels[rows]
+                pixels = _augment(self.pixels[rows], shift, flip, rng)
+                pixels = _cut_out(pixels, cutout, rng) if cutout else pixels
+                labels = self.labels[rows]
+                if one_hot:
+                    labels = (labels[:, None] == np.arange(classes)).astype("float32")
+                yield _mixed(pixels, labels, mixup, rng) if mixup else (pixels, labels)
 
-        specs = [(self.pixels.shape[1:], "float32"), ((), "int32")]
+        specs = [
+            (self.pixels.shape[1:], "float32"),
+            ((classes,), "float32") if one_hot else ((), "int32"),
+        ]
         steps, size = math.ceil(len(self) / batch_size), evenly_shared(batch_size)
         batches = from_passes(one_pass, specs, steps, seed, epoch)
         if not pad:
@@ -111,3 +129,20 @@ def _augment(pixels: np.ndarray, shift: int, flip: bool, rng: np.random.Generato
     if flip:
         pixels = np.where(rng.random((count, 1, 1, 1)) < 0.5, pixels[:, :, ::-1], pixels)
     return pixels.astype("float32")
+
+
+def _cut_out(pixels: np.ndarray, side: int, rng: np.random.Generator) -> np.ndarray:
+    """The square may hang over the border."""
+    for image in pixels:
+        top, left = rng.integers(image.shape[:2]) - side // 2
+        image[max(top, 0) : top + side, max(left, 0) : left + side] = image.mean(axis=(0, 1))
+    return pixels
+
+
+def _mixed(
+    pixels: np.ndarray, labels: np.ndarray, alpha: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    others, own = rng.permutation(len(pixels)), rng.beta(alpha, alpha, (len(pixels), 1))
+    own = np.maximum(own, 1 - own).astype("float32")
+    blended = own[..., None, None] * pixels + (1 - own[..., None, None]) * pixels[others]
+    return blended, own * labels + (1 - own) * labels[others]

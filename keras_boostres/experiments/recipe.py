@@ -20,6 +20,8 @@ class Data:
     validation_fraction: float = 0.0
     shift: int = 0
     flip: bool = False
+    cutout: int = 0
+    mixup: float = 0.0
 
     def __post_init__(self) -> None:
         check_number("validation_fraction", self.validation_fraction, 0, 1, ends="[)")
@@ -37,6 +39,8 @@ class Training:
     schedule: str = "one_cycle"
     warmup: float = 0.2
     precision: str = "float32"
+    label_smoothing: float = 0.0
+    average_epochs: int = 0
 
     def __post_init__(self) -> None:
         check_integer("epochs", self.epochs)
@@ -45,6 +49,8 @@ class Training:
         check_number("learning_rate", self.learning_rate)
         check_choice("schedule", self.schedule, ["one_cycle", "paper"])
         check_number("warmup", self.warmup, 0, 1, ends="[)")
+        check_number("label_smoothing", self.label_smoothing, 0, 1, ends="[)")
+        check_integer("average_epochs", self.average_epochs, 0, self.epochs)
         check_choice("precision", self.precision, ["float32", "mixed_bfloat16", "mixed_float16"])
 
 
@@ -56,6 +62,10 @@ class Recipe:
     model: dict[str, Any]
     data: Data
     training: Training
+
+    @property
+    def is_one_hot(self) -> bool:
+        return bool(self.data.mixup or self.training.label_smoothing)
 
 
 def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:

@@ -21,6 +21,7 @@ from keras_boostres._utils.files import check_writable, local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.data import Images, read_images
 from keras_boostres.distribute import staged_on_chief
+from keras_boostres.experiments.averaging import WeightAverage
 from keras_boostres.experiments.checkpoint import Checkpoint, History
 from keras_boostres.experiments.optimizers import make_optimizer
 from keras_boostres.experiments.recipe import Data, Recipe
@@ -52,9 +53,7 @@ def run_recipe(
     checkpoint = Checkpoint(paths.join(folder, "checkpoint.npz"), model, settings)
     history = _train(model, recipe, splits, checkpoint, seed, verbose)
     accuracy = {
-        name: model.evaluate(images.batches(256, pad=has_strategy()), verbose=0, return_dict=True)[
-            "accuracy"
-        ]
+        name: model.evaluate(_held_out(images, recipe), verbose=0, return_dict=True)["accuracy"]
         for name, images in splits.items()
         if name in ("validation", "test")
     }
@@ -95,6 +94,10 @@ def _read_splits(data: Data, seed: int) -> dict[str, Images]:
     return splits
 
 
+def _held_out(images: Images, recipe: Recipe) -> Any:
+    return images.batches(256, one_hot=recipe.is_one_hot, pad=has_strategy())
+
+
 def _compiled_model(recipe: Recipe, train: Images, seed: int) -> keras.Model:
     keras.utils.set_random_seed(seed)
     shapes: dict[str, Any] = {
@@ -105,7 +108,10 @@ def _compiled_model(recipe: Recipe, train: Images, seed: int) -> keras.Model:
         model = zoo.create(**(shapes | recipe.model))
     steps_per_epoch = math.ceil(len(train) / recipe.training.batch_size)
     optimizer = make_optimizer(recipe.training, steps_per_epoch)
-    model.compile(optimizer, "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
+    loss: Any = "sparse_categorical_crossentropy"
+    if recipe.is_one_hot:
+        loss = keras.losses.CategoricalCrossentropy(label_smoothing=recipe.training.label_smoothing)
+    model.compile(optimizer, loss, weighted_metrics=["accuracy"])
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -119,9 +125,9 @@ def _train(
     verbose: int,
 ) -> History:
     data, training = recipe.data, recipe.training
-    validation = (
-        splits["validation"].batches(256, pad=has_strategy()) if "validation" in splits else None
-    )
+    validation = _held_out(splits["validation"], recipe) if "validation" in splits else None
+    average = WeightAverage(model, training.epochs - training.average_epochs, training.epochs)
+    checkpoint.arrays = average.arrays
     history = checkpoint.restore()
     guard = DivergenceGuard(f"Lower `learning_rate` from {training.learning_rate}.")
     progress = [_Progress(training.epochs, verbose)] if verbose else []
@@ -132,6 +138,9 @@ def _train(
             shuffle=True,
             shift=data.shift,
             flip=data.flip,
+            cutout=data.cutout,
+            mixup=data.mixup,
+            one_hot=recipe.is_one_hot,
             seed=seed,
             epoch=epoch,
             pad=has_strategy(),
@@ -148,6 +157,7 @@ def _train(
         )
         record = {name: values[0] for name, values in logs.history.items()}
         history.append(record | {"seconds": time.perf_counter() - start})
+        average.end_epoch(epoch)
         if distribute.is_chief():
             checkpoint.save(history)
     return history

@@ -16,17 +16,17 @@ class ResidualFinder:
         # Tensors are kept, so that their ids stay unique.
         self._upstream: dict[int, tuple[Tensor, frozenset[int]]] = {}
 
-    def call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         outputs = operation(*args, **kwargs)
-        upstream = frozenset().union(*map(self._calls_behind, _tensors([args, kwargs])))
+        upstream = frozenset().union(*map(self._calls_behind, symbolic_tensors([args, kwargs])))
         kernels = sum(len(w.shape) > 1 for w in getattr(operation, "weights", []))
         calls = upstream | {self._new_call(kernels)}
-        self._upstream |= {id(tensor): (tensor, calls) for tensor in _tensors(outputs)}
+        self._upstream |= {id(tensor): (tensor, calls) for tensor in symbolic_tensors(outputs)}
         return outputs
 
-    def skip_and_branch(self, operation: Any, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+    def skip_and_branch(self, operation: Any, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
         """The two sides of a residual addition, or None if `operation` is not one."""
-        sides = _tensors([args, kwargs])
+        sides = symbolic_tensors([args, kwargs])
         if isinstance(operation, ShrinkageAdd):
             return sides
         # The layer and the operation behind `x + y` share this name; only the layer is public.
@@ -55,5 +55,5 @@ class ResidualFinder:
         return len(self._kernels) - 1
 
 
-def _tensors(structure: Any) -> list[Tensor]:
+def symbolic_tensors(structure: Any) -> list[Tensor]:
     return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]

@@ -1,18 +1,25 @@
 """Functional graphs, rewired around their own layers."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_boostres._utils.typing import Tensor
+from keras_boostres.graphs.replay import new_inputs
 from keras_boostres.graphs.residuals import ResidualFinder
 
 
 def with_layer(model: keras.Model, old: keras.Layer, new: keras.Layer) -> keras.Model:
-    return keras.models.clone_model(
-        _uncompiled(model), clone_function=lambda layer: new if layer is old else layer
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Inside another model")  # as it was before
+        if isinstance(model, keras.Sequential):
+            layers = [new if layer is old else layer for layer in model.layers]
+            return keras.Sequential([new_inputs(model), *layers], name=model.name)
+        return keras.models.clone_model(
+            _uncompiled(model), clone_function=lambda layer: new if layer is old else layer
+        )
 
 
 def first_branches(model: keras.Model, stages: int) -> keras.Model:

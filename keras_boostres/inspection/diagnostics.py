@@ -46,7 +46,7 @@ def module_norms(model: Any, x: Any) -> np.ndarray:
         symbolic, branches = rewiring.residual_branches(cast(keras.Model, model))
         if len(branches) == stages:
             tapped = keras.Model(symbolic, branches)
-            return in_chunks(lambda rows: _norms(tapped(rows)), x).T
+            return in_chunks(lambda rows: _norms(tapped(rows, training=False)), x).T
     scores = [raw_scores(truncate(model, stage), x) for stage in range(1, stages + 1)]
     return np.linalg.norm(np.diff(scores, axis=0, prepend=0), axis=-1)
 

@@ -9,7 +9,7 @@ import numpy as np
 from keras_boostres import objectives
 from keras_boostres._utils import subjects
 from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.outputs import is_classifier
+from keras_boostres._utils.outputs import gives_logits, is_classifier
 from keras_boostres.stages import count_stages, truncate
 
 
@@ -49,7 +49,9 @@ def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
     scores = in_chunks(model.scores if hasattr(model, "scores") else model, x).astype(float)
     if is_classifier(model) and not hasattr(model, "scores"):
         scores = np.log(scores + 1e-12)
-    if is_classifier(model) and scores.shape[1] > 1:  # a softmax ignores their common part
+    if (is_classifier(model) or gives_logits(model)) and scores.shape[
+        1
+    ] > 1:  # a softmax ignores their common part
         scores -= scores.mean(axis=1, keepdims=True)
     return scores
 
@@ -59,7 +61,7 @@ def _objective_of(model: keras.Model) -> objectives.Objective:
         return model.objective
     classes = getattr(model, "num_classes", None)
     width = classes or getattr(model, "num_outputs", None) or model.output_shape[-1]
-    if is_classifier(model):
+    if is_classifier(model) or (gives_logits(model) and width > 1):
         return objectives.Multiclass(width)
     return objectives.SquaredError(num_outputs=width)
 

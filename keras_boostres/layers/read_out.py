@@ -2,9 +2,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
+from keras import ops
 
+from keras_boostres._utils.checks import check_choice, check_number
+from keras_boostres._utils.outputs import LOGITS
 from keras_boostres._utils.side_channel import attach
 from keras_boostres._utils.typing import Config, Shape, Tensor
+
+ModuleWeights = str | Sequence[float]
+
+_TEMPERATURE = 3.0
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -14,17 +22,37 @@ class ReadOut(keras.layers.Layer):
     Args:
         activation: The name of the link from logits to predictions.
         module_weights: Each module's weight in the loss of a `SharedHeadModel`.
+        distillation: The part of each earlier module's loss that comes from the last one's
+            prediction, and not from the labels.
 
     Shapes: `(batch, modules, units)` in, `(batch, units)` out.
     """
 
-    def __init__(self, activation: str, module_weights: Sequence[float], **kwargs: Any) -> None:
+    def __init__(
+        self,
+        activation: str,
+        module_weights: Sequence[float],
+        distillation: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        self.activation = activation
+        check_number("distillation", distillation, 0, 1, ends="[]")
+        self.activation, self.distillation = activation, distillation
         self.module_weights = tuple(module_weights)
 
     def link(self, logits: Tensor) -> Tensor:
         return keras.activations.get(self.activation)(logits)
+
+    def divergences(self, logits: Tensor) -> Tensor:
+        """`(batch, modules)`: how far each read-out is from the last, which stays as it is."""
+        last = ops.stop_gradient(logits[:, -1:])
+        if self.activation == "sigmoid":
+            logits, last = (ops.stack([z, ops.zeros_like(z)], -1) for z in (logits, last))
+        elif self.activation != "softmax" and not (self.name == LOGITS and logits.shape[-1] > 1):
+            return ops.mean(ops.square(logits - last), axis=-1)
+        student, teacher = (ops.log_softmax(z / _TEMPERATURE) for z in (logits, last))
+        divergences = _TEMPERATURE**2 * ops.sum(ops.exp(teacher) * (teacher - student), axis=-1)
+        return ops.mean(divergences, axis=-1) if self.activation == "sigmoid" else divergences
 
     def call(self, inputs: Tensor) -> Tensor:
         return attach(self.link(inputs[:, -1]), inputs)
@@ -34,4 +62,18 @@ class ReadOut(keras.layers.Layer):
 
     def get_config(self) -> Config:
         config = {"activation": self.activation, "module_weights": self.module_weights}
-        return {**super().get_config(), **config}
+        return {**super().get_config(), **config, "distillation": self.distillation}
+
+
+def loss_weights(module_weights: ModuleWeights, modules: int) -> list[float]:
+    if isinstance(module_weights, str):
+        check_choice("module_weights", module_weights, ["rising", "equal"])
+        weights = np.arange(1.0, modules + 1) ** (3 if module_weights == "rising" else 0)
+    else:
+        weights = np.asarray(module_weights, float)
+    if weights.shape != (modules,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+        raise ValueError(
+            f"`module_weights` must be 'rising', 'equal' or {modules} non-negative numbers, one a "
+            f"module and not all zero. Received: module_weights={module_weights!r}."
+        )
+    return (weights / weights.sum()).tolist()

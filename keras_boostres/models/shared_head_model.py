@@ -1,9 +1,11 @@
+import warnings
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_boostres._utils.backend import replica_count
 from keras_boostres._utils.side_channel import recall
 from keras_boostres._utils.typing import Rates, Tensor
 from keras_boostres.layers.read_out import ReadOut
@@ -33,13 +35,27 @@ class SharedHeadModel(keras.Model):
         weights = ops.ones_like(logits[:, :, 0]) * ops.cast(relative, logits.dtype)
         if sample_weight is not None:
             weights = weights * ops.reshape(ops.cast(sample_weight, logits.dtype), (-1, 1))
-        return super().compute_loss(
+        loss = 0.0
+        if read_out.distillation:
+            is_early = np.arange(modules) < modules - 1
+            taught = ops.cast(read_out.distillation * is_early, logits.dtype)
+            loss = ops.mean(weights * taught * read_out.divergences(logits)) / replica_count()
+            weights = weights * (1 - taught)
+        return loss + super().compute_loss(
             x,
             ops.repeat(y, modules, axis=0),
             read_out.link(ops.reshape(logits, (-1, units))),
             ops.reshape(weights, (-1,)),
             training,
         )
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        warnings.warn(
+            f"Inside another model, only the last read-out of {self.name!r} gets a loss. To train "
+            "them all, pass that model to kb.boostify(model, shared_head=True).",
+            stacklevel=2,
+        )
+        return super().compute_output_spec(*args, **kwargs)
 
     def count_stages(self) -> int:
         return len(self.layers[-1].module_weights)
@@ -50,7 +66,9 @@ class SharedHeadModel(keras.Model):
     def truncated(self, stages: int) -> keras.Model:
         head, read_out = self.layers[-2:]
         weights = read_out.module_weights[:stages]
-        last = ReadOut(read_out.activation, weights, dtype="float32", name=read_out.name)
+        last = ReadOut(
+            read_out.activation, weights, read_out.distillation, dtype="float32", name=read_out.name
+        )
 
         def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
             return head(args[0][:stages]) if operation is head else operation(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""SavedModel and ONNX export."""
+"""SavedModel, ONNX and LiteRT export."""
 
 from keras_boostres.serving.models import export
 

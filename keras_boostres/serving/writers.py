@@ -1,6 +1,7 @@
-"""Writes serving functions as a SavedModel or an ONNX file."""
+"""Writes serving functions as a SavedModel, an ONNX file or a LiteRT file."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,8 +16,11 @@ from keras_boostres._utils.checks import check_choice
 from keras_boostres._utils.files import check_unused
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
+from keras_boostres.serving.litert import as_litert
 from keras_boostres.serving.versions import version_folder
 from keras_boostres.serving.warmup import write_warmup_request
+
+_SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,19 +29,30 @@ class Signature:
 
     function: Callable[..., dict[str, tf.Tensor]]
     inputs: list[tf.TensorSpec]
-    not_in_onnx: Sequence[str] = ()  # outputs
+    saved_model_only: Sequence[str] = ()  # outputs that other formats leave out
+
+    def portable(self) -> "Signature":
+        def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            named = self.function(*inputs)
+            return {name: named[name] for name in named if name not in self.saved_model_only}
+
+        return Signature(outputs, self.inputs)
 
     def traced(self) -> Any:
         return tf.function(self.function, input_signature=self.inputs, autograph=False)
 
 
-def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str, tf.Tensor]:
+def label_table(classes: Sequence[Any]) -> tf.Tensor:
     labels = np.asarray(classes)
-    if len(labels) != probabilities.shape[-1]:
+    return tf.constant(labels if labels.dtype.kind in "biuf" else [str(c) for c in classes])
+
+
+def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str, tf.Tensor]:
+    if len(classes) != probabilities.shape[-1]:
         raise ValueError(
-            f"The model has {probabilities.shape[-1]} outputs. Received {len(labels)} class names."
+            f"The model has {probabilities.shape[-1]} outputs. Received {len(classes)} class names."
         )
-    table = tf.constant(labels if labels.dtype.kind in "biuf" else [str(c) for c in classes])
+    table = label_table(classes)
     return {"label": tf.gather(table, tf.argmax(probabilities, -1)), "probabilities": probabilities}
 
 
@@ -47,24 +62,32 @@ def write_export(
     path: PathLike,
     format: str,
     extras: dict[str, str] | None = None,
+    sample_data: Any = None,
 ) -> Path | str:
     """Write `signatures`, which use `model`, atomically. `extras` are texts for assets.extra/."""
-    check_choice("format", format, ["saved_model", "onnx"])
+    check_choice("format", format, ["saved_model", *_SUFFIXES])
+    if sample_data is not None and format != "litert":
+        raise ValueError(f"`sample_data` is for format='litert'. Received: format={format!r}.")
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError(
             f"Export needs the TensorFlow backend, and this is {keras.backend.backend()}. Save "
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
-    is_onnx_file = format == "onnx" and Path(path).suffix == ".onnx"
-    target = paths.join(path) if is_onnx_file else version_folder(path)
+    is_file = Path(path).suffix == _SUFFIXES.get(format)
+    target = paths.join(path) if is_file else version_folder(path)
     if is_chief():
         check_unused(target)
     with staged_on_chief(target, overwrite=False) as scratch:
-        onnx = _as_onnx(signatures["serving_default"]) if format == "onnx" else None
-        if not is_onnx_file:  # TensorFlow Serving tries to load every version folder
+        portable, content = signatures["serving_default"].portable(), None
+        if format == "onnx":
+            content = _as_onnx(portable)
+        elif format == "litert":
+            write = functools.partial(_write_saved_model, model, {"serving_default": portable}, {})
+            content = as_litert(write, portable.traced(), portable.inputs, sample_data)
+        if not is_file:  # TensorFlow Serving tries to load every version folder
             _write_saved_model(model, signatures, extras or {}, scratch)
-        if onnx:
-            (scratch if is_onnx_file else scratch / "model.onnx").write_bytes(onnx)
+        if content:
+            (scratch if is_file else scratch / f"model{_SUFFIXES[format]}").write_bytes(content)
     return target
 
 
@@ -92,12 +115,7 @@ def _as_onnx(signature: Signature) -> bytes:
     import onnxruntime
     import tf2onnx
 
-    def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        named = signature.function(*inputs)
-        return {name: named[name] for name in named if name not in signature.not_in_onnx}
-
-    function = Signature(outputs, signature.inputs).traced()
-    graph, _ = tf2onnx.convert.from_function(function, signature.inputs, opset=18)
+    graph, _ = tf2onnx.convert.from_function(signature.traced(), signature.inputs, opset=18)
     content = graph.SerializeToString()
     try:
         onnxruntime.InferenceSession(content)

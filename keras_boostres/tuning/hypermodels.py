@@ -73,6 +73,7 @@ class ResNetHyperModel(_ZooHyperModel):
 
     Narrow the space by fixing an option here, or by giving the tuner `hyperparameters` of the
     same name; extend it by overriding `space`. Trials log `accuracy` unless given `metrics`.
+    With `weights`, only the learning rate is searched.
     """
 
     def __init__(
@@ -84,7 +85,13 @@ class ResNetHyperModel(_ZooHyperModel):
         **options: Any,
     ) -> None:
         # Trials are short, so the batch statistics must settle quickly.
-        fixed = {"input_shape": input_shape, "num_classes": num_classes, "batch_norm_momentum": 0.9}
+        fixed: dict[str, Any] = {
+            "input_shape": input_shape,
+            "num_classes": num_classes,
+            "batch_norm_momentum": 0.9,
+        }
+        if options.get("weights"):  # they compute something else under any other setting
+            fixed |= {"variant": "shrinkage", "eta": 1.0, "max_norm": 0.0}
         super().__init__(metrics or ["accuracy"], fixed | options)
 
     def space(self, hp: HyperParameters) -> dict[str, Any]:

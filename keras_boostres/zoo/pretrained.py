@@ -1,16 +1,24 @@
 """Trained weights: a user's file, or those that ship in `zoo/weights`."""
 
+import io
+import json
+import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import h5py
 import keras
 import numpy as np
 
 from keras_boostres._utils import paths
 from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
+from keras_boostres.layers.shrinkage_add import shrinkage_additions
 
 SHIPPED = Path(__file__).parent / "weights"
+CIFAR10_SIZE = (32, 32)
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
 
 
@@ -26,12 +34,12 @@ def named_weights(model: keras.Model) -> Iterator[tuple[str, keras.Variable]]:
             yield f"{layer.name}.{weight.name}", weight
 
 
-def load_weights(model: keras.Model, weights: PathLike) -> None:
+def load_weights(model: keras.Model, weights: PathLike, architecture: str) -> None:
     if weights == "cifar10":
-        _load_shipped(model, "cifar10")
+        _load_cifar10(model, architecture)
     elif paths.exists(weights) and not paths.is_folder(weights):
         with local_copy(weights) as file:
-            model.load_weights(file)
+            _load_own(model, file)
     else:
         raise ValueError(
             "`weights` must be None, 'cifar10' or the path of a .weights.h5 or .keras file. "
@@ -39,16 +47,59 @@ def load_weights(model: keras.Model, weights: PathLike) -> None:
         )
 
 
-def _load_shipped(model: keras.Model, dataset: str) -> None:
-    files = shipped_files(dataset)
-    if model.name not in files:
-        raise ValueError(f"{dataset!r} weights exist for {list(files)}. Received: {model.name}.")
-    with np.load(files[model.name]) as stored:
+def _load_cifar10(model: keras.Model, architecture: str) -> None:
+    files = shipped_files("cifar10")
+    if architecture not in files:
+        raise ValueError(f"'cifar10' weights exist for {list(files)}. Received: {architecture}.")
+    _check_etas(model, {1.0})
+    if model.input_shape[1:3] not in (CIFAR10_SIZE, (None, None)):
+        warnings.warn(
+            f"'cifar10' weights were trained on images of size {CIFAR10_SIZE}, and are far less "
+            f"accurate on {model.input_shape[1:3]}. Resize the images, or fine-tune.",
+            stacklevel=4,
+        )
+    with np.load(files[architecture]) as stored:
         for key, weight in named_weights(model):
             if key in stored and stored[key].shape == weight.shape:
                 weight.assign(stored[key])
+                if key == "head.kernel":
+                    model.class_names = tuple(CIFAR10_CLASSES)
             elif not key.startswith("head."):  # other classes get a fresh head to fine-tune
                 raise ValueError(
-                    f"{dataset!r} weights need 3 channels and neither `block` nor `max_norm`. "
+                    "'cifar10' weights need 3 channels and neither `block` nor `max_norm`. "
                     f"They have nothing for {key}, of shape {weight.shape}."
                 )
+
+
+def _load_own(model: keras.Model, file: Path) -> None:
+    """Keras would pass over whatever the file has and the model lacks."""
+    content: Any = file
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            content = io.BytesIO(archive.read("model.weights.h5"))
+            layers = json.loads(archive.read("config.json"))["config"].get("layers", [])
+        _check_etas(model, {layer["config"].get("eta") for layer in layers} - {None})
+    with h5py.File(content, "r") as stored:
+        thetas = sum(name.startswith("shrinkage_add") for name in stored.get("layers", ()))
+    if thetas > (own := len(shrinkage_additions(model))):
+        raise ValueError(
+            f"{file.name} has {thetas} thetas, and {model.name} has {own}. "
+            "Choose the variant and depth that it was trained with."
+        )
+    try:
+        model.load_weights(file)
+    except ValueError:
+        heads = [layer for layer in model.layers if layer.name == "head"]
+        model.load_weights(file, objects_to_skip=heads)
+        warnings.warn(
+            f"{file.name} has another head, so {model.name} gets a new one.", stacklevel=4
+        )
+
+
+def _check_etas(model: keras.Model, trained: set[float]) -> None:
+    etas = {addition.eta for addition in shrinkage_additions(model)}
+    if etas and trained and etas != trained:
+        raise ValueError(
+            f"These weights were trained with eta={max(trained)}, and compute something else with "
+            f"another. Received: eta={max(etas)}."
+        )

@@ -3,8 +3,10 @@
 import keras
 from keras import layers
 
+from keras_boostres._utils.outputs import LOGITS
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
+from keras_boostres.models.tasks import output_layout
 from keras_boostres.zoo.batch_norm import FusedBatchNorm
 from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.resnet_options import ResNetOptions
@@ -14,7 +16,7 @@ _STACKS = {1: [(16, 16), (32, 32), (64, 64)], 2: [(16, 64), (64, 128), (128, 256
 
 
 class ResNetGraph:
-    """Maps a symbolic batch of images to probabilities. Layer names are alike in all variants."""
+    """Maps a symbolic batch of images to outputs. Layer names are alike in all variants."""
 
     def __init__(self, version: int, variant: str, options: ResNetOptions) -> None:
         self.version, self.variant, self.options = version, variant, options
@@ -36,17 +38,28 @@ class ResNetGraph:
                 read_outs.append(layers.GlobalAveragePooling2D(keepdims=True)(x))
         if self.version == 2:
             x = self._norm_relu(x, "final")
-        features = layers.GlobalAveragePooling2D(name="pool")(x)
+        if self.options["include_top"]:
+            return self._top(layers.GlobalAveragePooling2D(name="pool")(x), read_outs[:-1])
+        pools = {"avg": layers.GlobalAveragePooling2D, "max": layers.GlobalMaxPooling2D}
+        return pools[pooling](name="pool")(x) if (pooling := self.options["pooling"]) else x
 
-        classes, frozen = self.options["num_classes"], self.options["frozen_head"]
+    def _top(self, features: Tensor, earlier: list[Tensor]) -> Tensor:
+        options = self.options
+        units, activation = output_layout(options["num_classes"], options["num_outputs"])
+        if options["num_classes"]:
+            activation = options["classifier_activation"] or "linear"
+        name = LOGITS if options["num_classes"] and activation == "linear" else None
         if self.variant != "shared":
-            return plain_head(features, classes, "softmax", frozen=frozen)
+            outputs = plain_head(features, units, activation, frozen=options["frozen_head"])
+            return layers.Identity(dtype="float32", name=name)(outputs) if name else outputs
         return shared_head(
-            [*read_outs[:-1], features],
-            classes,
-            "softmax",
-            frozen=frozen,
-            module_weights=self.options["module_weights"],
+            [*earlier, features],
+            units,
+            activation,
+            frozen=options["frozen_head"],
+            module_weights=options["module_weights"],
+            distillation=options["distillation"],
+            name=name or "read_out",
         )
 
     def _module(self, x: Tensor, inner: int, width: int, strides: int, name: str) -> Tensor:

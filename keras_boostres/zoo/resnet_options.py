@@ -3,16 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import TypedDict
 
-from keras_boostres._utils.checks import check_integer, check_keys, check_number
+import numpy as np
+
+from keras_boostres._utils.checks import check_choice, check_integer, check_keys, check_number
 from keras_boostres._utils.typing import PathLike, Tensor
-from keras_boostres.zoo.heads import ModuleWeights
+from keras_boostres.layers.read_out import ModuleWeights
 
 Block = Callable[[Tensor, int, int], Tensor]
 
 
 class ResNetOptions(TypedDict, total=False):
     input_shape: Sequence[int | None]
-    num_classes: int
+    num_classes: int | None
+    num_outputs: int
+    include_top: bool
+    pooling: str | None
+    classifier_activation: str | None
+    name: str | None
     weights: PathLike | None
     eta: float
     theta_bounds: Sequence[float] | None
@@ -20,6 +27,7 @@ class ResNetOptions(TypedDict, total=False):
     kernel_max_norm: float | None
     block: Block | None
     module_weights: ModuleWeights
+    distillation: float
     frozen_head: bool
     l2: float
     batch_norm_momentum: float
@@ -28,6 +36,11 @@ class ResNetOptions(TypedDict, total=False):
 _DEFAULTS = ResNetOptions(
     input_shape=(32, 32, 3),
     num_classes=10,
+    num_outputs=1,
+    include_top=True,
+    pooling=None,
+    classifier_activation="softmax",
+    name=None,
     weights=None,
     eta=1.0,
     theta_bounds=None,
@@ -35,6 +48,7 @@ _DEFAULTS = ResNetOptions(
     kernel_max_norm=None,
     block=None,
     module_weights="rising",
+    distillation=0.0,
     frozen_head=False,
     l2=1e-4,
     batch_norm_momentum=0.99,
@@ -44,6 +58,7 @@ _VARIANTS_WITH = {
     "eta": ["shrinkage", "shared"],
     "theta_bounds": ["shrinkage", "shared"],
     "module_weights": ["shared"],
+    "distillation": ["shared"],
 }
 
 
@@ -62,14 +77,21 @@ def complete_options(overrides: ResNetOptions, variant: str) -> ResNetOptions:
             "`input_shape` must be (height, width, channels), such as (28, 28, 1); height and "
             f"width may be None. Received: input_shape={shape!r}."
         )
-    check_integer("num_classes", options["num_classes"], 2)
+    if options["num_classes"] is not None:
+        check_integer("num_classes", options["num_classes"], 2)
+    check_choice("pooling", options["pooling"], [None, "avg", "max"])
+    check_choice(
+        "classifier_activation",
+        options["classifier_activation"],
+        ["softmax", "sigmoid", "linear", None],
+    )
     check_number("l2", options["l2"], ends="[)")
     check_number("batch_norm_momentum", options["batch_norm_momentum"], 0, 1, ends="[)")
     if options["kernel_max_norm"] is not None:
         check_number("kernel_max_norm", options["kernel_max_norm"])
     for name, variants in _VARIANTS_WITH.items():
         value = options.get(name)
-        if variant not in variants and str(value) != str(_DEFAULTS.get(name)) and value != 1:
+        if variant not in variants and not np.array_equal(value, _DEFAULTS.get(name)):
             raise ValueError(
                 f"`{name}` needs a variant in {variants}. "
                 f"Received: {name}={value!r} with variant={variant!r}."

@@ -28,8 +28,13 @@ def resnet(
         variant: "plain"; "shrinkage", with a `ShrinkageAdd` at each addition; or "shared", which
             also applies one head, and the compiled loss, after every block.
         input_shape: `(height, width, channels)`. Defaults to `(32, 32, 3)`.
-        num_classes: Defaults to 10.
-        weights: None, "cifar10", or the path of a `.weights.h5` or `.keras` file.
+        num_classes: Defaults to 10. None makes a regressor of `num_outputs` targets.
+        include_top: If False, the model ends before its head, at `pooling`.
+        pooling: Without the top: None for the last feature map, "avg" or "max".
+        classifier_activation: "softmax" (the default), "sigmoid", or None for logits.
+        name: The model's name.
+        weights: None, "cifar10", or the path of a `.weights.h5` or `.keras` file. With
+            other classes than the file's, the model gets a new head.
         eta: The step size of each `ShrinkageAdd`. Defaults to 1.
         theta_bounds: The interval that each theta stays in. Defaults to `(0, eta)`.
         max_norm: A bound on the norm of each block's output for one image. Defaults to none.
@@ -37,6 +42,8 @@ def resnet(
         block: Your own residual branch: `block(x, filters, strides)` applies layers to `x`.
         module_weights: The shared variant's loss weights: "rising" (the default: the cube of a
             block's number), "equal", or one number a block.
+        distillation: In the shared variant, the part of each earlier block's loss that comes from
+            the last one's prediction, and not from the labels. Defaults to 0.
         frozen_head: Keep the head as a random projection. Defaults to False.
         l2: The penalty on convolution kernels. Defaults to 1e-4.
         batch_norm_momentum: Defaults to 0.99; 0.9 suits runs of a few hundred steps.
@@ -51,12 +58,12 @@ def resnet(
     blocks_per_stack = _blocks_per_stack(depth, version)
 
     images = keras.Input(tuple(options["input_shape"]), name="images")
-    probabilities = ResNetGraph(version, variant, options)(images, blocks_per_stack)
+    outputs = ResNetGraph(version, variant, options)(images, blocks_per_stack)
     name = f"resnet{depth}{'v2' if version == 2 else ''}_{variant}".removesuffix("_plain")
-    model_class = SharedHeadModel if variant == "shared" else keras.Model
-    model = model_class(images, probabilities, name=name)
+    model_class = SharedHeadModel if variant == "shared" and options["include_top"] else keras.Model
+    model = model_class(images, outputs, name=options["name"] or name)
     if options["weights"] is not None:
-        load_weights(model, options["weights"])
+        load_weights(model, options["weights"], name)
     return model
 
 

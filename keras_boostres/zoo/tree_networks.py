@@ -11,11 +11,12 @@ from keras_boostres._utils.checks import check_integer, check_keys, check_number
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
 from keras_boostres.layers.input_scaler import InputScaler
+from keras_boostres.layers.read_out import ModuleWeights
 from keras_boostres.layers.residual_trees import TreeModule, residual_streams
 from keras_boostres.models import AdaNet
 from keras_boostres.models.shared_head_model import SharedHeadModel
 from keras_boostres.models.tasks import output_layout
-from keras_boostres.zoo.heads import ModuleWeights, plain_head, shared_head
+from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.registry import register
 
 _TREE_OPTIONS = ["feature_fraction", "hard", "leaves", "splits", "temperature"]

@@ -193,3 +193,15 @@ def test_an_interrupted_download_is_not_a_stored_set(tmp_path, monkeypatch):
     with pytest.raises(ConnectionError):
         kb.data.read_images("mnist", data_dir=tmp_path)
     assert tfds.load.call_args.kwargs["download"]
+
+
+def test_cutout_blanks_one_square_and_mixup_blends_labels_as_pixels():
+    noise = kb.data.Images(
+        np.random.uniform(0, 255, (200, 9, 9)).astype("float32"), np.zeros(200, int)
+    )
+    changed = (one_pass(noise.batches(cutout=3)) != noise.pixels).sum(axis=(1, 2, 3))
+    assert set(changed) == {4, 6, 9}  # in a corner, at an edge, and inside
+    flat = kb.data.Images(np.ones((8, 2, 2)) * LABELS[:, None, None], LABELS)
+    ((pixels, labels),) = flat.batches(mixup=1.0).as_numpy_iterator()
+    np.testing.assert_allclose(labels, np.c_[1 - pixels[:, 0, 0], pixels[:, 0, 0]], atol=1e-6)
+    assert (labels % 1 > 0).any()

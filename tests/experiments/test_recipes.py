@@ -6,13 +6,17 @@ import numpy as np
 import pytest
 
 import keras_boostres as kb
+from keras_boostres.experiments.averaging import WeightAverage
 from keras_boostres.experiments.checkpoint import Checkpoint
 from keras_boostres.experiments.optimizers import make_optimizer
 
 
 def tiny(**training):
-    model, training = {"name": "resnet", "depth": 8}, {"epochs": 2, **training}
-    return kb.experiments.read_recipe("digits", model=model, training=training)
+    model, training = (
+        {"name": "resnet", "depth": 8},
+        {"epochs": 2, "average_epochs": 2, "label_smoothing": 0.1, **training},
+    )
+    return kb.experiments.read_recipe("digits", model=model, data={"mixup": 0.1}, training=training)
 
 
 @pytest.mark.parametrize("name", boostres_recipes.paths())
@@ -68,3 +72,12 @@ def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
 def test_divergence_is_named(tmp_path):
     with pytest.raises(FloatingPointError, match="diverged in epoch 1"):
         kb.experiments.run_recipe(tiny(learning_rate=1e20), tmp_path, verbose=0)
+
+
+def test_the_model_ends_as_the_mean_of_its_last_epochs():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    average = WeightAverage(model, first_epoch=1, epochs=3)
+    for epoch, value in enumerate([100.0, 2.0, 5.0]):
+        model.set_weights([np.full((1, 1), value)])
+        average.end_epoch(epoch)
+    assert model.get_weights()[0] == 3.5

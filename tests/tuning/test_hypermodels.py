@@ -98,3 +98,13 @@ def test_example_search_runs_with_a_chief_and_two_workers(start_python, free_por
     )
     assert all("Best settings" in worker.finish() for worker in workers)
     assert len(list(tmp_path.glob("runs/search/trial_*"))) == 3
+
+
+def test_a_plain_function_is_a_metric_and_trained_weights_fix_the_architecture():
+    def seven(y, probabilities):
+        return 0 * probabilities[:, 0] + 7
+
+    hp = keras_tuner.HyperParameters()
+    model = kb.tuning.ResNetHyperModel(weights="cifar10", metrics=[seven]).build(hp)
+    assert list(hp.values) == ["learning_rate"]
+    assert model.test_on_batch(np.zeros((1, 32, 32, 3)), np.zeros(1))[1] == 7

@@ -135,3 +135,38 @@ def test_shared_loss_is_the_same_for_a_copy_of_the_prediction():
     np.testing.assert_allclose(model.compute_loss(X, Y, model(X) + 0, training=False), expected)
     with pytest.raises(ValueError, match="Pass `x`"):
         model.compute_loss(y=Y, y_pred=model(X) + 0)
+
+
+@pytest.mark.parametrize("variant", ["plain", "shared"])
+def test_options_of_keras_applications(variant, tmp_path):
+    whole = kb.zoo.resnet(8, variant=variant, **SMALL)
+    whole.save_weights(tmp_path / "own.weights.h5")
+
+    def built(**options):
+        return kb.zoo.resnet(
+            8, variant=variant, weights=tmp_path / "own.weights.h5", **SMALL | options
+        )
+
+    maps, pooled = built(include_top=False)(X), built(include_top=False, pooling="max", name="body")
+    assert (maps.shape, pooled.name) == ((6, 2, 2, 64), "body")
+    np.testing.assert_allclose(pooled(X), np.max(maps, (1, 2)))
+    np.testing.assert_allclose(
+        ops.softmax(built(classifier_activation=None)(X)), whole(X), atol=1e-6
+    )
+    with pytest.warns(UserWarning, match="gets a new one"):
+        regressor = built(num_classes=None, num_outputs=2)
+    assert regressor.output_shape == (None, 2)
+    np.testing.assert_array_equal(regressor.get_weights()[0], whole.get_weights()[0])
+
+
+def test_weights_that_would_compute_something_else_say_so(tmp_path):
+    kb.zoo.resnet(8, eta=0.5, **SMALL).save(tmp_path / "own.keras")
+    with pytest.raises(ValueError, match="3 thetas"):
+        kb.zoo.resnet(8, variant="plain", weights=tmp_path / "own.keras", **SMALL)
+    with pytest.raises(ValueError, match=r"trained with eta=0\.5"):
+        kb.zoo.resnet(8, weights=tmp_path / "own.keras", **SMALL)
+    with pytest.raises(ValueError, match="trained with eta=1"):
+        kb.zoo.resnet20_shrinkage(weights="cifar10", eta=0.5)
+    with pytest.warns(UserWarning, match=r"size \(32, 32\)"):
+        larger = kb.zoo.resnet20(weights="cifar10", input_shape=(96, 96, 3), name="mine")
+    assert larger.class_names[3] == "cat"

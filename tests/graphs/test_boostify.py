@@ -56,3 +56,14 @@ def test_parallel_towers_are_not_residual():
     model = keras.Model(inputs, layers.Dense(4)(inputs) + layers.Dense(4)(inputs))
     with pytest.raises(ValueError, match="no residual addition"):
         kb.boostify(model)
+
+
+def test_a_frozen_backbone_stays_frozen_and_a_lambda_is_kept():
+    inputs = keras.Input((4,))
+    halved = layers.Lambda(lambda x: x / 2)(inputs)
+    backbone = keras.Model(inputs, halved + layers.Dense(4)(halved))
+    backbone.trainable = False
+    model = keras.Sequential([keras.Input((4,)), backbone, layers.Dense(1)])
+    boosted = kb.boostify(model)
+    assert [weight.shape for weight in boosted.trainable_weights] == [(4, 1), (1,)]
+    np.testing.assert_allclose(boosted(X), model(X), atol=1e-6)
