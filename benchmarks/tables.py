@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.model_selection import train_test_split
 
 REGRESSION = ["california_housing", "diamonds", "year_msd_sample"]
+REGRESSION += ["miami_housing", "protein", "employee_salaries", "bike_sharing", "bemtpl97"]
 
 
 def read_table(data, name):

@@ -28,6 +28,15 @@ def predict(
     model: AnyModel,
     files: Annotated[list[str], typer.Argument(help="Tables, or image files or folders of them.")],
     out: Annotated[str | None, typer.Option(help="A .csv, .tsv or .parquet file.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A column to copy to the output. May be repeated.")
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add each column's contribution.")
+    ] = False,
+    interval: Annotated[
+        float | None, typer.Option(help="Add a regression's bounds of this coverage, such as 0.9.")
+    ] = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
 ) -> None:
@@ -49,7 +58,11 @@ def predict(
                 for file in files
                 for chunk in read_chunks(file, header=header, encoding=encoding)
             )
-            tables: Iterator[Any] = (prediction_table(loaded, chunk) for chunk in chunks)
+            tables: Iterator[Any] = (
+                prediction_table(loaded, chunk, keep or (), explain, interval) for chunk in chunks
+            )
+        elif keep or explain or interval is not None:
+            raise ValueError("--keep, --explain and --interval need a model of a table.")
         else:
             tables = label_images(loaded, files, class_names)
         write_chunks(tables, out or stdout)
@@ -79,6 +92,7 @@ def report(
     data: Annotated[str, typer.Argument(help="A labelled table, or images as `zoo run` takes.")],
     out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
     target: options.KnownTarget = None,
+    group: Annotated[str | None, typer.Option(help="For a ranker: the column of queries.")] = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
 ) -> None:
@@ -87,18 +101,21 @@ def report(
         import keras_boostres as kb
         from keras_boostres.experiments.labelling import labelled_images
         from keras_boostres.tabular.labelled_file import labels_for
+        from keras_boostres.tabular.side_columns import SideColumns
 
         loaded, class_names = _load(model)
+        qid = None
         if _is_estimator(loaded):
-            x, column, _ = options.labelled_file(loaded, data, target, header, encoding).sample(
-                loaded
+            table = options.labelled_file(
+                loaded, data, target, header, encoding, has_queries=bool(group)
             )
-            y = labels_for(loaded, column)
+            x, column = table.whole() if group else table.sample(loaded)[:2]
+            y, qid = labels_for(loaded, column), SideColumns(group=group).groups(x)
         else:
             images = labelled_images(loaded, data, class_names)
             x, y, class_names = images.pixels, images.labels, images.class_names
         title = f"{Path(model).name} on {Path(data).name}"
-        kb.inspection.write_report(loaded, x, y, out, title=title, class_names=class_names)
+        kb.inspection.write_report(loaded, x, y, out, title=title, class_names=class_names, qid=qid)
     print(out)
 
 

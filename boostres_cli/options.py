@@ -54,11 +54,11 @@ def training_file(file: str, target: str, header: bool, encoding: str, out: str)
         yield LabelledFile(copy, target, header, encoding)
 
 
-def fit_on(estimator: Any, table: Any) -> Any:
+def fit_on(estimator: Any, table: Any, **options: Any) -> Any:
     from keras_boostres.tabular import fit_file
 
     return fit_file(
-        estimator, table.path, table.target, header=table.header, encoding=table.encoding
+        estimator, table.path, table.target, header=table.header, encoding=table.encoding, **options
     )
 
 
@@ -79,13 +79,22 @@ def load_estimator(path: str) -> Any:
 
 
 def labelled_file(
-    estimator: Any, file: str, target: str | None, header: bool, encoding: str
+    estimator: Any,
+    file: str,
+    target: str | None,
+    header: bool,
+    encoding: str,
+    *,
+    has_queries: bool = False,
 ) -> Any:
     import keras_boostres as kb
     from keras_boostres.tabular.labelled_file import LabelledFile
 
-    if isinstance(estimator, kb.BoostResRanker):
-        raise ValueError("A ranker needs queries: use its `score` and `partial_fit` in Python.")
+    if isinstance(estimator, kb.BoostResRanker) and not has_queries:
+        raise ValueError(
+            "A ranker needs queries: give `report` a --group, or use its `score` and "
+            "`partial_fit` in Python."
+        )
     target = target or estimator.target_name_
     if target is None:
         raise ValueError("This model does not know its target column. Pass --target.")

@@ -44,10 +44,11 @@ def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -
         >>> kb.staged_predict(model, np.ones((5, 4))).shape
         (2, 5, 3)
     """
+    exposure = subjects.exposure(model, x)
     x, inner = subjects.inputs(model, x), subjects.keras_model(model)
     stages = range(1, count_stages(inner) + 1) if stages is None else stages
     outputs = np.stack([in_chunks(truncate(inner, stage), x) for stage in stages])
-    return subjects.in_target_units(model, outputs)
+    return subjects.in_target_units(model, outputs, exposure)
 
 
 def truncate(model: Any, stages: int) -> Any:

@@ -42,7 +42,7 @@ def test_model_compile_metrics_and_their_flat_lists():
     model, ones = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), np.ones((2, 1))
     model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mse"])
     (plain,), (weighted,) = keras_internals.compiled_metrics(model, ones, ones)
-    assert (plain.metrics[0].name, weighted.metrics[0].name) == ("mae", "mse")
+    assert (plain.name, weighted.name) == ("mae", "mse")
 
 
 def test_muon_should_use_adamw_picks_the_update():

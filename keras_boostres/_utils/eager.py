@@ -8,10 +8,17 @@ import keras
 import numpy as np
 
 
-def in_chunks(function: Callable[..., Any], x: np.ndarray) -> np.ndarray:
+def in_chunks(function: Callable[..., Any], x: Any) -> np.ndarray:
     """Apply a layer or model eagerly, to a few thousand rows or a few hundred images at a time."""
     if isinstance(function, keras.Layer):  # augmentation layers train unless they are told not to
-        function = functools.partial(function, training=False)
-    size = 4096 if x.ndim == 2 else 128
-    chunks = (keras.ops.convert_to_tensor(x[i : i + size]) for i in range(0, len(x), size))
-    return np.concatenate([keras.ops.convert_to_numpy(function(chunk)) for chunk in chunks])
+        return in_chunks(functools.partial(function, training=False), x)
+    first = keras.tree.flatten(x)[0]
+    size = 4096 if first.ndim == 2 else 128
+
+    def output(start: int) -> np.ndarray:
+        chunk = keras.tree.map_structure(
+            lambda a: keras.ops.convert_to_tensor(a[start : start + size]), x
+        )
+        return keras.ops.convert_to_numpy(function(chunk))
+
+    return np.concatenate([output(start) for start in range(0, len(first), size)])

@@ -30,7 +30,7 @@ def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras
     if not compiled.built:
         compiled.build(y, y_pred)
     return [
-        list(filter(None, each))
+        [metric for group in filter(None, each) for metric in group.metrics]
         for each in (compiled._flat_metrics, compiled._flat_weighted_metrics)
     ]
 

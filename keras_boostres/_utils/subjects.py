@@ -20,19 +20,33 @@ def keras_model(subject: Any) -> keras.Model:
     return subject
 
 
-def inputs(subject: Any, x: Any) -> np.ndarray:
-    keras_model(subject)
+def inputs(subject: Any, x: Any) -> Any:
+    if subject is keras_model(subject) and getattr(subject, "takes_exact_inputs", False):
+        named = subject.as_inputs(x)
+        return (
+            {k: np.asarray(v) for k, v in named.items()}
+            if isinstance(named, dict)
+            else np.asarray(x)
+        )
     is_ours = any(kind.__module__.startswith("keras_boostres.") for kind in type(subject).__mro__)
     return np.asarray(subject.encode(x) if is_ours and hasattr(subject, "encode") else x, "float32")
 
 
-def labels(subject: Any, y: Any) -> np.ndarray:
-    """`(rows, targets)` numbers; a classifier's are its class numbers."""
+def exposure(subject: Any, x: Any) -> np.ndarray:
+    """`(rows, 1)`, or `(1, 1)` ones for a subject that has none."""
+    has_one = subject is not keras_model(subject) and subject.encoder_.exposure
+    return subject._encoded(x).exposure[:, None] if has_one else np.ones((1, 1))
+
+
+def labels(subject: Any, y: Any, exposure: np.ndarray) -> np.ndarray:
+    """`(rows, targets)` numbers as the model learnt them; a classifier's are its class numbers."""
+    if subject is keras_model(subject):
+        return np.asarray(y, "float32").reshape(len(y), -1)
+    rates = subject._targets(y) / np.where(exposure > 0, exposure, 1)
+    return subject.target_scale_.to_model(rates).astype("float32")
+
+
+def in_target_units(subject: Any, outputs: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+    """An estimator's model may have learnt shifted targets, or rates."""
     is_model = subject is keras_model(subject)
-    numbers = np.asarray(y) if is_model else subject.target_scale_.to_model(subject._targets(y))
-    return numbers.astype("float32").reshape(len(numbers), -1)
-
-
-def in_target_units(subject: Any, outputs: np.ndarray) -> np.ndarray:
-    """An estimator's model may have learnt shifted targets."""
-    return outputs if subject is keras_model(subject) else subject.target_scale_.from_model(outputs)
+    return outputs if is_model else subject.target_scale_.from_model(outputs) * exposure

@@ -1,30 +1,65 @@
 """NumPy batches as tf.data."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # features, labels, weights
+Batch = tuple[Any, np.ndarray, np.ndarray]  # features, labels, weights
 
 
-def as_batch(x: ArrayLike, y: ArrayLike | None, weights: ArrayLike | None = None) -> Batch:
-    # Row-major, or taking a batch from the values of a DataFrame would copy them all.
-    features, labels = np.asarray(x, "float32", order="C"), np.asarray(y, "float32")
-    weights = np.asarray(np.ones(len(features)) if weights is None else weights, "float32")
-    if not (labels.ndim and 0 < len(features) == len(labels) and weights.shape == labels.shape[:1]):
+def as_batch(
+    x: Any, y: ArrayLike | None, weights: ArrayLike | None = None, *, exact: bool = False
+) -> Batch:
+    """`x` is an array, or a dict of them. `exact` keeps integers and text as they are."""
+    named = x if isinstance(x, Mapping) else {"": x}
+    arrays = {name: _as_input(values, exact) for name, values in named.items()}
+    labels, shapes = np.asarray(y, "float32"), [array.shape for array in arrays.values()]
+    weights = np.asarray(np.ones(labels.shape[:1]) if weights is None else weights, "float32")
+    if not (
+        weights.ndim == 1 and {s[:1] for s in [*shapes, labels.shape]} == {weights.shape} != {(0,)}
+    ):
         raise ValueError(
             "Features, labels and weights need one entry a row, and at least one row. "
-            f"Received shapes: {features.shape}, {labels.shape} and {weights.shape}."
+            f"Received shapes: {', '.join(map(str, shapes))}, {labels.shape} and {weights.shape}."
         )
     if not (weights.min() >= 0 and weights.sum() < np.inf):
         raise ValueError("Sample weights must be finite and non-negative.")
-    return features, labels, weights
+    return arrays if isinstance(x, Mapping) else arrays[""], labels, weights
+
+
+def _as_input(values: ArrayLike, exact: bool) -> np.ndarray:
+    array = np.asarray(values)
+    is_text = array.size > 0 and isinstance(array.flat[0], str | bytes)
+    keeps_dtype = exact and (is_text or array.dtype.kind in "iub")
+    # Row-major, or taking a batch from the values of a DataFrame would copy them all.
+    return np.asarray(array, None if keeps_dtype else "float32", order="C")
+
+
+def from_py_dataset(source: Any) -> "tf.data.Dataset":
+    """A `keras.utils.PyDataset`'s batches, in order. Each pass is one of its epochs."""
+    import tensorflow as tf
+
+    def one_pass() -> Iterator[Any]:
+        source.on_epoch_begin()
+        for index in itertools.islice(itertools.count(), source.num_batches):
+            yield keras.tree.lists_to_tuples(source[index])
+        source.on_epoch_end()
+
+    def spec(array: Any) -> tf.TensorSpec:
+        tensor = tf.convert_to_tensor(array)
+        return tf.TensorSpec((None, *tensor.shape[1:]), tensor.dtype)
+
+    signature = tf.nest.map_structure(spec, keras.tree.lists_to_tuples(source[0]))
+    dataset = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    steps = tf.data.INFINITE_CARDINALITY if source.num_batches is None else source.num_batches
+    return without_autotune(dataset.apply(tf.data.experimental.assert_cardinality(steps)))
 
 
 def from_passes(

@@ -1,5 +1,6 @@
 """Training data that can be passed over again and again."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,8 @@ import numpy as np
 
 from keras_boostres._utils.backend import has_strategy
 from keras_boostres._utils.checks import check_integer
-from keras_boostres.data.datasets import Batch, as_batch, from_passes, without_autotune
+from keras_boostres.data.class_weights import weighted_by_class
+from keras_boostres.data.datasets import Batch, as_batch, from_py_dataset, without_autotune
 from keras_boostres.data.padding import evenly_shared, padded
 
 if TYPE_CHECKING:
@@ -19,29 +21,39 @@ SAMPLE_ROWS = 50_000
 
 
 class ArrayPasses:
-    def __init__(self, arrays: Batch, batch_size: int | None, shuffle: bool, seed: int = 0) -> None:
+    """A pass is every row once or, given `steps`, so many full batches."""
+
+    def __init__(
+        self,
+        arrays: Batch,
+        batch_size: int | None,
+        shuffle: bool,
+        seed: int = 0,
+        steps: int | None = None,
+    ) -> None:
         import tensorflow as tf
 
-        self.arrays, self.shuffle, self.seed = arrays, shuffle, seed
+        self.arrays, self.shuffle, self.seed, self.steps = arrays, shuffle, seed, steps
         # Each learner gets one pass, so a small table still needs a few dozen steps in it.
-        self.batch_size = batch_size or int(np.clip(len(arrays[0]) // 1024 * 16, 16, 2048))
+        self.batch_size = batch_size or int(np.clip(len(arrays[1]) // 1024 * 16, 16, 2048))
         check_integer("batch_size", self.batch_size)
         self._padded_size = evenly_shared(self.batch_size) if has_strategy() else None
         with tf.device("CPU"):
-            self._tensors = [tf.constant(array) for array in arrays]
+            self._tensors = tf.nest.map_structure(tf.constant, tuple(arrays))
 
     def __len__(self) -> int:
-        return -(-len(self.arrays[0]) // self.batch_size)
+        return self.steps or -(-len(self.arrays[1]) // self.batch_size)
 
     def batches(self, number: int = 0) -> "tf.data.Dataset":
         """The pass of this number: the same one, however often training was interrupted."""
-        count = len(self.arrays[0])
-        rng = np.random.default_rng(self.seed + number)
+        count, rng = len(self.arrays[1]), np.random.default_rng(self.seed + number)
+        if self.steps:
+            return self.full_batches(self.steps, rng)
         return self._in_order(rng.permutation(count) if self.shuffle else np.arange(count))
 
     def full_batches(self, steps: int, rng: np.random.Generator) -> "tf.data.Dataset":
         """So many batches of one size, from as many shuffled passes as that takes."""
-        count, needed = len(self.arrays[0]), steps * self.batch_size
+        count, needed = len(self.arrays[1]), steps * self.batch_size
         orders = [rng.permutation(count) for _ in range(-(-needed // count))]
         return self._in_order(np.concatenate(orders)[:needed])
 
@@ -55,7 +67,7 @@ class ArrayPasses:
         steps = -(-len(order) // self.batch_size)
         rows = rows.apply(tf.data.experimental.assert_cardinality(steps))
         take = tf.autograph.experimental.do_not_convert(
-            lambda batch: tuple(tf.gather(tensor, batch) for tensor in self._tensors)
+            lambda batch: tf.nest.map_structure(lambda t: tf.gather(t, batch), self._tensors)
         )
         options = tf.data.Options()  # planning this pipeline would take longer than running it
         options.experimental_optimization.apply_default_optimizations = False
@@ -82,17 +94,24 @@ class StreamPasses:
 
     def batches(self, number: int = 0) -> "tf.data.Dataset":
         """The whole stream, or its next `steps` batches."""
+        import tensorflow as tf
+
         if self.steps is None:
             return self.dataset
-        specs = [(spec.shape[1:], spec.dtype.name) for spec in self.dataset.element_spec]
-        return from_passes(lambda _: itertools.islice(self._endless, self.steps), specs, self.steps)
+        part = tf.data.Dataset.from_generator(
+            lambda: itertools.islice(self._endless, self.steps),
+            output_signature=self.dataset.element_spec,
+        )
+        part = part.apply(tf.data.experimental.assert_cardinality(self.steps))
+        return without_autotune(part.prefetch(2))
 
     def sample(self) -> Iterator[Batch]:
         """The first batches, of about `SAMPLE_ROWS` rows."""
         rows = 0
-        for batch in self.dataset.as_numpy_iterator():
-            yield as_batch(*batch)
-            rows += batch[0].size // batch[0].shape[-1]
+        for x, y, *weights in self.dataset.as_numpy_iterator():
+            first = keras.tree.flatten(x)[0]
+            yield x, *as_batch(first, y, *weights, exact=True)[1:]
+            rows += y.size if first.ndim == 3 and first.shape[:2] == y.shape else len(y)
             if rows >= SAMPLE_ROWS:
                 return
 
@@ -116,19 +135,32 @@ Passes = ArrayPasses | StreamPasses
 
 
 def as_passes(
-    data: Any, batch_size: int | None, *, shuffle: bool = False, steps: int | None = None
+    data: Any,
+    batch_size: int | None,
+    *,
+    shuffle: bool = False,
+    steps: int | None = None,
+    class_weights: dict[float, float] | None = None,
+    exact: bool = False,
 ) -> Passes:
-    """`data` is a tf.data.Dataset, or a tuple of one or of arrays: (x, y) or (x, y, weights)."""
+    """`data` is a dataset, or a tuple of one or of arrays: (x, y) or (x, y, weights)."""
     import tensorflow as tf
 
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     if isinstance(x, Passes):
         return x
+    if isinstance(x, keras.utils.PyDataset):
+        x = from_py_dataset(x)
     if isinstance(x, tf.data.Dataset) and y is None and weights is None:
+        if class_weights:
+            x = x.map(functools.partial(weighted_by_class, class_weights))
         return StreamPasses(x, steps)
     if y is None or steps is not None or isinstance(x, tf.data.Dataset):
         raise ValueError(
-            "Pass arrays `x` and `y`, or a tf.data.Dataset alone; only a dataset takes a number "
-            f"of steps. Received: x of type {type(x).__name__}, y of type {type(y).__name__}."
+            "Pass arrays `x` and `y`, or a tf.data.Dataset or PyDataset alone; only those take a "
+            f"number of steps. Received: x is a {type(x).__name__}, y a {type(y).__name__}."
         )
-    return ArrayPasses(as_batch(x, y, weights), batch_size, shuffle)
+    x, y, weights = as_batch(x, y, weights, exact=exact)
+    if class_weights:
+        weights = weighted_by_class(class_weights, x, y, weights)[2].numpy()
+    return ArrayPasses((x, y, weights), batch_size, shuffle)

@@ -41,7 +41,7 @@ class Segments:
 
         self._segments: list[list[_Call]] = []
         for features in self.features:
-            needed, segment = {id(features)}, []
+            needed, segment = {id(features)}, list[_Call]()
             for call in reversed(body):
                 if needed & _ids(call.outputs):
                     needed |= _ids(call.arguments)

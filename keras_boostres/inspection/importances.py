@@ -1,6 +1,6 @@
 """Permutation importance, for estimators and Keras models alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,23 +19,48 @@ def permutation_importances(
     scored = Scored(model, x, y)
     if scored.x.ndim != 2:
         raise ValueError(f"Importances need (rows, columns). Received shape: {scored.x.shape}.")
-    names: Any = feature_names
-    if model is not scored.model:  # a date is several features, and an identifier none
-        sources = [column.name for column in model.encoder_.sources]
-        names, owners = np.unique(sources, return_inverse=True)
-    else:
-        owners = np.arange(scored.x.shape[1])
-        names = getattr(x, "columns", [f"x{i}" for i in owners]) if names is None else names
-    if len(names) != owners.max() + 1:
-        raise ValueError(f"There are {owners.max() + 1} columns and {len(names)} names.")
-
-    # scikit-learn shuffles a table of row numbers, which saves encoding the raw one every time.
-    def score(_: Any, numbers: np.ndarray, __: Any) -> float:
-        shuffled = np.take_along_axis(scored.x, numbers[:, owners], axis=0)
-        return -scored.losses(raw_scores(scored.model, shuffled)).mean()
-
-    numbers = np.tile(np.arange(len(scored.x))[:, None], len(names))
-    result = permutation_importance(
-        DummyRegressor(), numbers, None, scoring=score, n_repeats=repeats, random_state=0
+    if model is not scored.model:
+        return estimator_importances(model, x, lambda features: _loss(scored, features), repeats)
+    unnamed = [f"x{index}" for index in range(scored.x.shape[1])]
+    names = getattr(x, "columns", unnamed) if feature_names is None else feature_names
+    if len(names) != len(unnamed):
+        raise ValueError(f"There are {len(unnamed)} columns and {len(names)} names.")
+    rises = _rises(
+        lambda rows: _loss(scored, np.take_along_axis(scored.x, rows, 0)), scored.x.shape, repeats
     )
-    return [str(name) for name in names], result.importances
+    return [str(name) for name in names], rises
+
+
+def estimator_importances(
+    estimator: Any, x: Any, loss: Callable[[np.ndarray], float], repeats: int
+) -> tuple[list[str], np.ndarray]:
+    """`loss` takes the model's features. A date is several of those, and an identifier none."""
+    table, encoder = estimator._encoded(x), estimator.encoder_
+    order = np.argsort([column.name for column in encoder.columns])
+
+    def shuffled_loss(rows: np.ndarray) -> float:
+        is_moved = (rows != np.arange(len(rows))[:, None]).any(axis=0)
+        is_given = np.isin(np.arange(len(encoder.inputs)), order[is_moved])
+        return loss(
+            estimator._features(encoder.mixed(table, table[rows[:, is_moved.argmax()]], is_given))
+        )
+
+    names = [encoder.columns[index].name for index in order]
+    return names, _rises(shuffled_loss, (len(table), len(order)), repeats)
+
+
+def _loss(scored: Scored, features: np.ndarray) -> float:
+    return scored.losses(raw_scores(scored.model, features)).mean()
+
+
+def _rises(loss: Callable[[np.ndarray], float], shape: tuple[int, int], repeats: int) -> np.ndarray:
+    """scikit-learn shuffles a table of row numbers, which saves encoding the raw one every time."""
+    numbers = np.tile(np.arange(shape[0])[:, None], shape[1])
+    return permutation_importance(
+        DummyRegressor(),
+        numbers,
+        None,
+        scoring=lambda _, rows, __: -loss(rows),
+        n_repeats=repeats,
+        random_state=0,
+    ).importances

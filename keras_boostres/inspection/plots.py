@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_STAGES, _MOST_FEATURES = 40, 20
-_AS_TEXT: dict[str, Any] = {"parse_math": False}  # a name may hold dollar signs
+AS_TEXT: dict[str, Any] = {"parse_math": False}  # a name may hold dollar signs
 
 
 def plot_stages(
@@ -66,11 +66,14 @@ def plot_importances(
 
     `feature_names` defaults to the columns of `x`. Each column costs `repeats` predictions of `x`.
     """
-    names, rises = permutation_importances(model, x, y, feature_names, repeats)
+    return plot_rises(*permutation_importances(model, x, y, feature_names, repeats), ax)
+
+
+def plot_rises(names: Sequence[str], rises: np.ndarray, ax: "Axes | None") -> "Axes":
     shown = np.argsort(rises.mean(axis=1))[-_MOST_FEATURES:]
     ax = ax or _new_axes()
     ax.barh(range(len(shown)), rises[shown].mean(axis=1), xerr=rises[shown].std(axis=1))
-    ax.set_yticks(range(len(shown)), [_shortened(names[i], 40) for i in shown], **_AS_TEXT)
+    ax.set_yticks(range(len(shown)), [shortened(names[i], 40) for i in shown], **AS_TEXT)
     ax.set_xlabel("rise in loss when shuffled")
     return ax
 
@@ -95,7 +98,8 @@ def plot_tree(
     wording = Wording(feature_names, class_names)
     if model is not subjects.keras_model(model):
         encoder = model.encoder_
-        wording = Wording(encoder.feature_names, getattr(model, "classes_", ()), encoder.spell)
+        names = encoder.feature_names + (model.statistics_.names if model.statistics_ else [])
+        wording = Wording(names, getattr(model, "classes_", ()), encoder.spell)
     roots = list(itertools.islice(trees_in(subjects.keras_model(model), wording), index + 1))
     if len(roots) <= index:
         raise ValueError(f"{model!r} has {len(roots)} trees. Received: index={index}.")
@@ -122,11 +126,11 @@ def plot_by_stage(
 
 
 def _draw(ax: "Axes", node: Node, x: float, depth: int, max_depth: int) -> None:
-    text = "\n".join(_shortened(line, 20) for line in node.text.splitlines())
+    text = "\n".join(shortened(line, 20) for line in node.text.splitlines())
     if node.children and depth == max_depth:
         text += "\n⋮"
     box = {"boxstyle": "round", "fc": "#e3eefa" if node.children else "#e5f5e0", "ec": "0.5"}
-    ax.text(x, depth, text, ha="center", va="center", size=8, bbox=box, **_AS_TEXT)
+    ax.text(x, depth, text, ha="center", va="center", size=8, bbox=box, **AS_TEXT)
     if node.children and depth < max_depth:
         for child, side in zip(node.children(), (-1, 1), strict=True):
             child_x = x + side * 0.5 ** (depth + 2)
@@ -134,7 +138,7 @@ def _draw(ax: "Axes", node: Node, x: float, depth: int, max_depth: int) -> None:
             _draw(ax, child, child_x, depth + 1, max_depth)
 
 
-def _shortened(text: str, length: int) -> str:
+def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 

@@ -18,9 +18,11 @@ class Scored:
 
     def __init__(self, subject: Any, x: Any, y: Any) -> None:
         self.model = subjects.keras_model(subject)
-        self.x, self.y = subjects.inputs(subject, x), subjects.labels(subject, y)
-        if len(self.x) != len(self.y):
-            raise ValueError(f"There are {len(self.x)} rows and {len(self.y)} labels.")
+        self.x, self.exposure = subjects.inputs(subject, x), subjects.exposure(subject, x)
+        self.y = subjects.labels(subject, y, self.exposure)
+        self.weights = np.broadcast_to(self.exposure[:, 0] / self.exposure.mean(), len(self.y))
+        if (rows := len(keras.tree.flatten(self.x)[0])) != len(self.y):
+            raise ValueError(f"There are {rows} rows and {len(self.y)} labels.")
         self.objective = _objective_of(self.model)
         if self.objective.listwise:
             raise ValueError("This needs a loss for each row, and a ranker's is for each query.")
@@ -33,13 +35,13 @@ class Scored:
 
     def constant(self) -> np.ndarray:
         """The `(rows, outputs)` scores of the best constant."""
-        return np.tile(self.objective.baseline(self.y, np.ones(len(self.y))), (len(self.y), 1))
+        return np.tile(self.objective.baseline(self.y, self.weights), (len(self.y), 1))
 
     def losses(self, score: np.ndarray) -> np.ndarray:
-        return _on_arrays(self.objective.value, self.y, score)
+        return _on_arrays(self.objective.value, self.y, score) * self.weights
 
     def gradients(self, score: np.ndarray) -> np.ndarray:
-        return _on_arrays(self.objective.gradient, self.y, score)
+        return _on_arrays(self.objective.gradient, self.y, score) * self.weights[:, None]
 
     def predictions(self, score: np.ndarray) -> np.ndarray:
         return _on_arrays(self.objective.link, score)
@@ -49,10 +51,8 @@ def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
     scores = in_chunks(model.scores if hasattr(model, "scores") else model, x).astype(float)
     if is_classifier(model) and not hasattr(model, "scores"):
         scores = np.log(scores + 1e-12)
-    if (is_classifier(model) or gives_logits(model)) and scores.shape[
-        1
-    ] > 1:  # a softmax ignores their common part
-        scores -= scores.mean(axis=1, keepdims=True)
+    if (is_classifier(model) or gives_logits(model)) and scores.shape[1] > 1:
+        scores -= scores.mean(axis=1, keepdims=True)  # a softmax ignores their common part
     return scores
 
 

@@ -17,4 +17,6 @@ class ConfiguredModel(keras.Model):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(for_this_keras(config), custom_objects))
+        live = {name: value for name, value in config.items() if isinstance(value, keras.Layer)}
+        stored = for_this_keras({name: config[name] for name in config.keys() - live.keys()})
+        return cls(**keras.saving.deserialize_keras_object(stored, custom_objects), **live)

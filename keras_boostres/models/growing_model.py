@@ -1,7 +1,9 @@
 """The `fit` of models that grow one round at a time."""
 
+import functools
 import itertools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -10,8 +12,10 @@ import numpy as np
 from keras_boostres._utils.backend import has_strategy, strategy_scope
 from keras_boostres._utils.divergence import DivergenceGuard
 from keras_boostres._utils.keras_internals import compiled_metrics, take_restored_epoch
+from keras_boostres.data.class_weights import class_table
 from keras_boostres.data.passes import Passes, as_passes
 from keras_boostres.models.configured_model import ConfiguredModel
+from keras_boostres.models.metric_arguments import metric_arguments
 
 Logs = dict[str, float]
 
@@ -35,6 +39,15 @@ class GrowingModel(ConfiguredModel):
             name=name, shape=(), dtype="int", initializer="zeros", trainable=False
         )
 
+    @property
+    def takes_exact_inputs(self) -> bool:
+        """Whether it takes images, integers or text, and not just a matrix of floats."""
+        return False
+
+    def as_inputs(self, x: Any) -> Any:
+        """The `x` of `fit`, as one array, a dict of arrays, or a dataset."""
+        return x
+
     def planned_rounds(self) -> int:
         """The rounds that grow the model to its full size."""
         raise NotImplementedError
@@ -54,7 +67,7 @@ class GrowingModel(ConfiguredModel):
         validation_split: float = 0.0,
         validation_data: Any = None,
         shuffle: bool = True,
-        class_weight: dict[int, float] | None = None,
+        class_weight: dict[Any, float] | None = None,
         sample_weight: Any = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
@@ -64,20 +77,27 @@ class GrowingModel(ConfiguredModel):
     ) -> keras.callbacks.History:
         """Grow on from where the model stands. The arguments are those of `keras.Model.fit`.
 
-        `x` is an array or a tf.data.Dataset. `epochs` counts rounds, and defaults to all that
-        remain. `steps_per_epoch` is the length of a pass over an endless dataset.
+        `epochs` counts rounds, and defaults to all that remain. `steps_per_epoch` is the length of
+        a pass over an endless dataset.
         """
         if not self.compiled:
             raise ValueError(f"Call `compile()` on the {type(self).__name__} before `fit()`.")
-        data = (x, y, _with_class_weight(y, sample_weight, class_weight))
+        data = (self.as_inputs(x), y, sample_weight)
+        table = class_weight and class_table(class_weight, getattr(self, "num_classes", None))
+        as_batches = functools.partial(as_passes, exact=self.takes_exact_inputs)
         if validation_split and validation_data is None:
             data, validation_data = _split_off(data, validation_split)
         with strategy_scope(self):
-            passes = as_passes(data, batch_size, shuffle=shuffle, steps=steps_per_epoch)
+            passes = as_batches(
+                data, batch_size, shuffle=shuffle, steps=steps_per_epoch, class_weights=table
+            )
             validation = None
             if validation_data is not None:
-                size = validation_batch_size or batch_size or 2048
-                validation = as_passes(validation_data, size).batches()
+                x, *rest = keras.utils.unpack_x_y_sample_weight(validation_data)
+                size = (
+                    validation_batch_size or batch_size or (32 if self.takes_exact_inputs else 2048)
+                )
+                validation = as_batches((self.as_inputs(x), *rest), size).batches()
         if epochs is None:
             epochs = initial_epoch + self._remaining_rounds()
 
@@ -108,15 +128,16 @@ class GrowingModel(ConfiguredModel):
         return next(c for c in callbacks.callbacks if isinstance(c, keras.callbacks.History))
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Logs:
-        if sample_weight is None or not has_strategy():
-            return super().compute_metrics(x, y, y_pred, sample_weight)
         # Under a strategy, rows of weight 0 pad the batches.
-        is_real = keras.ops.cast(sample_weight > 0, "float32")
+        is_padded = sample_weight is not None and has_strategy()
+        is_real = keras.ops.cast(sample_weight > 0, "float32") if is_padded else None
+        is_binary = getattr(self, "num_classes", None) == 2 and len(y_pred.shape) == 2
         for metrics, weights in zip(
             compiled_metrics(self, y, y_pred), (is_real, sample_weight), strict=True
         ):
             for metric in metrics:
-                metric.update_state(y, y_pred, sample_weight=weights)
+                arguments = metric_arguments(metric, y, y_pred) if is_binary else (y, y_pred)
+                metric.update_state(*arguments, sample_weight=weights)
         return self.get_metrics_result()
 
     def train_pass(
@@ -167,19 +188,18 @@ class _BatchRelay(keras.callbacks.Callback):
             self.model.stop_training = True
 
 
-def _with_class_weight(y: Any, weights: Any, class_weight: dict[int, float] | None) -> Any:
-    if class_weight is None:
-        return weights
-    if y is None:
-        raise ValueError("`class_weight` needs arrays. Let a dataset give (x, y, weights).")
-    by_class = np.array([class_weight.get(label, 1.0) for label in np.ravel(y).tolist()])
-    return by_class if weights is None else by_class * weights
-
-
 def _split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
     """The last `fraction` of the rows is held out, as in Keras."""
     if data[1] is None:
         raise ValueError("`validation_split` needs arrays. With a dataset, pass `validation_data`.")
     cut = int(len(data[1]) * (1 - fraction))
-    parts = [np.asarray(part) for part in data if part is not None]
-    return tuple(part[:cut] for part in parts), tuple(part[cut:] for part in parts)
+
+    def rows(part: Any, chosen: slice) -> Any:
+        if isinstance(part, Mapping):
+            return {name: rows(values, chosen) for name, values in part.items()}
+        return None if part is None else np.asarray(part)[chosen]
+
+    first, last = (
+        tuple(rows(p, chosen) for p in data) for chosen in (slice(cut), slice(cut, None))
+    )
+    return first, last

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import differentiable_fold, fold
+from keras_boostres._utils.backend import differentiable_fold, fold, gather
 from keras_boostres._utils.typing import Tensor
 
 
@@ -24,6 +24,7 @@ class LearnerChain(keras.layers.Layer):
 
     Args:
         make_learner: Applies new layers to `[features, hidden]`, or to `[features]`.
+        members: How many consecutive rows belong to one example. Each has its own read-outs.
 
     Attributes:
         boost_rates: Each stage's alpha.
@@ -38,11 +39,12 @@ class LearnerChain(keras.layers.Layer):
         num_outputs: int,
         boost_rate: float,
         feature_passing: bool,
+        members: int,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.hidden_units, self.num_outputs = hidden_units, num_outputs
-        self.feature_passing = feature_passing
+        self.feature_passing, self.members = feature_passing, members
         widths = [num_features, hidden_units][: 1 + feature_passing]
         inputs = [keras.Input((width,), dtype=self.compute_dtype) for width in widths]
         copies = [keras.Model(inputs, make_learner(inputs)) for _ in range(num_stages)]
@@ -57,15 +59,20 @@ class LearnerChain(keras.layers.Layer):
         # A new learner starts by adding nothing.
         self.output_kernels = self.add_weight(
             name="output_kernels",
-            shape=(num_stages, hidden_units, num_outputs),
+            shape=(num_stages, hidden_units, members * num_outputs),
             initializer="zeros",
         )
         self.output_biases = self.add_weight(
-            name="output_biases", shape=(num_stages, num_outputs), initializer="zeros"
+            name="output_biases", shape=(num_stages, members * num_outputs), initializer="zeros"
         )
         self.learner_weights = self._stacked([copy.trainable_variables for copy in copies], True)
         self.learner_state = self._stacked([copy.non_trainable_variables for copy in copies], False)
         self.built = True
+
+    @property
+    def stacks(self) -> list[keras.Variable]:
+        """The variables that training moves, even while the layer is frozen."""
+        return [self.boost_rates, self.output_kernels, self.output_biases, *self.learner_weights]
 
     def start(self, rows: Tensor) -> Flow:
         count = ops.shape(rows)[0]
@@ -74,15 +81,19 @@ class LearnerChain(keras.layers.Layer):
             ops.zeros((count, self.num_outputs), "float32"),
         )
 
-    def infer(self, rows: Tensor, stop: Tensor) -> Flow:
-        """Run the learners before `stop`, without a gradient."""
-        count = len(self.trainable_variables)
+    def infer(self, rows: Tensor, stop: Tensor, *, differentiable: bool = False) -> Flow:
+        """Run the learners before `stop`, as in prediction."""
+        weights, state = (
+            [ops.copy(v) for v in group] for group in (self.stacks, self.learner_state)
+        )
 
-        def step(_: Tensor, slices: list[Tensor], flow: Flow) -> Flow:
-            return self._learner(rows, flow, slices[:count], slices[count:], training=False)[0]
+        def step(index: Tensor, slices: list[Tensor], flow: Flow) -> Flow:
+            own_state = [gather(stack, index) for stack in state]
+            return self._learner(rows, flow, slices, own_state, training=False)[0]
 
-        stacks = [ops.copy(v) for v in self.trainable_variables + self.learner_state]
-        return fold(step, self.start(rows), stacks, 0, stop)
+        return (differentiable_fold if differentiable else fold)(
+            step, self.start(rows), weights, 0, stop
+        )
 
     def learn(
         self, rows: Tensor, flow: Flow, weights: list[Tensor], start: Tensor, stop: Tensor
@@ -117,8 +128,17 @@ class LearnerChain(keras.layers.Layer):
         hidden = ops.cast(hidden, flow.hidden.dtype)
         if self.feature_passing:
             hidden = flow.hidden + hidden  # a skip, so that gradients reach the first learners
-        score = flow.score + (ops.matmul(ops.cast(hidden, "float32"), rate * kernel) + rate * bias)
+        score = flow.score + self._read_out(ops.cast(hidden, "float32"), rate * kernel, rate * bias)
         return Flow(hidden, score), state, losses
+
+    def _read_out(self, hidden: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+        every = ops.matmul(hidden, kernel) + bias
+        if self.members == 1:
+            return every
+        # One product with every member's columns, of which each row keeps its own.
+        every = ops.reshape(every, (-1, self.members, self.members, self.num_outputs))
+        own = ops.sum(every * ops.eye(self.members)[:, :, None], axis=2)
+        return ops.reshape(own, (-1, self.num_outputs))
 
     def _stacked(self, copies: list[list[keras.Variable]], trainable: bool) -> list[keras.Variable]:
         return [

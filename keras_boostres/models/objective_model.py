@@ -18,20 +18,26 @@ class ObjectiveModel(ConfiguredModel):
     def num_classes(self) -> int | None:
         return self.objective.num_classes
 
+    def is_lists(self, inputs: Any) -> bool:
+        """Whether the inputs are `(queries, list, features)`."""
+        return len(inputs.shape) == 3
+
     def predictions(self, inputs: Tensor, score: Tensor) -> Tensor:
         """The link of `(rows, outputs)` scores; for lists of rows, one number a row."""
         linked = self.objective.link(score)
-        if len(inputs.shape) == 3:
+        if self.is_lists(inputs):
             return ops.reshape(linked[:, -1], ops.shape(inputs)[:2])
         return linked
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         """As `keras.Model.compile`, with a tuned Adam by default and the objective as the loss."""
-        is_the_objective = self.num_classes and loss == "sparse_categorical_crossentropy"
-        if not (loss is None or is_the_objective):
+        if not (loss is None or (isinstance(loss, str) and loss in self.objective.keras_losses)):
             raise ValueError(
                 f"{type(self).__name__}'s loss is its `objective`. Received: loss={loss!r}."
             )
+        if self.objective.link_name == "sigmoid":  # Keras would take the labels for one-hot
+            for key in kwargs.keys() & {"metrics", "weighted_metrics"}:
+                kwargs[key] = keras.tree.map_structure(_per_label, kwargs[key])
         super().compile(optimizer or keras.optimizers.Adam(0.01, beta_2=0.95), **kwargs)
 
     def compile_from_config(self, config: Config) -> None:
@@ -45,3 +51,7 @@ class ObjectiveModel(ConfiguredModel):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built:
             self.optimizer.build(self.trainable_variables)
+
+
+def _per_label(metric: Any) -> Any:
+    return keras.metrics.BinaryAccuracy(metric) if metric in ("accuracy", "acc") else metric

@@ -1,6 +1,6 @@
 """Rows and padded lists, in the shapes that objectives take."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -21,7 +21,7 @@ class ScoredBatch:
             Padding has weight 0.
     """
 
-    def __init__(self, objective: Objective, data: Any) -> None:
+    def __init__(self, objective: Objective, data: Any, is_lists: bool | None = None) -> None:
         self.objective = objective
         self.x, self.y, self.sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         labels = ops.cast(self.y, "float32")
@@ -32,7 +32,7 @@ class ScoredBatch:
             weights = ops.reshape(ops.cast(self.sample_weight, "float32"), (-1, 1))
 
         self._row_weights = weights
-        if len(self.x.shape) == 3:
+        if len(self.x.shape) == 3 if is_lists is None else is_lists:
             real = ops.cast(labels >= 0, "float32")
             self._row_weights = ops.reshape(weights * real, (-1, 1))
             if objective.listwise:
@@ -42,7 +42,7 @@ class ScoredBatch:
         elif objective.listwise:
             raise ValueError(
                 f"{type(objective).__name__} takes (queries, list, features): see "
-                f"kb.data.query_batches. Received shape: {self.x.shape}."
+                f"kb.data.query_batches. Received labels of shape {labels.shape}."
             )
         self._labels, self.weights = labels, weights[:, 0]
         self._count = ops.maximum(replica_sum(ops.sum(ops.cast(weights > 0, "float32"))), 1.0)
@@ -72,14 +72,16 @@ class ScoredBatch:
         return ops.reshape(score, ops.shape(self._labels)) if self.objective.listwise else score
 
 
-def real_rows(batches: Iterable[Batch]) -> Batch:
+def real_rows(
+    batches: Iterable[Batch], is_lists: Callable[[Any], bool], *, keep_features: bool
+) -> Batch:
     """The rows of some batches, without padding: features, `(rows, any)` labels and weights."""
     parts = []
     for x, y, weights in batches:
-        if x.ndim == 3:
+        if is_lists(x):
             real = y >= 0
             x, y, weights = x[real], y[real], np.broadcast_to(weights[:, None], y.shape)[real]
-        parts.append((x, y.reshape(len(y), -1), weights))
+        parts.append((x if keep_features else weights, y.reshape(len(y), -1), weights))
     if not sum(weights.sum() for _, _, weights in parts) > 0:
         raise ValueError("The training data has no row with a weight above zero.")
     x, y, weights = (np.concatenate(part) for part in zip(*parts, strict=True))

@@ -1,4 +1,4 @@
-"""Objectives for class numbers."""
+"""Objectives for classes, given as numbers or one-hot."""
 
 from typing import Any, Self
 
@@ -15,14 +15,21 @@ class _Classification(Objective):
     num_classes: int
 
     def check_labels(self, y: np.ndarray) -> None:
+        if y.shape[1] == self.num_classes and y.min() >= 0 and np.allclose(y.sum(1), 1, atol=1e-3):
+            return
         if y.shape[1] != 1 or not np.isin(y, range(self.num_classes)).all():
             raise ValueError(
-                f"Labels must be one class number a row, from 0 to {self.num_classes - 1}. "
-                f"Received shape {y.shape} with the values {np.unique(y)[:10]}."
+                f"Labels must be one class number a row, from 0 to {self.num_classes - 1}, or "
+                f"one-hot. Received shape {y.shape} with the values {np.unique(y)[:10]}."
             )
 
     def _log_frequencies(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        totals = np.bincount(y[:, 0].astype(int), weights, self.num_classes)
+        is_one_hot = y.shape[1] > 1
+        totals = (
+            weights @ y
+            if is_one_hot
+            else np.bincount(y[:, 0].astype(int), weights, self.num_classes)
+        )
         return np.log(np.maximum(totals / totals.sum(), 1e-6))
 
 
@@ -36,10 +43,10 @@ class Binary(_Classification):
     num_classes = 2
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
-        return ops.sum(ops.softplus(score) - y * score, -1)
+        return ops.sum(ops.softplus(score) - y[:, -1:] * score, -1)
 
     def gradient(self, y: Tensor, score: Tensor) -> Tensor:
-        return ops.sigmoid(score) - y
+        return ops.sigmoid(score) - y[:, -1:]
 
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.sigmoid(score) * ops.sigmoid(-score)
@@ -81,4 +88,6 @@ class Multiclass(_Classification):
         return {"num_classes": self.num_classes}
 
     def _one_hot(self, y: Tensor) -> Tensor:
+        if y.shape[-1] == self.num_classes:
+            return y
         return ops.one_hot(ops.cast(y[:, 0], "int32"), self.num_classes)

@@ -15,6 +15,7 @@ LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "exponential": ops.exp,
     "logistic": lambda score: ops.sigmoid(ops.concatenate([-score, score], -1)),
     "softmax": ops.softmax,
+    "sigmoid": ops.sigmoid,
 }
 BY_NAME: dict[str, type["Objective"]] = {}
 
@@ -31,10 +32,11 @@ class Objective:
         num_classes: A classifier's classes, or None.
         listwise: Whether scores and labels are `(queries, list)`, with label -1 as padding.
         name: What `kb.objectives.get` knows it by.
-        link_name: Which function `link` is: "identity", "exponential", "logistic" or "softmax".
-            Set it, or override `link`, which makes it None.
+        link_name: Which function `link` is: "identity", "exponential", "logistic", "softmax" or
+            "sigmoid". Set it, or override `link`, which makes it None.
         tree_loss: The arguments that give scikit-learn's histogram boosting the same loss, or
             None. Overriding `value` or `link` makes it None, unless you set it too.
+        keras_losses: The names of the same loss in Keras, which `compile` accepts.
 
     Example:
         >>> class LogCosh(kb.objectives.Objective):
@@ -50,6 +52,12 @@ class Objective:
     name: ClassVar[str | None] = None
     link_name: str | None = "identity"
     tree_loss: dict[str, Any] | None = None
+
+    @property
+    def keras_losses(self) -> tuple[str, ...]:
+        of_classes = ("sparse_categorical_crossentropy", "categorical_crossentropy")
+        is_binary = self.link_name in ("logistic", "sigmoid")
+        return (of_classes if self.num_classes else ()) + ("binary_crossentropy",) * is_binary
 
     def __init_subclass__(cls) -> None:
         # What a parent declares about a method says nothing of its replacement.

@@ -10,6 +10,8 @@ from keras_boostres._utils.outputs import gives_logits, is_classifier
 from keras_boostres._utils.typing import PathLike, Tensor
 from keras_boostres.graphs.early_exit import EarlyExit
 from keras_boostres.graphs.preprocessing import with_preprocessing
+from keras_boostres.models import GrowNet
+from keras_boostres.models.stem import StemLayout
 from keras_boostres.serving.precision import in_float32
 
 
@@ -94,6 +96,8 @@ def export_model(
 
 
 def symbolic_inputs(model: keras.Model) -> Any:
+    if isinstance(model, GrowNet) and model.stem is not None:
+        return StemLayout(model.stem, model.num_features, model.members).inputs
     if isinstance(model, keras.Function | EarlyExit):
         return model.input
     config = model.get_build_config() if isinstance(model, keras.Model) else None

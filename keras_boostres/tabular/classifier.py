@@ -11,8 +11,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from keras_boostres import objectives
-from keras_boostres.tabular.estimator import eval_pair
+from keras_boostres.tabular.estimator import Labelled, eval_pair
 from keras_boostres.tabular.pointwise import PointwiseEstimator
+from keras_boostres.tabular.rows import Encoded
 
 MAX_CLASSES = 1000
 
@@ -21,7 +22,7 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
     """A classifier for tables that needs no tuning, keeps learning, and exports for serving.
 
     X is a NumPy array or a pandas or Polars DataFrame of numbers, NaNs, strings, categories,
-    booleans and dates, or a sparse matrix. Columns are matched by their labels.
+    booleans, dates and text, or a sparse matrix. Columns are matched by their labels.
 
     Args:
         model: "auto" blends ResNet-DTs, a GrowNet and imported trees, weighted on
@@ -39,6 +40,9 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         class_weight: "balanced", or a weight for each label.
         categorical_features: Names, positions or a boolean mask of the columns to read as
             categories, whatever their dtype.
+        text_features: Likewise, the columns whose words count. Most are recognised without it.
+        cv: A scikit-learn splitter, a number of folds, or a list of splits. It decides every row
+            that is held out: to weigh members, to calibrate, and for target statistics.
         random_state: Decides the result.
         verbose: 1 shows a progress bar, 0 shows one on a terminal alone, and -1 none.
 
@@ -65,6 +69,8 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         eval_metric: str | None = None,
         class_weight: str | dict[Any, float] | None = None,
         categorical_features: Sequence[str | int] | None = None,
+        text_features: Sequence[str | int] | None = None,
+        cv: Any = None,
         random_state: Any = 0,
         verbose: int = 0,
     ) -> None:
@@ -77,12 +83,21 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         self.eval_metric = eval_metric
         self.class_weight = class_weight
         self.categorical_features = categorical_features
+        self.text_features = text_features
+        self.cv = cv
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Train afresh. `eval_set`, a pair (X, y), replaces the rows that would be held out."""
-        return self._fit((X, y, sample_weight), eval_pair(eval_set))
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, *, groups: Any = None
+    ) -> Self:
+        """Train afresh.
+
+        Args:
+            eval_set: A pair (X, y), which replaces the rows that would be held out.
+            groups: A value for each row, such as its customer. A group is held out together.
+        """
+        return self._fit(Labelled(X, y, sample_weight, groups=groups), eval_pair(eval_set))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from more rows, in one pass. Before any `fit`, it fits on them.
@@ -91,23 +106,41 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
             classes: Every label, if the first rows lack some. It cannot change later.
         """
         if not self.__sklearn_is_fitted__():
-            return self._fit((X, y, sample_weight), None, classes=classes)
+            return self._fit(Labelled(X, y, sample_weight), None, classes=classes)
         if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(f"`classes` must stay {self.classes_}. Received: {classes}.")
-        return self._update(X, y, sample_weight)
+        return self._update(Labelled(X, y, sample_weight))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated `(rows, classes)` probabilities."""
-        probabilities = self._predictions(X)
-        return probabilities / probabilities.sum(axis=1, keepdims=True)
+        return self._predictions(X)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest label of each row."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def _fit_afresh(self, data: tuple[Any, ...], eval_data: Any, classes: Any = None) -> None:
-        self._set_classes(data[1] if classes is None else classes, data[1])
+    def explain(self, X: Any, *, target_class: Any = None) -> pd.DataFrame:
+        """Each column's contribution to each row's probability, as sampled Shapley values.
+
+        Args:
+            target_class: A label. Defaults to the last of two, and else to each row's likeliest.
+
+        Returns:
+            A DataFrame of "baseline" and every input column. A row sums to that probability.
+        """
+        rows = self._encoded(X)
+        if target_class is None and len(self.classes_) > 2:
+            return self._explained(X, rows, self._outputs(rows).argmax(axis=1))
+        code = 1 if target_class is None else int(self._targets([target_class])[0, 0])
+        return self._explained(X, rows, np.full(len(rows), code))
+
+    def _outputs(self, rows: Encoded) -> np.ndarray:
+        probabilities = super()._outputs(rows)
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
+
+    def _fit_afresh(self, data: Labelled, eval_data: Any, classes: Any = None) -> None:
+        self._set_classes(data.y if classes is None else classes, data.y)
         super()._fit_afresh(data, eval_data)
 
     def _set_classes(self, classes: Any, y: Any) -> None:

@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -19,24 +20,42 @@ from sklearn.utils.validation import check_is_fitted
 from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres._utils.eager import in_chunks
 from keras_boostres._utils.seeding import seeded
+from keras_boostres._utils.summary import constant_like, summarise
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import storage
+from keras_boostres.tabular.blend.fitting import Fitted
 from keras_boostres.tabular.blend.importances import prediction_shifts
 from keras_boostres.tabular.blend.table_model import TableModel
-from keras_boostres.tabular.blend.updating import learn_from
+from keras_boostres.tabular.blend.updating import UPDATE_RATE, learn_from
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.folds import Split, group_numbers, roles_in
 from keras_boostres.tabular.frames import Table, aligned, as_table, selected_columns
+from keras_boostres.tabular.intervals import Intervals
+from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
+from keras_boostres.tabular.shapley import Shapley, background_of
+from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
+from keras_boostres.tabular.summary import Summary, summary_of
 from keras_boostres.tabular.target_scale import TargetScale
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.task import Task
 
-FitModel = Callable[[Task, Rows | None, Budget], TableModel]
+FitModel = Callable[[Task, Rows | None, Budget], Fitted]
 
 # What a new fit must not inherit.
 _FITTED = ["model_", "feature_names_in_", "target_format_", "target_scale_", "weight_unit_"]
+
+
+class Labelled(NamedTuple):
+    """The arguments of `fit`."""
+
+    x: Any
+    y: Any
+    sample_weight: Any = None
+    qid: Any = None
+    groups: Any = None
 
 
 class TableEstimator(BaseEstimator):
@@ -45,11 +64,15 @@ class TableEstimator(BaseEstimator):
     Attributes:
         model_: The `keras.Model`, on the features that `encode` gives.
         feature_importances_: How far predictions move when each column is shuffled; sums to 1.
+        validation_scores_: Of the "model" and of a "constant" on the rows that `fit` held out.
     """
 
     time_limit: float | None
     max_steps: int | None
     categorical_features: Sequence[str | int] | None
+    text_features: Sequence[str | int] | None = None
+    exposure: str | int | None = None
+    cv: Any = None
     random_state: Any
     verbose: int
 
@@ -58,11 +81,36 @@ class TableEstimator(BaseEstimator):
     target_format_ = NumberFormat()  # of a file's target column
     target_scale_ = TargetScale()
     weight_unit_ = 1.0
+    statistics_: TargetStatistics | None = None
+    validation_scores_: dict[str, dict[str, float]] | None = None
+    intervals_: Intervals | None = None
+    background_: Encoded | None = None
 
     def encode(self, X: Any) -> np.ndarray:
         """The float32 features that `model_` takes."""
+        return self._features(self._encoded(X))
+
+    def summary(self) -> Summary:
+        """Show how each column is read, what is left out, the members, and validation scores.
+
+        It prints them, except in a notebook, which renders the result. That has the `tables`.
+        """
         check_is_fitted(self)
-        return self.encoder_.transform(self._frame(X))
+        summary = summary_of(self)
+        if not getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+            print(summary)
+        return summary
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Each column's contribution to each row's prediction, as sampled Shapley values.
+
+        Returns:
+            A DataFrame of "baseline" and every input column. A row sums to its prediction.
+        """
+        rows = self._encoded(X)
+        if self.model_.objective.num_outputs > 1:
+            raise ValueError("`explain` needs a model of one target.")
+        return self._explained(X, rows, np.zeros(len(rows), int))
 
     def save(self, path: PathLike) -> None:
         """Write the estimator to a `.keras` file, atomically. `kb.load` reads it back."""
@@ -90,7 +138,8 @@ class TableEstimator(BaseEstimator):
     def _with_model(self, model: TableModel) -> Self:
         """A copy that predicts with another model of the same features."""
         other: Any = object.__new__(type(self))
-        vars(other).update(vars(self), model_=model, encoder_=copy.deepcopy(self.encoder_))
+        vars(other).update(vars(self), model_=model, validation_scores_=None, intervals_=None)
+        other.encoder_ = copy.deepcopy(self.encoder_)
         return other
 
     def _targets(self, y: Any) -> np.ndarray:
@@ -100,64 +149,157 @@ class TableEstimator(BaseEstimator):
     def _objective(self, y: np.ndarray) -> Objective:
         raise NotImplementedError
 
-    def _fit_model(self, task: Task, validation: Rows | None, budget: Budget) -> TableModel:
+    def _fit_model(self, task: Task, validation: Rows | None, budget: Budget) -> Fitted:
+        raise NotImplementedError
+
+    def _splits(self, rows: Rows, rng: np.random.Generator) -> list[Split]:
+        """What is held out when there is no `eval_set`."""
         raise NotImplementedError
 
     def _row_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights
 
-    def _fit(
-        self, data: tuple[Any, ...], eval_data: tuple[Any, ...] | None, **options: Any
-    ) -> Self:
-        """`data` and `eval_data` are (X, y, sample_weight, qid). A failure changes nothing."""
+    def _fit(self, data: Labelled, eval_data: Labelled | None, **options: Any) -> Self:
+        """A failure changes nothing."""
         fresh: Any = object.__new__(type(self))
         vars(fresh).update({name: v for name, v in vars(self).items() if name not in _FITTED})
         fresh._fit_afresh(data, eval_data, **options)
         self.__dict__ = vars(fresh)
         return self
 
-    def _fit_afresh(self, data: tuple[Any, ...], eval_data: tuple[Any, ...] | None) -> None:
+    def _fit_afresh(self, data: Labelled, eval_data: Labelled | None) -> None:
         if self.max_steps is not None:
             check_integer("max_steps", self.max_steps)
+        self.statistics_ = self.validation_scores_ = self.intervals_ = None
         with self._budget() as budget, seeded(self.random_state) as rng:
-            fit_model = self._fit_columns(as_table(data[0]))
-            rows = self._rows(*data, warn=False)
+            fit_model = self._fit_columns(as_table(data.x))
+            rows = self._rows(data, is_fitting=True)
             self.weight_unit_ = float(rows.weights.mean())
-            validation = None if eval_data is None else self._rows(*eval_data).normalised()
-            rows = rows.normalised()
-            self.model_ = fit_model(self._task(rows, rng), validation, budget)
-            self.feature_importances_ = self._importances(self.model_, rows, rng)
-        self.target_name_ = getattr(data[1], "name", None)
+            task = self._task(rows.normalised(), eval_data is None, rng)
+            validation = eval_data and self._with_statistics(self._rows(eval_data).normalised())
+            fitted = fit_model(task, validation, budget)
+            self.model_ = fitted.model
+            if fitted.held_out is not None:
+                self._learn_from_validation(fitted.held_out, fitted.predictions, rng)
+            self._survey(rows, task.rows.x, rng)
+        self.target_name_ = getattr(data.y, "name", None)
 
     def _fit_columns(
         self, table: Table, levels: Mapping[str, Sequence[Any]] | None = None
     ) -> FitModel:
         """Fit the encoder, which keeps these `levels` of columns. Returns what fits the model."""
-        listed = selected_columns(self.categorical_features, table)
+        listed, texts, exposures = (
+            selected_columns(name, getattr(self, name), table)
+            for name in ("categorical_features", "text_features", "exposure")
+        )
+        if len(exposures) > 1 or len({*listed, *texts, *exposures}) < len({*listed}) + len(
+            {*texts}
+        ) + len(exposures):
+            raise ValueError(
+                "A column can be only one of categorical, text and the one exposure. "
+                f"Received: {listed}, {texts} and {exposures}."
+            )
         categorical = {**dict.fromkeys(listed, ()), **(levels or {})}
-        self.encoder_ = ColumnEncoder.fit(table.frame, categorical, table.has_names)
+        self.encoder_ = ColumnEncoder.fit(
+            table.frame,
+            categorical,
+            table.has_names,
+            texts=texts,
+            exposure=next(iter(exposures), None),
+        )
         self.n_features_in_, self.column_labels_ = table.frame.shape[1], table.labels
         if table.has_names:
             self.feature_names_in_ = np.array(table.labels, object)
         return self._fit_model
 
-    def _update(self, X: Any, y: Any, sample_weight: Any, qid: Any = None) -> Self:
+    def _task(self, rows: Rows, holds_out: bool, rng: np.random.Generator) -> Task:
+        """Also fits the target statistics."""
+        objective = self._objective(rows.y)
+        objective.check_labels(rows.y)
+        masks = self._splits(rows, rng) if holds_out else []
+        unjudged = ~np.any([np.zeros(len(rows), bool), *(held_out for _, held_out in masks)], 0)
+        splits = [(rows[train], rows[held_out]) for train, held_out in masks]
+        if plan := TargetStatistics.plan(self.encoder_, rows, unjudged, objective.num_classes):
+            for index, (train, held_out) in enumerate(splits):
+                statistics, train = plan.cross_fitted(train, rng)
+                splits[index] = train, statistics.applied(held_out)
+            self.statistics_, rows = plan.cross_fitted(rows, rng)
+        coded = {f: c for f, c in enumerate(self.encoder_.sources) if c.num_codes is not None}
+        counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
+        expansion = FeatureExpansion.fit(rows.x, counts, self.encoder_.spare_categories)
+        wide = [feature for feature, column in coded.items() if column.has_many_levels]
+        return Task(objective, rows, expansion, list(coded), wide, splits, self.max_steps, rng)
+
+    def _learn_from_validation(
+        self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        is_classifier, exposure = hasattr(self, "classes_"), rows.exposure[:, None]
+        constant = constant_like(rows.y, predictions, is_classifier, rows.weights)
+        y, *both = (
+            self.target_scale_.from_model(v) * exposure for v in (rows.y, predictions, constant)
+        )
+        scores = [summarise(y, each, is_classifier, rows.weights / rows.exposure) for each in both]
+        self.validation_scores_ = dict(zip(["model", "constant"], scores, strict=True))
+
+    def _survey(self, rows: Rows, features: np.ndarray, rng: np.random.Generator) -> None:
+        """Note the columns' importances, and typical rows for `explain`."""
+        keys = rows.keys if self.statistics_ else rows.keys[:, :0]
+        table = Encoded(rows.x, keys, rows.exposure)
+        shifts = prediction_shifts(self._outputs, self.encoder_, table, rng)
+        self.feature_importances_ = np.array([shifts.get(n, 0.0) for n in self._column_names()])
+        self.background_ = background_of(table, features, self._outputs, rng)
+
+    def _update(self, data: Labelled) -> Self:
         """A failure leaves the categories as they were, and the model's guard its weights."""
         updated, expansion = self._with_model(self.model_), self.model_.expansion
-        learnt = updated.encoder_.learn_categories(self._frame(X))
-        rows, tables = updated._rows(X, y, sample_weight, qid), expansion.get_weights()
+        learnt = updated.encoder_.learn_categories(self._frame(data.x))
+        rows, tables = updated._rows(data), expansion.get_weights()
         try:
             expansion.add_categories(learnt)
-            learn_from(self.model_, rows)
+            self._learn_from(rows)
         except BaseException:
             expansion.set_weights(tables)
             raise
         self.encoder_ = updated.encoder_
         return self
 
+    def _learn_from(self, rows: Rows, rate: float = UPDATE_RATE) -> None:
+        """The model meets the rows before the statistics do, so they leak no target."""
+        self.model_.objective.check_labels(rows.y)
+        statistics = self.statistics_ and self.statistics_.learnt(rows)
+        learn_from(self.model_, self._with_statistics(rows), rate)
+        self.statistics_ = statistics
+
+    def _encoded(self, X: Any) -> Encoded:
+        check_is_fitted(self)
+        return self.encoder_.encoded(self._frame(X), self._keyed_columns())
+
+    def _keyed_columns(self) -> list[str]:
+        return self.statistics_.columns if self.statistics_ else []
+
+    def _features(self, rows: Encoded) -> np.ndarray:
+        return self._with_statistics(rows).x
+
+    def _with_statistics(self, rows: AnyRows) -> AnyRows:
+        return self.statistics_.applied(rows) if self.statistics_ else rows
+
+    def _outputs(self, rows: Encoded) -> np.ndarray:
+        outputs = in_chunks(self.model_, self._features(rows)).astype(float)
+        return self.target_scale_.from_model(outputs) * rows.exposure[:, None]
+
     def _predictions(self, X: Any) -> np.ndarray:
-        features = self.encode(X)
-        return self.target_scale_.from_model(in_chunks(self.model_, features).astype(float))
+        return self._outputs(self._encoded(X))
+
+    def _explained(self, X: Any, rows: Encoded, outputs: np.ndarray) -> pd.DataFrame:
+        if self.background_ is None:
+            raise ValueError("This model was saved without what `explain` needs. Fit it again.")
+        shapley = Shapley(self._outputs, self.encoder_, self.background_)
+        names = [column.name for column in self.encoder_.inputs]
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        table = pd.DataFrame(shapley.values(rows, outputs), index, names)
+        table = table.reindex(columns=self._column_names(), fill_value=0.0)
+        table.insert(0, "baseline", shapley.baseline[outputs], allow_duplicates=True)
+        return table
 
     def _column_names(self) -> list[str]:
         unnamed = [f"x{index}" for index in range(self.n_features_in_)]
@@ -175,37 +317,37 @@ class TableEstimator(BaseEstimator):
             )
         return table.frame.set_axis(names, axis=1)
 
-    def _rows(
-        self, X: Any, y: Any, sample_weight: Any = None, qid: Any = None, *, warn: bool = True
-    ) -> Rows:
+    def _rows(self, data: Labelled, *, is_fitting: bool = False) -> Rows:
         """Weights are relative to training's mean, so a batch of heavy rows stays heavy."""
-        x, targets = self.encoder_.transform(self._frame(X), warn=warn), self._targets(y)
-        weights = np.asarray(np.ones(len(x)) if sample_weight is None else sample_weight, float)
-        if len(targets) != len(x) or weights.shape != (len(x),):
+        keyed = (
+            [c.name for c in self.encoder_.key_slots.values()]
+            if is_fitting
+            else self._keyed_columns()
+        )
+        encoded = self.encoder_.encoded(self._frame(data.x), keyed, warn=not is_fitting)
+        targets, count = self._targets(data.y), len(encoded)
+        weights = np.asarray(
+            np.ones(count) if data.sample_weight is None else data.sample_weight, float
+        )
+        if len(targets) != count or weights.shape != (count,):
             raise ValueError(
-                f"X, y and sample_weight need one entry a row. Received {len(x)} rows, "
+                f"X, y and sample_weight need one entry a row. Received {count} rows, "
                 f"{len(targets)} labels and weights of shape {weights.shape}."
             )
-        weights = self._row_weights(targets, weights)
+        if targets[encoded.exposure == 0].any():
+            raise ValueError("A row with no exposure must have a target of 0.")
+        weights = self._row_weights(targets, weights) * encoded.exposure
         if not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
             raise ValueError("Sample weights must be finite, non-negative and not all zero.")
-        targets = self.target_scale_.to_model(targets)
-        return Rows(x, targets, weights / self.weight_unit_, qid)[weights > 0]
-
-    def _task(self, rows: Rows, rng: np.random.Generator) -> Task:
-        objective = self._objective(rows.y)
-        objective.check_labels(rows.y)
-        counts = {
-            feature: column.num_codes
-            for feature, column in enumerate(self.encoder_.sources)
-            if column.num_codes is not None
-        }
-        expansion = FeatureExpansion.fit(rows.x, counts, self.encoder_.spare_categories)
-        return Task(objective, rows, expansion, list(counts), self.max_steps, rng)
-
-    def _importances(self, model: TableModel, rows: Rows, rng: np.random.Generator) -> np.ndarray:
-        sources = np.array([column.name for column in self.encoder_.sources])
-        return prediction_shifts(model, rows.x, [sources == n for n in self._column_names()], rng)
+        groups, roles = group_numbers(data.qid if data.groups is None else data.groups, count), None
+        if is_fitting and self.cv is not None:
+            labels = targets[:, 0] if targets.shape[1] == 1 else targets
+            roles = roles_in(self.cv, data.x, labels, data.groups, hasattr(self, "classes_"))
+        rates = targets / np.where(encoded.exposure > 0, encoded.exposure, 1)[:, None]
+        y, weights = self.target_scale_.to_model(rates), weights / self.weight_unit_
+        return Rows(encoded.x, encoded.keys, encoded.exposure, y, weights, data.qid, groups, roles)[
+            weights > 0
+        ]
 
     @contextlib.contextmanager
     def _budget(self) -> Iterator[Budget]:
@@ -231,11 +373,11 @@ def numeric_targets(y: Any) -> np.ndarray:
     return targets.reshape(len(targets), -1)
 
 
-def eval_pair(eval_set: Any) -> tuple[Any, Any] | None:
+def eval_pair(eval_set: Any) -> Labelled | None:
     """Takes (X, y), or a list of that one pair, as LightGBM does."""
     if eval_set is None:
         return None
     pair = eval_set[0] if len(eval_set) == 1 else eval_set
     if len(pair) != 2 or isinstance(pair[0], tuple):
         raise ValueError("`eval_set` must be one pair (X, y), or a list of one such pair.")
-    return pair[0], pair[1]
+    return Labelled(pair[0], pair[1])

@@ -88,11 +88,13 @@ def aligned(
     return None
 
 
-def selected_columns(selection: Any, table: Table) -> list[str]:
+def selected_columns(argument: str, selection: Any, table: Table) -> list[str]:
     """The names of the columns that are given by name, by position, or as a boolean mask."""
     names = list(table.frame.columns)
     chosen = (
-        [selection] if isinstance(selection, str) else list(() if selection is None else selection)
+        [selection]
+        if isinstance(selection, str | int)
+        else list(() if selection is None else selection)
     )
     if chosen and all(isinstance(each, bool | np.bool_) for each in chosen):
         if len(chosen) != len(names):
@@ -101,5 +103,5 @@ def selected_columns(selection: Any, table: Table) -> list[str]:
             )
         return list(itertools.compress(names, chosen))
     for position in (each for each in chosen if not isinstance(each, str)):
-        check_integer("categorical_features", position, -len(names), len(names) - 1)
+        check_integer(argument, position, -len(names), len(names) - 1)
     return [find_column(each, names) if isinstance(each, str) else names[each] for each in chosen]

@@ -40,12 +40,16 @@ class LabelledFile:
             if (unlabelled := _is_among(chunk[name], missing.ALWAYS) & ~is_empty).any():
                 row = rows + unlabelled.argmax() + 1
                 raise ValueError(f"The target {name!r} is missing in row {row} of the table.")
-            rows += len(chunk)
+            chunk.index, rows = pd.RangeIndex(rows, rows + len(chunk)), rows + len(chunk)
             if not is_empty.all():
                 yield chunk[~is_empty].drop(columns=name), chunk[name][~is_empty]
 
     def labelled_for(self, estimator: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
         return ((x, labels_for(estimator, y)) for x, y in self.chunks())
+
+    def whole(self) -> tuple[pd.DataFrame, pd.Series]:
+        features, targets = zip(*self.chunks(), strict=True)
+        return pd.concat(features), pd.concat(targets)
 
     def looks_continuous(self) -> bool:
         """Whether the whole target is numbers, with a fraction or more than 20 different ones."""
@@ -58,7 +62,10 @@ class LabelledFile:
         return len(numbers) > _MOST_NUMBERED_CLASSES or bool((numbers % 1).any())
 
     def sample(self, estimator: Any) -> tuple[pd.DataFrame, pd.Series, int]:
-        """Random rows in file order, with one of every class; their targets; the rows in all."""
+        """Random rows in file order, with one of every class; their targets; the rows in all.
+
+        The index holds the rows' numbers, as that of `chunks` does.
+        """
         rng, by_class = np.random.default_rng(estimator.random_state), is_classifier(estimator)
         kept, keys, total, classes = list[pd.DataFrame](), np.empty(0), 0, set[Any]()
         for x, y in self.chunks():
@@ -98,17 +105,21 @@ def new_labels(estimator: Any, column: pd.Series) -> tuple[pd.Series, NumberForm
 
 def labels_for(estimator: Any, column: pd.Series) -> np.ndarray:
     """A file's target column as a fitted estimator's labels, however the file spells them."""
-    if not hasattr(estimator, "classes_"):
-        return _numbers(estimator.target_format_, column)
-    classes = pd.Series(estimator.classes_, dtype=object)
-    reader = Category.fit(classes, estimator.classes_)
-    codes = pd.Index(reader.encode(classes)[0]).get_indexer(reader.encode(column)[0])
+    return labels_as(getattr(estimator, "classes_", None), estimator.target_format_, column)
+
+
+def labels_as(classes: np.ndarray | None, written: NumberFormat, column: pd.Series) -> np.ndarray:
+    if classes is None:
+        return _numbers(written, column)
+    known = pd.Series(classes, dtype=object)
+    reader = Category.fit(known, classes.tolist())
+    codes = pd.Index(reader.encode(known)[0]).get_indexer(reader.encode(column)[0])
     if (codes < 0).any():
         raise ValueError(
             f"The label {column[codes < 0].iloc[0]!r} is not among the model's classes, "
-            f"{estimator.classes_[:20].tolist()}."
+            f"{classes[:20].tolist()}."
         )
-    return estimator.classes_[codes]
+    return classes[codes]
 
 
 def _numbers(written: NumberFormat, column: pd.Series) -> np.ndarray:

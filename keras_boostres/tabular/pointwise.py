@@ -3,17 +3,20 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from keras_boostres._utils.checks import check_choice
-from keras_boostres.tabular.blend.fitting import auto_members, fit_alone, fit_blend
-from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.blend.fitting import Fitted, auto_members, fit_alone, fit_blend
 from keras_boostres.tabular.blend.weights import selection_loss
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.estimator import FitModel, TableEstimator
+from keras_boostres.tabular.folds import Split, validation_splits
 from keras_boostres.tabular.frames import Table
 from keras_boostres.tabular.members import GrowNetMember, ZooMember
 from keras_boostres.tabular.members.own_trees import OwnTreesMember
 from keras_boostres.tabular.members.reencoding import OwnTrees
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
 
@@ -28,13 +31,21 @@ class PointwiseEstimator(TableEstimator):
     def _fit_columns(self, table: Table, levels: Any = None) -> FitModel:
         if self.init_model is None:
             return super()._fit_columns(table)
+        if self.exposure is not None:
+            raise ValueError("`init_model` cannot be combined with `exposure`.")
         own = OwnTrees(self.init_model, table.frame, table.has_names)
         super()._fit_columns(table, own.levels)
         return functools.partial(self._fit_model, own=own)
 
+    def _splits(self, rows: Rows, rng: np.random.Generator) -> list[Split]:
+        by_class = hasattr(self, "classes_")
+        if self.model == "auto":
+            return validation_splits(rows, by_class, rng)
+        return validation_splits(rows, by_class, rng, folds=7)[:1]
+
     def _fit_model(
         self, task: Task, validation: Rows | None, budget: Budget, own: OwnTrees | None = None
-    ) -> TableModel:
+    ) -> Fitted:
         check_choice("model", self.model, MODELS)
         loss = selection_loss(self.eval_metric, task.objective)
         if self.model == "auto" and self.model_options:

@@ -8,8 +8,11 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from keras_boostres import objectives
-from keras_boostres.tabular.estimator import eval_pair, numeric_targets
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres.tabular.estimator import Labelled, eval_pair, numeric_targets
+from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.pointwise import PointwiseEstimator
+from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.target_scale import TargetScale
 
 
@@ -17,8 +20,10 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
     """A regressor for tables, with one target or several. See `BoostResClassifier`.
 
     Args:
-        objective: "squared_error", "huber", "quantile", "poisson", or an `Objective`. With
-            several targets or an objective of your own, "auto" has no imported member.
+        objective: "squared_error", "huber", "quantile", "poisson", "tweedie", "gamma", or an
+            `Objective`. With several targets or one of your own, "auto" has no imported member.
+        exposure: The name or position of a column of X, such as the years insured. Targets and
+            predictions are totals, proportional to it.
         eval_metric: What weighs the members: the objective (the default), "rmse" or "mae".
     """
 
@@ -27,6 +32,7 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         model: str = "auto",
         *,
         objective: str | objectives.Objective = "squared_error",
+        exposure: str | int | None = None,
         model_options: dict[str, Any] | None = None,
         boosted_trees: bool = True,
         init_model: Any = None,
@@ -34,11 +40,14 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         max_steps: int | None = None,
         eval_metric: str | None = None,
         categorical_features: Sequence[str | int] | None = None,
+        text_features: Sequence[str | int] | None = None,
+        cv: Any = None,
         random_state: Any = 0,
         verbose: int = 0,
     ) -> None:
         self.model = model
         self.objective = objective
+        self.exposure = exposure
         self.model_options = model_options
         self.boosted_trees = boosted_trees
         self.init_model = init_model
@@ -46,33 +55,65 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         self.max_steps = max_steps
         self.eval_metric = eval_metric
         self.categorical_features = categorical_features
+        self.text_features = text_features
+        self.cv = cv
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """Train afresh. `eval_set`, a pair (X, y), replaces the rows that would be held out."""
-        return self._fit((X, y, sample_weight), eval_pair(eval_set))
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, *, groups: Any = None
+    ) -> Self:
+        """Train afresh.
+
+        Args:
+            eval_set: A pair (X, y), which replaces the rows that would be held out.
+            groups: A value for each row, such as its customer. A group is held out together.
+        """
+        return self._fit(Labelled(X, y, sample_weight, groups=groups), eval_pair(eval_set))
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from more rows, in one pass. Before any `fit`, it fits on them."""
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight)
-        return self._update(X, y, sample_weight)
+        return self._update(Labelled(X, y, sample_weight))
 
     def predict(self, X: Any) -> np.ndarray:
         """`(rows,)` predictions, or `(rows, targets)` for several targets."""
         predictions = self._predictions(X)
         return predictions[:, 0] if predictions.shape[1] == 1 else predictions
 
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """`(rows, 2)` bounds that hold this fraction of targets like those that `fit` held out.
+
+        They are conformal, and wider where the model's errors were larger.
+        """
+        rows = self._with_statistics(self._encoded(X))
+        if self.intervals_ is None:
+            raise ValueError(
+                "Intervals need a whole model of one target, whose `fit` held out rows and saved "
+                "their errors. Fit it again, on 20 rows or more."
+            )
+        rates, scale = in_chunks(self.model_, rows.x).astype(float), self.target_scale_
+        distances = self.intervals_.around(rows.x, rows.exposure, rates, coverage)
+        bounds = scale.from_model(rates) * rows.exposure[:, None] + distances * scale.unit
+        return bounds.clip(0) if self.model_.objective.link_name == "exponential" else bounds
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _fit_afresh(self, data: tuple[Any, ...], eval_data: Any) -> None:
-        y = self._targets(data[1])
+    def _fit_afresh(self, data: Labelled, eval_data: Any) -> None:
+        y = self._targets(data.y)
         self.target_scale_ = TargetScale.fit(y, self._objective(y))
         super()._fit_afresh(data, eval_data)
+
+    def _learn_from_validation(
+        self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        super()._learn_from_validation(rows, predictions, rng)
+        if rows.y.shape[1] == 1:
+            self.intervals_ = Intervals.fit(rows, predictions, self.max_steps, rng)
 
     def _targets(self, y: Any) -> np.ndarray:
         return numeric_targets(y)

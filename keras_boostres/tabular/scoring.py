@@ -1,11 +1,12 @@
 """An estimator's results on chunks of a file."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from keras_boostres._utils.labels import find_columns
 from keras_boostres._utils.summary import summarise
 
 
@@ -16,7 +17,31 @@ def scores(estimator: Any, chunks: Iterable[tuple[Any, np.ndarray]]) -> dict[str
     return summarise(y, predicted, hasattr(estimator, "classes_"))
 
 
-def prediction_table(estimator: Any, x: Any) -> pd.DataFrame:
+def prediction_table(
+    estimator: Any, x: pd.DataFrame, keep: Sequence[str], explain: bool, coverage: float | None
+) -> pd.DataFrame:
+    """The kept columns, predictions, their bounds, and then contributions."""
+    x = x.reset_index(drop=True)
+    parts = [x[find_columns(list(dict.fromkeys(keep)), list(x))], _predictions(estimator, x)]
+    if coverage is not None:
+        if not hasattr(estimator, "predict_interval"):
+            raise ValueError("An interval needs a regression.")
+        parts.append(
+            pd.DataFrame(estimator.predict_interval(x, coverage), columns=["lower", "upper"])
+        )
+    if explain:
+        explained = estimator.explain(x)
+        names = ["baseline", *(f"contribution_{name}" for name in explained.columns[1:])]
+        parts.append(explained.set_axis(names, axis=1))
+    table = pd.concat(parts, axis=1)
+    if (repeated := table.columns[table.columns.duplicated()]).size:
+        raise ValueError(
+            f"The output has a column {repeated[0]!r} of its own, so none can be kept."
+        )
+    return table
+
+
+def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
     if not hasattr(estimator, "classes_"):
         values = pd.DataFrame(estimator.predict(x))
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{i + 1}" for i in values]

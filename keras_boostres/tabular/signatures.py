@@ -14,23 +14,38 @@ from keras_boostres.serving.examples import Examples
 from keras_boostres.serving.precision import in_float32
 from keras_boostres.serving.writers import Signature, class_outputs, write_export
 from keras_boostres.tabular.columns import Column
+from keras_boostres.tabular.columns.texts import InTensors
 from keras_boostres.tabular.target_scale import TargetScale
 
 
 def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
-    columns: list[Column] = estimator.encoder_.columns
+    encoder, statistics = estimator.encoder_, estimator.statistics_
+    columns: list[Column] = encoder.inputs
     keys = input_keys([column.name for column in columns])
     model, classes = in_float32(estimator.model_), getattr(estimator, "classes_", None)
     dtypes = [tf.as_dtype(column.served_dtype) for column in columns]
 
     def serve(*values: tf.Tensor) -> dict[str, tf.Tensor]:
-        parts = [part for c, v in zip(columns, values, strict=True) for part in c.encode_tensor(v)]
+        pairs = list(zip(encoder.columns, values, strict=False))
+        parts = [part for column, cells in pairs for part in column.encode_tensor(cells)]
         features = tf.cast(tf.clip_by_value(tf.stack(parts, 1), -1e30, 1e30), tf.float32)
+        if statistics:
+            none = tf.zeros_like(features[:, :1], tf.int64)
+            keys = [
+                c.keys_tensor(cells)
+                if c.name in statistics.columns
+                else tf.tile(none, [1, c.num_keys])
+                for c, cells in pairs
+            ]
+            features = tf.concat([features, statistics.features(tf.concat(keys, 1))], 1)
         outputs = model(features, training=False)
         if classes is not None:
             return class_outputs(outputs, classes)
         if estimator.target_scale_ != TargetScale():
             outputs = estimator.target_scale_.from_model(tf.cast(outputs, tf.float64))
+        if encoder.exposure:
+            encoder.refuse_bad_exposure(InTensors, values[-1])
+            outputs *= tf.cast(values[-1][:, None], outputs.dtype)
         return {"prediction": outputs[:, 0] if outputs.shape[1] == 1 else outputs}
 
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:

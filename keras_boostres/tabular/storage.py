@@ -5,7 +5,7 @@ import json
 import tempfile
 import warnings
 import zipfile
-from collections.abc import KeysView
+from collections.abc import Callable, KeysView
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,22 @@ from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular import records
 from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.intervals import Intervals
+from keras_boostres.tabular.rows import Encoded
+from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.target_scale import TargetScale
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ARRAYS = ["classes_", "class_weights_", "feature_names_in_", "feature_importances_"]
+_PARTS: dict[str, Callable[..., Any]] = {
+    "statistics_": TargetStatistics.from_dict,
+    "intervals_": lambda stored: Intervals(**stored),
+    "background_": lambda stored: Encoded(**stored),
+}
 
 
 def check_model_path(path: PathLike) -> None:
@@ -54,6 +63,8 @@ def _write(estimator: Any, file: Path) -> None:
         "weight_unit_": estimator.weight_unit_,
         "target_format_": vars(estimator.target_format_),
         "target_scale_": vars(estimator.target_scale_),
+        "validation_scores_": estimator.validation_scores_,
+        **{name: records.packed(getattr(estimator, name)) for name in _PARTS},
     }
     estimator.model_.record = json.dumps(record, default=_plain)
     estimator.model_.save(file)
@@ -89,6 +100,8 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
     parameters = record["parameters"]
     if isinstance(parameters.get("class_weight"), list):
         parameters["class_weight"] = dict(parameters["class_weight"])
+    if "cv" in parameters:
+        parameters["cv"] = records.splitter_from(parameters["cv"])
     scale = TargetScale(**record.get("target_scale_", {}))
     if parameters.get("objective", "") is None:
         parameters["objective"] = model.objective.in_units_of(1 / scale.unit) or model.objective
@@ -103,8 +116,11 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
         "target_name_",
         "column_labels_",
         "weight_unit_",
+        "validation_scores_",
     }:
         setattr(estimator, name, record[name])
+    for name, restored in _PARTS.items():
+        setattr(estimator, name, record.get(name) and restored(records.unpacked(record[name])))
     for name, (dtype, values) in record["arrays"].items():
         setattr(estimator, name, np.array(values, dtype))
     return estimator
@@ -117,7 +133,7 @@ def for_pickle(estimator: Any) -> tuple[Any, ...]:
         with tempfile.TemporaryDirectory() as folder:
             _write(estimator, Path(folder, "model.keras"))
             content = Path(folder, "model.keras").read_bytes()
-        for name in ("encoder_", "target_format_", "target_scale_"):
+        for name in ("encoder_", "target_format_", "target_scale_", *_PARTS):
             state.pop(name, None)
         if isinstance(state.get("objective"), Objective):
             del state["objective"]
@@ -172,6 +188,8 @@ def _plain_parameters(estimator: Any) -> dict[str, Any]:
     parameters.pop("init_model", None)  # its trees are inside the model
     if isinstance(parameters.get("class_weight"), dict):  # JSON keys can only be text
         parameters["class_weight"] = list(parameters["class_weight"].items())
+    if "cv" in parameters:
+        parameters["cv"] = records.splitter_record(parameters["cv"])
     return parameters
 
 

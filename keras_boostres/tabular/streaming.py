@@ -2,29 +2,44 @@
 
 import gc
 import math
+import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier
 
 from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
-from keras_boostres.tabular.blend.updating import learn_from
-from keras_boostres.tabular.labelled_file import LabelledFile, new_labels
-from keras_boostres.tabular.task import Rows
+from keras_boostres.tabular.estimator import Labelled
+from keras_boostres.tabular.folds import splits_in_time
+from keras_boostres.tabular.labelled_file import LabelledFile, labels_as, new_labels
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.side_columns import SideColumns
 
 _PEAK_RATE = 2e-3
 
 
 def fit_file(
-    estimator: Any, path: PathLike, target: str, *, header: bool = True, encoding: str = "utf-8"
+    estimator: Any,
+    path: PathLike,
+    target: str,
+    *,
+    header: bool = True,
+    encoding: str = "utf-8",
+    drop: Sequence[str] = (),
+    weight: str | None = None,
+    group: str | None = None,
+    time_column: str | None = None,
+    validation: PathLike | None = None,
 ) -> Any:
     """Fit a classifier or regressor on a CSV, TSV, Excel or Parquet file, in bounded memory.
 
     It fits on a random sample of 100,000 rows. A longer file is then shuffled through temporary
-    files, at four bytes a cell, and learnt from in one pass, which `time_limit` does not cover.
+    files, and learnt from in one pass, which `time_limit` does not cover.
 
     Args:
         estimator: A `BoostResClassifier` or `BoostResRegressor`. It is returned.
@@ -32,33 +47,80 @@ def fit_file(
         target: The column to predict.
         header: Whether a text file's first row names its columns.
         encoding: That of a text file.
+        drop: Columns to leave out.
+        weight: The column of sample weights.
+        group: The column whose rows are held out together, such as a customer's. It is no feature.
+        time_column: Validate on later rows than those trained on, by these dates or numbers.
+        validation: A second table, to validate on. Give at most one of these three.
     """
+    if sum(each is not None for each in (group, time_column, validation)) > 1:
+        raise ValueError("Validate in one way: by a group, by a time column or on a second table.")
+    side = SideColumns([drop] if isinstance(drop, str) else drop, weight, group, time_column)
     with local_copy(path) as copy:
         file = LabelledFile(copy, target, header, encoding)
         x, column, total = file.sample(estimator)
-        y, written = new_labels(estimator, column)
-        estimator.fit(x, y).target_format_ = written
-        if total == len(y):
+        held_out = validation and LabelledFile(validation, target, header, encoding)
+        _fit_sample(estimator, x, column, side, held_out or None)
+        if total == len(x):
             return estimator
-        encoded = (estimator._rows(x, y) for x, y in file.labelled_for(estimator))
-        parts, rng = math.ceil(total / len(y)), np.random.default_rng(estimator.random_state)
-        for index, rows in enumerate(_shuffled(encoded, parts, rng)):
-            learn_from(estimator.model_, rows, _PEAK_RATE * (1 - (index + 0.5) / parts))
+        # Target statistics have counted the sample, and would give its rows their own targets.
+        seen = x.index if estimator.statistics_ else x.index[:0]
+        parts, rng = math.ceil(total / len(x)), np.random.default_rng(estimator.random_state)
+        for index, rows in enumerate(_shuffled(_encoded(estimator, file, side, seen), parts, rng)):
+            estimator._learn_from(rows, _PEAK_RATE * (1 - (index + 0.5) / parts))
             gc.collect()  # a finished `fit` holds its data in reference cycles
     return estimator
+
+
+def _fit_sample(
+    estimator: Any,
+    x: pd.DataFrame,
+    column: pd.Series,
+    side: SideColumns,
+    held_out: LabelledFile | None,
+) -> None:
+    cv, left_out = estimator.cv, side.left_out(x)
+    if (times := side.times(x)) is not None:
+        order = np.argsort(times, kind="stable")
+        x, column, cv = x.iloc[order], column.iloc[order], splits_in_time(times[order])
+    y, written = new_labels(estimator, column)
+    options = {"sample_weight": side.weights(x), "groups": side.groups(x)}
+    if held_out:
+        held_x, held_column, _ = held_out.sample(estimator)
+        classes = np.unique(y) if is_classifier(estimator) else None
+        options["eval_set"] = held_x, labels_as(classes, written, held_column)  # type: ignore[assignment]
+    own_cv, estimator.cv = estimator.cv, cv
+    try:
+        estimator.fit(
+            x.drop(columns=list(left_out)), y, **{k: v for k, v in options.items() if v is not None}
+        )
+    finally:
+        estimator.cv = own_cv
+    estimator.target_format_ = written
+    estimator.encoder_.left_out |= left_out
+
+
+def _encoded(
+    estimator: Any, file: LabelledFile, side: SideColumns, seen: pd.Index
+) -> Iterator[Rows]:
+    for x, y in file.labelled_for(estimator):
+        if (is_new := ~x.index.isin(seen)).any():
+            yield estimator._rows(Labelled(x[is_new], y[is_new], side.weights(x[is_new])))
 
 
 def _shuffled(encoded: Iterator[Rows], parts: int, rng: np.random.Generator) -> Iterator[Rows]:
     """Deal rows at random into `parts` files, and read each back: a sorted file would drift."""
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, str(part)) for part in range(parts)]
+        files, chunks = [Path(folder, str(part)) for part in range(parts)], 0
         for rows in encoded:
-            block = np.c_[rows.x, rows.y, rows.weights].astype("float32")
+            chunks += 1
             for file, part in zip(
-                files, np.array_split(rng.permutation(block), parts), strict=True
+                files, np.array_split(rng.permutation(len(rows)), parts), strict=True
             ):
                 with file.open("ab") as stream:
-                    part.tofile(stream)
+                    pickle.dump(rows[part], stream)
         for file in files:
-            table = np.fromfile(file, "float32").reshape(-1, block.shape[1])
-            yield Rows(table[:, :-2], table[:, -2:-1], table[:, -1])
+            with file.open("rb") as stream:
+                rows = Rows.joined([pickle.load(stream) for _ in range(chunks)])
+            if len(rows):
+                yield rows

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from keras_boostres._utils.typing import Tensor
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular.rows import Rows
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -20,36 +21,20 @@ _EAGER_STEPS = 40  # so few steps are over before a trace would be
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
-    x: np.ndarray  # encoded columns
-    y: np.ndarray  # (rows, targets)
-    weights: np.ndarray
-    queries: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def __getitem__(self, rows: np.ndarray) -> Self:
-        queries = None if self.queries is None else self.queries[rows]
-        return type(self)(self.x[rows], self.y[rows], self.weights[rows], queries)
-
-    def normalised(self) -> Self:
-        return dataclasses.replace(self, weights=self.weights / self.weights.mean())
-
-    @classmethod
-    def joined(cls, parts: list[Self]) -> Self:
-        x, y, weights = (
-            np.concatenate([getattr(p, name) for p in parts]) for name in ("x", "y", "weights")
-        )
-        return cls(x, y, weights)
-
-
-@dataclasses.dataclass(frozen=True)
 class Task:
+    """A table to learn.
+
+    Attributes:
+        many_levelled: The `categorical` features that also have target statistics.
+        splits: Training and validation rows, whose statistics come from the former alone.
+    """
+
     objective: Objective
     rows: Rows
     expansion: FeatureExpansion
     categorical: list[int]
+    many_levelled: list[int]
+    splits: list[tuple[Rows, Rows]]
     max_steps: int | None
     rng: np.random.Generator
 

@@ -9,7 +9,7 @@ from keras_boostres.zoo.registry import register
 
 @register
 def grownet(
-    num_features: int,
+    num_features: int | None = None,
     objective: str | Objective = "binary",
     num_stages: int = 40,
     hidden_units: int = 32,

@@ -1,7 +1,7 @@
 """What every ResNet builder accepts."""
 
 from collections.abc import Callable, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -90,8 +90,9 @@ def complete_options(overrides: ResNetOptions, variant: str) -> ResNetOptions:
     if options["kernel_max_norm"] is not None:
         check_number("kernel_max_norm", options["kernel_max_norm"])
     for name, variants in _VARIANTS_WITH.items():
-        value = options.get(name)
-        if variant not in variants and not np.array_equal(value, _DEFAULTS.get(name)):
+        value: Any = options.get(name)
+        default: Any = _DEFAULTS.get(name)
+        if variant not in variants and not np.array_equal(value, default):
             raise ValueError(
                 f"`{name}` needs a variant in {variants}. "
                 f"Received: {name}={value!r} with variant={variant!r}."

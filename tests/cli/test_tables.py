@@ -105,3 +105,55 @@ def test_one_class_has_one_spelling(boostres):
 def test_an_unwritable_out_is_found_before_the_fit(boostres, monkeypatch):
     monkeypatch.setattr(kb.tabular, "fit_file", None)
     assert "Cannot write" in boostres("train sales.csv --target Sold --out sales.csv/model.keras")
+
+
+CLAIMS = pd.DataFrame(
+    {
+        "policy": [f"{n:05}" for n in range(300)],
+        "=note": ["=1+1", "-007", "late", "+47 22"] * 75,
+        "day": pd.date_range("2024-01-01", periods=300)[::-1].strftime("%d/%m/%Y"),
+        "customer": np.arange(300) // 10,
+        "years": np.resize([0.5, 1, 2], 300),
+        "count": np.resize(["1", "2,000"], 300),
+        "claims": RNG.poisson(np.resize([1, 2, 4], 300)),
+    }
+)
+TREES = "--time-limit 19 --max-steps 3"
+
+
+def test_business_flags(boostres):
+    CLAIMS.to_csv("claims.csv", index=False)
+    flags = "--exposure years --objective poisson --drop POLICY --weight count --group customer"
+    summary = boostres(f"train claims.csv --target claims {flags} --text =note {TREES}")
+    lines = {" ".join(line.split()) for line in summary.splitlines()}
+    assert {"policy it was dropped", "count it is the weight", "customer it is the group"} <= lines
+    assert "text of 4 different values" in summary
+
+    CLAIMS[:4].to_csv("new.csv", index=False)
+    command = "predict model.keras new.csv --keep policy --keep =note --explain --interval 0.8"
+    table = pd.read_csv(io.StringIO(boostres(command)), dtype={"policy": str})
+    assert list(table)[:6] == ["policy", "'=note", "prediction", "lower", "upper", "baseline"]
+    assert table["policy"].tolist() == ["00000", "00001", "00002", "00003"]
+    assert table["'=note"].tolist() == ["'=1+1", "-007", "late", "'+47 22"]
+    np.testing.assert_allclose(table.iloc[:, 5:].sum(axis=1), table["prediction"], rtol=1e-5)
+    boostres(f"{command} --out new.parquet")
+    assert pd.read_parquet("new.parquet")["=note"].tolist() == CLAIMS["=note"][:4].tolist()
+
+
+def test_validation_by_time_or_on_a_second_table(boostres):
+    table = CLAIMS[["day"]].assign(y=np.arange(300.0))
+    table.to_csv("days.csv", index=False)
+    table[:7].to_csv("held.csv", index=False)
+    train = f"train days.csv --target y {TREES}"
+    assert "on 60 held-out rows" in boostres(f"{train} --time-column day")
+    # The latest fifth has the targets 0 to 59.
+    assert kb.load("model.keras").validation_scores_["constant"]["mae"] == pytest.approx(15)
+    assert "on 7 held-out rows" in boostres(f"{train} --validation held.csv")
+    assert "in one way" in boostres(f"{train} --validation held.csv --time-column day")
+
+
+def test_a_long_files_statistics_count_each_row_once(boostres, monkeypatch):
+    monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 200)
+    TABLE.assign(kind=[f"k{n % 40}" for n in range(300)]).to_csv("long.csv", index=False)
+    boostres(f"train long.csv --target Sold {TREES}")
+    assert kb.load("model.keras").statistics_.means.table.values[:, 0].sum() == 300

@@ -1,5 +1,6 @@
 import html.parser
 
+import families
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
 from keras_boostres import inspection
+from keras_boostres.inspection.effects import column_effect
 
 
 @pytest.fixture
@@ -86,3 +88,31 @@ def test_report_stands_alone_in_raw_units_and_names_stay_text(tmp_path):
     assert {price, kind, "<img src=x>", "a & b", "<i>", "≤ 200"} <= set(page.text)
     assert not page.tags & {"script", "img", "b", "i", "link"}
     assert all(link.startswith("#") for link in page.links)
+    assert {"constant", "false positive rate", "observed frequency", "actual"} <= set(page.text)
+    assert f"The effect of {price}: as if every row had each value." in page.text
+
+
+def test_a_columns_effect_is_its_partial_dependence():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"size": rng.integers(4, size=200), "kind": rng.choice(["A", "b", None], 200)}
+    )
+    y = table["size"] * (table["kind"] == "A")
+    fitted = kb.BoostResRegressor(time_limit=15, max_steps=20).fit(table, y)
+    for name, values in [
+        ("size", {str(n): n for n in range(4)}),
+        ("kind", {"A": "A", "b": "b", "(missing)": None}),
+    ]:
+        expected = {
+            label: fitted.predict(table.assign(**{name: v})).mean() for label, v in values.items()
+        }
+        assert column_effect(fitted, table, name)[0].to_dict() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_rankers_report_needs_and_uses_queries(tmp_path):
+    ranker, qid = kb.load(families.FIXTURES / "ranker.keras"), np.arange(48) // 8
+    with pytest.raises(ValueError, match="qid"):
+        inspection.write_report(ranker, families.TABLE, families.Y, tmp_path / "page.html")
+    inspection.write_report(ranker, families.TABLE, families.Y, tmp_path / "page.html", qid=qid)
+    score = ranker.score(families.TABLE, families.Y, qid=qid)
+    assert f"{score:.4g}" in Page((tmp_path / "page.html").read_text("utf-8")).text

@@ -3,6 +3,7 @@ import lightgbm as lgb
 import numpy as np
 import pytest
 from keras import ops
+from sklearn.metrics import mean_tweedie_deviance
 
 import keras_boostres as kb
 from keras_boostres.objectives import (
@@ -35,6 +36,9 @@ POINTWISE = [
     (Quantile(0.8, num_outputs=2), REAL),
     (Poisson(), COUNTS),
     (IDivergence(), COUNTS),
+    (kb.objectives.Tweedie(1.3), COUNTS),
+    (kb.objectives.Gamma(), COUNTS + 0.5),
+    (kb.objectives.Multilabel(2), (REAL > 0) * 1.0),
     (Binary(), COUNTS % 2),
     (Multiclass(3), COUNTS),
     (LogCosh(), REAL),
@@ -105,3 +109,13 @@ def test_ndcg_agrees_with_lightgbm_through_ties_and_empty_queries(k):
 
 def test_ndcg_survives_huge_grades():
     assert float(kb.metrics.NDCG(2)([[500, 0]], [[0, 1]])) == pytest.approx(1 / np.log2(3))
+
+
+@pytest.mark.parametrize(
+    ("objective", "power"), [(kb.objectives.Tweedie(1.3), 1.3), (kb.objectives.Gamma(), 2)]
+)
+def test_losses_differ_by_half_of_scikit_learns_deviance(objective, power):
+    y, scores = COUNTS + 0.5, (REAL[:, :1], REAL[:, 1:])
+    ours = [evaluate(objective.value, y, score).mean() for score in scores]
+    deviances = [mean_tweedie_deviance(y, np.exp(score), power=power) for score in scores]
+    np.testing.assert_allclose(np.diff(ours), np.diff(deviances) / 2, rtol=1e-4)

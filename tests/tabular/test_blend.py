@@ -21,8 +21,8 @@ def weight_of_trees(estimator):
 
 
 def test_trees_get_the_weight_on_narrow_stripes():
-    x = np.c_[np.floor(X[:, 0] * 8), X[:, 1:3]]
-    y = x[:, 0] % 2 == 0
+    x = np.c_[np.floor(X[:, 0] * 8) / 2, X[:, 1:3]]  # whole numbers would be read as codes
+    y = x[:, 0] % 1 == 0
     fitted = kb.BoostResClassifier(max_steps=12).fit(x[TRAIN], y[TRAIN])
     assert weight_of_trees(fitted) >= 0.8
     assert fitted.score(x[TEST], y[TEST]) > 0.9

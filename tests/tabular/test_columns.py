@@ -62,6 +62,8 @@ EXAMPLES = [
     (fitted(DAYS.dt.tz_localize("Europe/Oslo")), DATES),
     (fitted([*CITIES, "m", "M", "1.5"]), TEXTS),
     (fitted(pd.Series(pd.Categorical(["hi"], ["lo", "hi"], ordered=True))), TEXTS),
+    (fitted([f"{a} to {b}" for a in CITIES for b in CITIES]), TEXTS),
+    (fitted(np.arange(90) % 40), NUMBERS),
     (Number1("a", [[0, 1, 2]]), st.floats(-1e30, 1e30)),
     (Date1("a", [[0, 1, 2]]), st.datetimes(pd.Timestamp("1700"), pd.Timestamp("2200")).map(str)),
     (Category1("a", ["m", "true"], False), st.sampled_from(["m ", "M", "TRUE", ""])),
@@ -83,6 +85,9 @@ def test_python_and_the_export_agree_or_both_refuse(column, cells, data):
                 in_export(column, [cell])
         else:
             np.testing.assert_allclose(in_export(column, [cell]), expected, rtol=1e-12)
+            if column.num_keys:
+                served = column.keys_tensor(tf.constant([cell], column.served_dtype))
+                np.testing.assert_array_equal(served, column.keys(series([cell])))
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_fit_neither_reads_nor_moves_the_callers_seeds(model):
 
 def test_a_batch_of_one_class_keeps_its_weight(monkeypatch):
     seen = []
-    monkeypatch.setattr(base, "learn_from", lambda model, rows: seen.append(rows.weights[0]))
+    monkeypatch.setattr(base, "learn_from", lambda model, rows, rate: seen.append(rows.weights[0]))
     fitted = kb.BoostResClassifier(**TINY, class_weight={False: 1, True: 9}).fit(X, BIG)
     fitted.partial_fit(X[BIG], BIG[BIG]).partial_fit(X[~BIG], BIG[~BIG])
     fitted.partial_fit(X[~BIG], BIG[~BIG], sample_weight=np.full((~BIG).sum(), 0.5))

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.optimize
 from scipy.special import softmax
 
-from keras_boostres.tabular.task import Rows
+from keras_boostres.tabular.rows import Rows
 
 
 def choose_temperature(probabilities: np.ndarray, rows: Rows) -> float:

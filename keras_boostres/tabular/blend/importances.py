@@ -1,20 +1,27 @@
 """Which columns a model's predictions depend on."""
 
-import keras
+from collections.abc import Callable
+
 import numpy as np
 
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.rows import Encoded
 
 _ROWS_IN_ALL = 8000
 
 
 def prediction_shifts(
-    model: keras.Model, x: np.ndarray, groups: list[np.ndarray], rng: np.random.Generator
-) -> np.ndarray:
-    """The mean change in prediction when each group of features is shuffled, scaled to sum to 1."""
-    count = int(np.clip(_ROWS_IN_ALL // len(groups), 8, 256))
-    rows, donors = x[rng.integers(len(x), size=(2, count))]
-    variants = np.concatenate([rows, *(np.where(group, donors, rows) for group in groups)])
-    original, *shuffled = in_chunks(model, variants).reshape(len(groups) + 1, -1).astype(float)
-    shifts = np.abs(shuffled - original).mean(axis=1) * [group.any() for group in groups]
-    return shifts / (shifts.sum() or 1)
+    predict: Callable[[Encoded], np.ndarray],
+    encoder: ColumnEncoder,
+    table: Encoded,
+    rng: np.random.Generator,
+) -> dict[str, float]:
+    """The mean change in prediction when each column is shuffled, scaled to sum to 1."""
+    columns = len(encoder.inputs)
+    count = int(np.clip(_ROWS_IN_ALL // columns, 8, 256))
+    rows, donors = (table[chosen] for chosen in rng.integers(len(table), size=(2, count)))
+    masks = np.eye(columns + 1, columns, -1, bool)
+    variants = Encoded.joined([encoder.mixed(rows, donors, mask) for mask in masks])
+    original, *shuffled = predict(variants).reshape(columns + 1, -1)
+    shifts = np.abs(shuffled - original).mean(axis=1)
+    return {c.name: s for c, s in zip(encoder.inputs, shifts / (shifts.sum() or 1), strict=True)}

@@ -11,14 +11,13 @@ from keras_boostres.data.datasets import as_batch
 from keras_boostres.data.padding import padded
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.tabular.blend.table_model import TableModel
-from keras_boostres.tabular.task import Rows
+from keras_boostres.tabular.rows import Rows
 
 UPDATE_RATE = 5e-4
 
 
-def learn_from(model: TableModel, rows: Rows, rate: float = UPDATE_RATE) -> None:
+def learn_from(model: TableModel, rows: Rows, rate: float) -> None:
     """One pass, on the blend's own loss. The optimizer's state stays with the model."""
-    model.objective.check_labels(rows.y)
     with strategy_scope(model):
         if not model.compiled:
             model.compile(keras.optimizers.Adam(rate))

@@ -11,7 +11,7 @@ from sklearn import metrics
 from keras_boostres._utils.checks import check_choice
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.blend.calibration import log_loss
-from keras_boostres.tabular.task import Rows
+from keras_boostres.tabular.rows import Rows
 
 _PICKS = 20
 

@@ -6,6 +6,7 @@ from keras_boostres.tabular.columns.date import Date
 from keras_boostres.tabular.columns.empty import Empty
 from keras_boostres.tabular.columns.number import Number
 from keras_boostres.tabular.columns.ordinal import Ordinal
+from keras_boostres.tabular.columns.text import Text
 
 # A column is of the first kind that recognises it. Category takes anything.
-KINDS: list[type[Column]] = [Empty, Ordinal, Number, Date, Category]
+KINDS: list[type[Column]] = [Empty, Ordinal, Number, Date, Text, Category]

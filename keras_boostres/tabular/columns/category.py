@@ -1,5 +1,6 @@
 """Columns of categories."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,10 +10,11 @@ import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.tabular.columns.category_format import CategoryFormat
-from keras_boostres.tabular.columns.column import Column
-from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts
+from keras_boostres.tabular.columns.column import MANY_LEVELS, Column
+from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts, hashed
 
-MAX_CATEGORIES = 100  # a column keeps its most frequent ones
+MAX_CATEGORIES = 100  # the most frequent get a code; target statistics know them all
+MAX_LEVELS = 20_000_000
 
 
 @dataclasses.dataclass
@@ -39,15 +41,22 @@ class Coded(Column):
 
 @dataclasses.dataclass
 class Category(Coded, CategoryFormat):
-    """The first `num_frequent` categories were frequent in training."""
+    """The first `num_frequent` categories were frequent in training, of its `num_levels`."""
 
     num_frequent: int
+    num_levels: int = 0
 
     @classmethod
     def fit(cls, values: pd.Series, levels: Sequence[Any] = ()) -> Self:
         """Each of `levels` gets a code, however rare it is."""
         column = cls(values.name, [], 0, **vars(CategoryFormat.of(values, levels)))
         counts = column.unseen(values).sort_index()
+        if len(counts) > MAX_LEVELS:
+            raise ValueError(
+                f"Column {values.name!r} has {len(counts):,} levels, over the limit of "
+                f"{MAX_LEVELS:,}."
+            )
+        column.num_levels = len(counts)
         if len(counts) > 10:
             counts = counts[counts >= 3]
         frequent = sorted(counts.nlargest(MAX_CATEGORIES).index)
@@ -70,8 +79,46 @@ class Category(Coded, CategoryFormat):
     def num_codes(self) -> int:
         return self.num_frequent
 
+    @property
+    def num_keys(self) -> int:
+        return 1
+
+    @property
+    def has_many_levels(self) -> bool:
+        return self.num_levels > MANY_LEVELS
+
+    def keys(self, values: pd.Series) -> np.ndarray:
+        cells, indices = distinct_texts(values)
+        return self._keys(self._levels(InArrays, cells)).numpy()[indices]
+
+    def keys_tensor(self, values: Tensor) -> Tensor:
+        return self._keys(self._levels(InTensors, values))
+
+    def unseen(self, values: pd.Series) -> pd.Series:
+        """Where most levels have no code, the statistics alone learn new ones."""
+        return super().unseen(values[: 0 if self.num_levels > MAX_CATEGORIES else None])
+
+    def describe(self) -> str:
+        return f"category of {self.num_levels or len(self.categories):,} levels"
+
     def identifies_rows(self, values: pd.Series) -> bool:
         return True
+
+    def _levels(self, ops: Texts, cells: Any) -> Any:
+        """Each cell's one name, with "" for missing."""
+        names = self.names(ops, cells)
+        codes = self.spellings({name: code for code, name in enumerate(self.categories, 1)})
+        aliases = collections.defaultdict[str, dict[str, float]](dict)
+        for name in codes.keys() - set(self.categories):
+            aliases["" if np.isnan(codes[name]) else self.categories[int(codes[name]) - 1]][
+                name
+            ] = 1
+        for level, alike in aliases.items():
+            names = ops.where(ops.look_up(names, alike, 0) > 0, level, names)
+        return names
+
+    def _keys(self, levels: Any) -> Tensor:
+        return hashed(levels)[:, None]
 
     def _codes(self, ops: Texts, cells: Any) -> Any:
         codes: dict[str, float] = {name: code for code, name in enumerate(self.categories, 1)}

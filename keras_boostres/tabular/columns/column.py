@@ -8,6 +8,8 @@ import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
 
+MANY_LEVELS = 30  # with more, a level's target statistics say more than its indicator
+
 
 @dataclasses.dataclass
 class Column:
@@ -16,7 +18,7 @@ class Column:
     `fit` decides everything. The fields, and the class's name, are saved with the model as JSON.
 
     Attributes:
-        kind: What an export's schema calls it: "number", "date" or "category".
+        kind: What an export's schema calls it: "number", "date", "category" or "text".
         served_dtype: What an export takes: "float64" or "string".
     """
 
@@ -46,6 +48,27 @@ class Column:
     def num_codes(self) -> int | None:
         """If its feature is a code from 1, with 0 for all else: how many codes get an indicator."""
         return None
+
+    @property
+    def num_keys(self) -> int:
+        """Its slots for target statistics: one for its level, then any for its words."""
+        return 0
+
+    @property
+    def has_many_levels(self) -> bool:
+        """Whether it gets target statistics, whatever the targets are."""
+        return False
+
+    def keys(self, values: pd.Series) -> np.ndarray:
+        """`(rows, num_keys)` hashes, with 0 for no word."""
+        raise NotImplementedError
+
+    def keys_tensor(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """How it is read, for `summary`."""
+        return self.kind
 
     def spell(self, part: int, value: float) -> str:
         """A value of its feature number `part`, as the raw column would show it."""

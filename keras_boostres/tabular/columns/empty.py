@@ -35,5 +35,8 @@ class Empty(Column):
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
         return [values * np.nan]
 
+    def describe(self) -> str:
+        return "empty, and ignored"
+
     def spell(self, part: int, value: float) -> str:
         return "missing"

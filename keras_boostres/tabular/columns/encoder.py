@@ -1,16 +1,19 @@
 """Raw columns as one float32 matrix."""
 
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_columns
-from keras_boostres.tabular.columns import KINDS, Category, Column, drift
+from keras_boostres._utils.labels import find_column, find_columns
+from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
 from keras_boostres.tabular.columns.format_1 import KINDS_1
+from keras_boostres.tabular.columns.texts import InArrays, Texts
+from keras_boostres.tabular.rows import Encoded
 
 MAX_COLUMNS = 2000
 MAX_CATEGORIES_IN_ALL = 5000
@@ -23,26 +26,44 @@ class ColumnEncoder:
 
     Attributes:
         gap_rates: Each column's rates of missing and of unseen values in training.
+        left_out: Why each other column of the training table is not read.
+        exposure: The column that predictions are proportional to. It is no feature.
     """
 
     columns: list[Column]
     spare_categories: int = SPARE_CATEGORIES
     gap_rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    exposure: Number | None = None
 
     @classmethod
     def fit(
-        cls, table: pd.DataFrame, categorical: Mapping[str, Sequence[Any]], has_names: bool
+        cls,
+        table: pd.DataFrame,
+        categorical: Mapping[str, Sequence[Any]],
+        has_names: bool,
+        *,
+        texts: Container[str] = (),
+        exposure: str | None = None,
     ) -> Self:
         """`categorical` names columns of categories, each with the levels that it must keep."""
         check_width(table.shape[1])
         encoder, identifiers = cls([]), []
         for name, values in table.items():
-            if name in categorical:
-                column: Column = Category.fit(values, categorical[name])
+            if name == exposure:
+                encoder.exposure = Number.fit(values)
+                if encoder.exposure is None:
+                    raise ValueError(f"The exposure, {name!r}, must be a column of numbers.")
+                continue
+            if name in texts:
+                column: Column = Text.of_words(values)
+            elif name in categorical:
+                column = Category.fit(values, categorical[name])
             else:
                 column = next(fitted for kind in KINDS if (fitted := kind.fit(values)))
             if has_names and name not in categorical and _is_identifier(column, values):
                 identifiers.append(name)
+                encoder.left_out[name] = "it identifies rows"
             else:
                 encoder.columns.append(column)
                 encoder.gap_rates[name] = drift.gap_rates(column, column.encode(values)[0])
@@ -61,14 +82,40 @@ class ColumnEncoder:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         # Format 1 names a column's kind, and not its class.
         kinds = {k.__name__: k for k in KINDS + KINDS_1} | {k.kind: k for k in KINDS_1}
-        columns = []
-        for fields in stored["columns"]:
+
+        def column(fields: dict[str, Any]) -> Any:
             kind = kinds[fields.get("class") or fields["kind"]]
-            columns.append(kind(**{f.name: fields[f.name] for f in dataclasses.fields(kind)}))
-        return cls(columns, stored["spare_categories"], stored.get("gap_rates", {}))
+            return kind(
+                **{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.name in fields}
+            )
+
+        encoder = cls(**stored)
+        encoder.columns = list(map(column, stored["columns"]))
+        encoder.exposure = column(stored["exposure"]) if stored.get("exposure") else None
+        return encoder
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "columns": [column.to_dict() for column in self.columns]}
+        columns = [column.to_dict() for column in self.columns]
+        return {
+            **vars(self),
+            "columns": columns,
+            "exposure": self.exposure and self.exposure.to_dict(),
+        }
+
+    @property
+    def inputs(self) -> list[Column]:
+        """Every column that a prediction needs."""
+        return [*self.columns, self.exposure] if self.exposure else self.columns
+
+    @property
+    def first_features(self) -> dict[str, int]:
+        return {column.name: index for index, column in reversed([*enumerate(self.sources)])}
+
+    @property
+    def key_slots(self) -> dict[int, Column]:
+        """The columns that have keys, by their first slot."""
+        starts = itertools.accumulate((column.num_keys for column in self.columns), initial=0)
+        return {start: c for start, c in zip(starts, self.columns, strict=False) if c.num_keys}
 
     @property
     def sources(self) -> list[Column]:
@@ -81,6 +128,8 @@ class ColumnEncoder:
 
     def spell(self, feature: int, value: float) -> str:
         """An encoded value, as the raw column would show it."""
+        if feature >= len(self.sources):  # a target statistic
+            return f"{value:.3g}"
         column = self.sources[feature]
         return column.spell(feature - self.sources.index(column), value)
 
@@ -93,6 +142,36 @@ class ColumnEncoder:
             for part in parts:
                 features[:, index], index = np.clip(part, -1e30, 1e30), index + 1
         return features
+
+    def encoded(self, table: pd.DataFrame, keyed: Container[str], *, warn: bool = True) -> Encoded:
+        """Columns that are not among `keyed` get keys of 0."""
+        keys = [
+            column.keys(values)
+            if column.name in keyed
+            else np.zeros((len(table), column.num_keys), "int64")
+            for column, values in (self._beside(table) if keyed else ())
+        ]
+        exposure = np.ones(len(table))
+        if self.exposure:
+            exposure = self.exposure.read(table[find_column(self.exposure.name, list(table))])
+            self.refuse_bad_exposure(InArrays, exposure)
+        all_keys = np.hstack(keys) if keys else np.zeros((len(table), 0), "int64")
+        return Encoded(self.transform(table, warn=warn), all_keys, exposure)
+
+    def refuse_bad_exposure(self, ops: Texts, exposure: Any) -> None:
+        is_bad = ~((exposure >= 0) & (exposure < np.inf))
+        ops.refuse(is_bad, exposure, self.inputs[-1].name, "and an exposure must be 0 or more.")
+
+    def mixed(self, rows: Encoded, donors: Encoded, is_given: np.ndarray) -> Encoded:
+        """`rows`, with the donors' cells where `is_given`, of shape `(..., inputs)`, says so."""
+        numbers = np.arange(len(self.columns))
+        of_x = np.repeat(numbers, [len(column.feature_names) for column in self.columns])
+        of_keys = np.repeat(numbers, [column.num_keys for column in self.columns])
+        return Encoded(
+            np.where(is_given[..., of_x], donors.x, rows.x),
+            np.where(is_given[..., of_keys[: rows.keys.shape[-1]]], donors.keys, rows.keys),
+            np.where(is_given[..., -1], donors.exposure, rows.exposure),  # all ones, if it is none
+        )
 
     def learn_categories(self, table: pd.DataFrame) -> list[tuple[int, int]]:
         """Add unseen categories, the most frequent first. Returns each one's (feature, code)."""

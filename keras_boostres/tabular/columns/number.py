@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.tabular.columns.column import Column
+from keras_boostres.tabular.columns.column import MANY_LEVELS, Column
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.texts import InTensors
+from keras_boostres.tabular.columns.texts import InTensors, hashed
 
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$|^Unnamed: 0$")
 
@@ -46,16 +46,25 @@ def scaling_of(numbers: np.ndarray, period: int = 0) -> list[float]:
 
 @dataclasses.dataclass
 class Number(Scaled, NumberFormat):
-    """An export takes the numbers themselves, in the column's unit."""
+    """An export takes the numbers themselves, in the column's unit.
+
+    Attributes:
+        may_be_codes: Whether it is many whole numbers that repeat, as postcodes and products do.
+    """
 
     kind = "number"
     served_dtype = "float64"
+
+    may_be_codes: bool = False
 
     @classmethod
     def fit(cls, values: pd.Series) -> Self | None:
         if not (written := NumberFormat.of(values)):
             return None
-        return cls(values.name, [scaling_of(written.read(values))], **vars(written))
+        numbers = written.read(values)
+        distinct = pd.unique(numbers[~np.isnan(numbers)])
+        repeats = MANY_LEVELS < len(distinct) < 0.6 * len(numbers) and not (distinct % 1).any()
+        return cls(values.name, [scaling_of(numbers)], repeats, **vars(written))
 
     def encode(self, values: pd.Series) -> list[np.ndarray]:
         return self.scaled(self.read(values))
@@ -63,6 +72,21 @@ class Number(Scaled, NumberFormat):
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
         InTensors.refuse(abs(values) == np.inf, values, self.name, "an infinite value.")
         return self.scaled(values)
+
+    @property
+    def num_keys(self) -> int:
+        return int(self.may_be_codes)
+
+    def keys(self, values: pd.Series) -> np.ndarray:
+        indices, distinct = pd.factorize(self.read(values), use_na_sentinel=False)
+        return self.keys_tensor(distinct).numpy()[indices]
+
+    def keys_tensor(self, values: Tensor) -> Tensor:
+        import tensorflow as tf
+
+        values = tf.convert_to_tensor(values, tf.float64)
+        values = tf.where(tf.math.is_nan(values), tf.constant(np.inf, tf.float64), values + 0.0)
+        return hashed(tf.strings.as_string(values, precision=3))[:, None]
 
     def identifies_rows(self, values: pd.Series) -> bool:
         numbers = self.read(values)

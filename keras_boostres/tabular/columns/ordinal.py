@@ -36,6 +36,9 @@ class Ordinal(Column, CategoryFormat):
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
         return [self._ranks(InTensors, values)]
 
+    def describe(self) -> str:
+        return f"ordered category of {len(self.levels):,} levels"
+
     def spell(self, part: int, value: float) -> str:
         return self.levels[max(int(np.sum(self._steps <= value + 1e-6)) - 1, 0)]
 

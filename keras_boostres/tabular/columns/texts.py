@@ -143,6 +143,13 @@ class InTensors:
 Texts = type[InArrays] | type[InTensors]
 
 
+def hashed(texts: Any) -> Tensor:
+    """Keys from 1 to 2**60, of an array or a tensor. TensorFlow promises never to change them."""
+    import tensorflow as tf
+
+    return tf.strings.to_hash_bucket_fast(tf.convert_to_tensor(texts, tf.string), 2**60 - 1) + 1
+
+
 def _text(value: Any) -> str:
     if isinstance(value, float | np.floating) and value.is_integer():
         return str(int(value))  # a missing value turns a column of integers into floats

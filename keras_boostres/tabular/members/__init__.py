@@ -3,7 +3,7 @@
 import keras
 
 from keras_boostres.tabular.members.bank import BankMember
-from keras_boostres.tabular.members.boosted_trees import BoostedTreesMember
+from keras_boostres.tabular.members.boosted_trees import BoostedTreesMember, LevelTreesMember
 from keras_boostres.tabular.members.forest import ForestMember
 from keras_boostres.tabular.members.grownet import GrowNetMember
 from keras_boostres.tabular.members.member import Member
@@ -12,6 +12,7 @@ from keras_boostres.tabular.members.zoo import ZooMember
 # In the order that `auto` trains them. ZooMember comes last, since it takes any model.
 MEMBERS: list[type[Member]] = [
     BoostedTreesMember,
+    LevelTreesMember,
     ForestMember,
     BankMember,
     GrowNetMember,

@@ -11,10 +11,11 @@ from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.models import StackedMuon
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.members.forest import relevance
+from keras_boostres.tabular.members.forest import feature_gains
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
 from keras_boostres.tabular.members.network import run_steps, standard_loss
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 
 _SHORTEST_TRIAL = 400  # steps
 
@@ -40,6 +41,7 @@ _REGULARISATIONS = [
 class BankMember(Member):
     """Four differently regularised ResNet-DTs."""
 
+    name = "resnet_dt_bank"
     cost = 4.0
     layer_type = ResNetDTBank
 
@@ -92,10 +94,7 @@ class BankMember(Member):
         self.bank.tree_dropout.assign(dropouts)
         self.bank.l1.assign(l1s / np.sqrt(len(self.task.rows)))
         self.bank.input_noise.assign(noises * np.cbrt(1000 / max(len(self.task.rows), 1000)))
-        expansion = self.task.expansion
-        gains = relevance(self.task, rows)[expansion.sources] ** focuses[:, None]
-        gains /= np.sqrt(np.mean(gains**2, axis=1, keepdims=True))
-        self.bank.feature_gains.assign(gains * np.where(expansion.is_ramp, ramp_gains[:, None], 1))
+        self.bank.feature_gains.assign(feature_gains(self.task, rows, focuses, ramp_gains))
         run_steps(self.trainer, self.task.batches(rows, steps), budget)
         return self.bank
 

@@ -10,9 +10,10 @@ from keras import ops
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.members.imported import ImportedMember
+from keras_boostres.tabular.members.imported import ImportedMember, with_every_class
 from keras_boostres.tabular.members.member import Member
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 _MAX_TREES, _PATIENCE = 2000, 20
@@ -23,8 +24,8 @@ _TAKES_VALIDATION = "X_val" in inspect.signature(HistGradientBoostingRegressor.f
 class BoostedTreesMember(ImportedMember):
     """scikit-learn's histogram boosting, which finds the axis-aligned rules that networks miss."""
 
+    name = "boosted_trees"
     cost = 1.5
-    stops_early = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -39,7 +40,12 @@ class BoostedTreesMember(ImportedMember):
             suits = objective.num_outputs == 1
         return cls(task) if suits and objective.tree_loss else None
 
+    @property
+    def hidden_features(self) -> list[int]:
+        return self.task.many_levelled
+
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
+        rows = with_every_class(self.task, rows)
         classes = self.task.objective.num_classes or 1
         rounds = min(_MAX_TREES // max(classes, 2), self.task.max_steps or _MAX_TREES)
         if validation is None and self.best_rounds:
@@ -49,8 +55,9 @@ class BoostedTreesMember(ImportedMember):
         if validation is not None and can_stop:
             held_out = (validation.x, validation.y[:, 0], validation.weights)
             arguments |= dict(zip(["X_val", "y_val", "sample_weight_val"], held_out, strict=True))
-        # scikit-learn cannot bin a column that has no value.
-        x = np.where(np.isnan(rows.x).all(axis=0), np.float32(0), rows.x)
+        is_hidden = np.isnan(rows.x).all(axis=0)  # scikit-learn cannot bin such a column
+        is_hidden[self.hidden_features] = True
+        x = np.where(is_hidden, np.float32(0), rows.x)
 
         # Double the rounds for as long as that is likely to fit in the time, and to help.
         target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
@@ -108,3 +115,17 @@ class BoostedTreesMember(ImportedMember):
             else HistGradientBoostingRegressor
         )
         return kind(**settings, **objective.tree_loss or {})
+
+
+class LevelTreesMember(BoostedTreesMember):
+    """Trees that also split on many-valued categories themselves, which pays if noise is low."""
+
+    name = "boosted_trees_on_levels"
+
+    @classmethod
+    def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
+        return super().for_auto(task, budget, others) if task.many_levelled else None
+
+    @property
+    def hidden_features(self) -> list[int]:
+        return []

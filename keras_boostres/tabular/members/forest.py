@@ -7,9 +7,10 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.members.imported import ImportedMember
+from keras_boostres.tabular.members.imported import ImportedMember, with_every_class
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 _SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
@@ -18,6 +19,7 @@ _SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with the
 class ForestMember(ImportedMember):
     """On few rows, averaging deep trees is often steadier than boosting shallow ones."""
 
+    name = "random_forest"
     cost = 0.5
 
     @classmethod
@@ -28,12 +30,21 @@ class ForestMember(ImportedMember):
         return cls(task) if suits and budget.seconds_left > SECONDS_FOR_NETWORKS else None
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
-        fitted = _forest(self.task, rows, 100, max_features="sqrt")
+        fitted = _forest(self.task, with_every_class(self.task, rows), 100, max_features="sqrt")
         budget.advance(1)
         return self.as_layer(checked_forest(fitted))
 
 
-def relevance(task: Task, rows: Rows) -> np.ndarray:
+def feature_gains(
+    task: Task, rows: Rows, focuses: np.ndarray, ramp_gains: np.ndarray
+) -> np.ndarray:
+    """`(networks, inputs)`: each input's relevance to the power of a network's focus."""
+    gains = _relevance(task, rows)[task.expansion.sources] ** focuses[:, None]
+    gains /= np.sqrt(np.mean(gains**2, axis=1, keepdims=True))
+    return gains * np.where(task.expansion.is_ramp, ramp_gains[:, None], 1)
+
+
+def _relevance(task: Task, rows: Rows) -> np.ndarray:
     """Each encoded feature's importance to a quick forest, from 0 to 1."""
     sample = rows[task.rng.permutation(len(rows))[:_SMALL_TABLE]]
     importances = _forest(task, sample, 30, max_features=0.3, max_depth=8).feature_importances_

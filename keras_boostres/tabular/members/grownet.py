@@ -1,5 +1,6 @@
 """GrowNet as a member."""
 
+import math
 from typing import Any, Self
 
 import keras
@@ -10,37 +11,60 @@ from keras_boostres._utils.copies import copied
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.data import query_batches
 from keras_boostres.data.passes import ArrayPasses
-from keras_boostres.models import GrowNet
+from keras_boostres.layers import EnsembleDense
+from keras_boostres.models import GrowNet, StackedMuon
 from keras_boostres.tabular.budget import Budget, Pacer
+from keras_boostres.tabular.members.forest import feature_gains
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
-from keras_boostres.tabular.members.network import PEAK_RATE
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
+
+_OPTIONS = {
+    "num_stages": 3,
+    "hidden_units": 96,
+    "members": 4,
+    "dropout": 0.15,
+    "scale_inputs": False,
+}
+_RATE, _DECAY = 0.02, 0.1
+_FOCUS, _RAMP_GAIN = 0.5, 0.5
+_CORRECTIONS, _PATIENCE = 21, 4  # rounds after the last stage
 
 
 class GrowNetMember(Member):
-    """A GrowNet that stops growing by its validation rows. On all rows it grows as far again."""
+    """A few wide learners on an ensemble's stem, corrected until the validation rows say stop."""
 
-    cost = 1.0
+    name = "grownet"
+    cost = 2.0
     layer_type = GrowNet
-    stops_early = True
+    goes_on = True
 
     def __init__(self, task: Task, options: dict[str, Any], *, ndcg_at: int = 10) -> None:
         super().__init__(task)
-        self.best_rounds = list[int]()
         self.ranks = task.rows.queries is not None
-        options = {"scale_inputs": False, **options}
-        rate = options.pop("learning_rate", PEAK_RATE / (5 if self.ranks else 1))
-        optimizer = keras.optimizers.AdamW(rate, options.pop("weight_decay", 0.1), beta_2=0.95)
-        self.model = zoo.grownet(task.expansion.width, task.objective, **options)
+        options = _OPTIONS | options
+        self.rate = options.pop(
+            "learning_rate", _RATE * math.sqrt(task.batch_size / 256) / (4 if self.ranks else 1)
+        )
+        decay = options.pop("weight_decay", _DECAY)
+        optimizer = StackedMuon(
+            self.rate,
+            weight_decay=decay,
+            adam_weight_decay=None,
+            adam_beta_2=0.95,
+            momentum=0.9,
+            ns_steps=4,
+        )
+        self.first_layer = EnsembleDense(options["hidden_units"], options["members"])
+        stem = keras.Sequential([keras.Input((task.expansion.width,)), self.first_layer])
+        self.model = zoo.grownet(task.expansion.width, task.objective, **{"stem": stem, **options})
         ndcg = [metrics.NDCG(ndcg_at, name="ndcg")] if self.ranks else None
         self.model.compile(optimizer, metrics=ndcg, **task.compile_options(xla=False))
         self._start = self.model.get_weights()
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
-        if budget.seconds_left <= 2 * SECONDS_FOR_NETWORKS:
-            return None
-        return cls(task, {"num_stages": 10 if len(task.rows) > 3000 else 4, "hidden_units": 64})
+        return cls(task, {}) if budget.seconds_left > 2 * SECONDS_FOR_NETWORKS else None
 
     @classmethod
     def scores(
@@ -49,37 +73,62 @@ class GrowNetMember(Member):
         return layer.scores(inputs, training)[:, None]
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
+        if validation is None and self.model.count_stages():
+            self._finish(rows, budget)
+        else:
+            self._grow(rows, validation, budget)
+        return copied(self.model)
+
+    def _grow(self, rows: Rows, validation: Rows | None, budget: Budget) -> None:
         self.model.set_weights(self._start)
-        batches = self._batches(rows, shuffle=True)
-        rounds, steps = self.model.num_stages, 2 * len(batches)
-        if validation is None and self.best_rounds:
-            rounds = round(np.mean(self.best_rounds))
+        self.model.grows = True
+        gains = feature_gains(self.task, rows, np.array([_FOCUS]), np.array([_RAMP_GAIN]))[0]
+        self.first_layer.gains.assign(gains)
+        batches, rounds = self._batches(rows, self._steps_a_pass(rows)), self.model.num_stages
+        if validation is not None and self.model.correct_every:
+            rounds += _CORRECTIONS
         if self.task.max_steps:
-            rounds = int(np.clip(self.task.max_steps // steps, 1, rounds))
-        callbacks: list[keras.callbacks.Callback] = [Pacer(budget, rounds * steps)]
+            rounds = int(np.clip(self.task.max_steps // (2 * len(batches)), 1, rounds))
+        passes = rounds + min(rounds, self.model.num_stages)
+        callbacks: list[keras.callbacks.Callback] = [Pacer(budget, passes * len(batches))]
         if validation is not None:
             monitor, mode = ("val_ndcg", "max") if self.ranks else ("val_loss", "min")
-            patience = max(2, rounds // 5)
             callbacks.append(
                 keras.callbacks.EarlyStopping(
-                    monitor, patience=patience, mode=mode, restore_best_weights=True
+                    monitor, patience=_PATIENCE, mode=mode, restore_best_weights=True
                 )
             )
+        self.model.optimizer.learning_rate = self.rate
         self.model.fit(
             batches,
             epochs=rounds,
-            validation_data=validation and self._batches(validation, shuffle=False),
+            validation_data=validation and self._batches(validation, None),
             callbacks=callbacks,
             verbose=0,
         )
-        self.best_rounds.append(int(self.model.rounds.numpy()))
-        return copied(self.model)
 
-    def _batches(self, rows: Rows, *, shuffle: bool) -> Any:
+    def _finish(self, rows: Rows, budget: Budget) -> None:
+        """One gentle correction on all rows, shorter if the model was quick to overfit."""
+        if self.model.correct_every:
+            steps = math.ceil(
+                self._steps_a_pass(rows) * np.clip(int(self.model.rounds.numpy()) / 4, 1, 3)
+            )
+            self.model.optimizer.learning_rate = self.rate / 3
+            self.model.grows = False
+            self.model.fit(
+                self._batches(rows, steps), epochs=1, callbacks=[Pacer(budget, steps)], verbose=0
+            )
+
+    def _steps_a_pass(self, rows: Rows) -> int:
+        steps = int(np.clip(1.25 * len(rows) / self.task.batch_size, 16, 120))
+        return min(steps, -(-(self.task.max_steps or 2 * steps) // 2))
+
+    def _batches(self, rows: Rows, steps: int | None) -> Any:
+        """Shuffled, unless `steps` is None. A ranker's pass is every query."""
         x, y, weights = self.task.expanded(rows)
-        seed = int(self.task.rng.integers(2**31))
+        seed, shuffle = int(self.task.rng.integers(2**31)), steps is not None
         if rows.queries is not None:
             return query_batches(
                 x, y[:, 0], rows.queries, sample_weight=weights, shuffle=shuffle, seed=seed
             )
-        return ArrayPasses((x, y, weights), self.task.batch_size, shuffle, seed)
+        return ArrayPasses((x, y, weights), self.task.batch_size, shuffle, seed, steps)

@@ -1,9 +1,14 @@
 """What the members of imported trees share."""
 
+import dataclasses
+
 import keras
+import numpy as np
 
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.members.member import Member
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 from keras_boostres.trees.fitted import Forest
 from keras_boostres.trees.packing import pack
 
@@ -24,3 +29,15 @@ class ImportedMember(Member):
             tree.values = tree.values / (scale * trees_averaged)
         forest.baseline, forest.link = (forest.baseline - task.baseline) / task.scale, "linear"
         return pack(forest)
+
+
+def with_every_class(task: Task, rows: Rows) -> Rows:
+    """Trees know only the classes that they meet, so one that is absent gets a weightless row."""
+    classes, firsts = np.unique(task.rows.y[:, 0], return_index=True)
+    if not task.objective.num_classes or (is_present := np.isin(classes, rows.y)).all():
+        return rows
+    absent = task.rows[firsts[~is_present]]
+    blank = np.tile(rows.x[:1], (len(absent), 1))
+    return Rows.joined(
+        [rows, dataclasses.replace(absent, x=blank, weights=np.full(len(absent), 1e-6))]
+    )

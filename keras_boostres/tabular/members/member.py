@@ -8,7 +8,8 @@ from keras import ops
 
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 
 # With less time than this left, compiling a network would take most of it.
 SECONDS_FOR_NETWORKS = 20
@@ -21,17 +22,19 @@ class Member:
     holds only the trained layers, so the class methods say how to use one.
 
     Attributes:
+        name: What `summary` calls it. Its layer takes this name.
         cost: The time that it takes, relative to the others.
         layer_type: What `train` returns, by which a loaded layer finds its class.
         reads_expansion: Whether the layer takes the `FeatureExpansion` of the encoded columns.
-        stops_early: Whether validation rows decide how far it trains.
+        goes_on: Whether its run on all rows only finishes its last trial, and so is short.
         has_seen_rows: Whether it was fitted on the training rows before they were split.
     """
 
+    name: str
     cost: ClassVar[float]
     layer_type: ClassVar[type[keras.Layer]]
     reads_expansion: ClassVar[bool] = True
-    stops_early: ClassVar[bool] = False
+    goes_on: ClassVar[bool] = False
     has_seen_rows: ClassVar[bool] = False
 
     def __init__(self, task: Task) -> None:

@@ -6,13 +6,15 @@ from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.members.imported import ImportedMember
 from keras_boostres.tabular.members.reencoding import OwnTrees, reencode
+from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.target_scale import TargetScale
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.task import Task
 
 _LINK_NAMES = {"linear": "identity", "mean": "identity", "exponential": "exponential"}
 
 
 class OwnTreesMember(ImportedMember):
+    name = "init_model"
     cost = 0.01
     has_seen_rows = True
 
@@ -30,7 +32,7 @@ class OwnTreesMember(ImportedMember):
             forest.baseline = scale.to_model(forest.baseline)
             for tree in forest.trees:
                 tree.values = tree.values / scale.unit
-        self.layer = layer = self.as_layer(reencode(own, encoder))
+        self.layer = layer = self.as_layer(reencode(own, encoder, task.rows.x.shape[1]))
         outputs = (objective.num_classes, objective.num_outputs)
         if (layer.num_classes, layer.num_classes or layer.num_outputs) != outputs:
             raise ValueError(

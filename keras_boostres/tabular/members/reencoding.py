@@ -42,9 +42,9 @@ class OwnTrees:
         return {self.names[f]: levels for f, levels in (listed | forest.category_labels).items()}
 
 
-def reencode(own: OwnTrees, encoder: ColumnEncoder) -> Forest:
+def reencode(own: OwnTrees, encoder: ColumnEncoder, num_features: int) -> Forest:
     forest, sources = own.forest, encoder.sources
-    features = {column.name: sources.index(column) for column in encoder.columns}
+    features = encoder.first_features
     rewriters: dict[int, _Rewriter] = {}
     for tree in forest.trees:
         splits = np.flatnonzero(tree.left >= 0)
@@ -67,7 +67,7 @@ def reencode(own: OwnTrees, encoder: ColumnEncoder) -> Forest:
         for i, c in enumerate(sources)
         if isinstance(c, Category)
     }
-    return Forest(forest.trees, len(sources), forest.baseline, forest.link, None, known)
+    return Forest(forest.trees, num_features, forest.baseline, forest.link, None, known)
 
 
 def _rewriter(column: Column, own: OwnTrees, raw: int) -> _Rewriter:

@@ -11,7 +11,8 @@ from keras_boostres.models import AdaNet
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss
-from keras_boostres.tabular.task import Rows, Task
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.task import Task
 
 
 class ZooMember(Member):
@@ -22,6 +23,7 @@ class ZooMember(Member):
 
     def __init__(self, task: Task, name: str, options: dict[str, Any]) -> None:
         super().__init__(task)
+        self.name = name
         is_residual = name.startswith("resnet_dt")
         # Leaves that are only averaged have far to go, and little to overfit with.
         options = {

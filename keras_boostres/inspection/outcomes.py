@@ -1,0 +1,105 @@
+"""The report's plots of predictions against what happened."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn import calibration, metrics
+
+from keras_boostres.inspection.plots import AS_TEXT, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_CLASSES = 12
+_CURVES, _POINTS = 6, 1000
+_CHANCE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
+
+Curve = tuple[str, np.ndarray, np.ndarray]  # a class's name, who has it, and its probabilities
+
+
+def class_curves(y: np.ndarray, probabilities: np.ndarray, names: Sequence[Any]) -> list[Curve]:
+    """The second of two classes, or else the most frequent, each against the rest."""
+    codes = [1] if len(names) == 2 else _most_frequent(y, _CURVES)
+    return [
+        (shortened(str(names[c]), 24), y == c, probabilities[:, c])
+        for c in codes
+        if 0 < np.mean(y == c) < 1
+    ]
+
+
+def plot_roc(curves: list[Curve], ax: "Axes") -> None:
+    for name, truth, probabilities in curves:
+        false, true, _ = metrics.roc_curve(truth, probabilities)
+        ax.plot(false, true, label=f"{name}: area {metrics.auc(false, true):.3f}")
+    _finish(ax, "false positive rate", "true positive rate")
+    ax.plot([0, 1], [0, 1], **_CHANCE)
+
+
+def plot_precision_recall(curves: list[Curve], ax: "Axes") -> None:
+    for name, truth, probabilities in curves:
+        precision, recall, _ = metrics.precision_recall_curve(truth, probabilities)
+        average = metrics.average_precision_score(truth, probabilities)
+        ax.step(recall[:-1], precision[:-1], where="post", label=f"{name}: average {average:.3f}")
+    _finish(ax, "recall", "precision")
+    ax.set_ylim(0, 1.03)
+    if len(curves) == 1:
+        ax.axhline(curves[0][1].mean(), **_CHANCE)
+
+
+def plot_calibration(curves: list[Curve], ax: "Axes") -> None:
+    for name, truth, probabilities in curves:
+        observed, predicted = calibration.calibration_curve(
+            truth, probabilities.clip(0, 1), n_bins=10, strategy="quantile"
+        )
+        ax.plot(predicted, observed, ".-", label=name)
+    _finish(ax, "predicted probability", "observed frequency")
+    ax.axline((0, 0), slope=1, **_CHANCE)
+
+
+def plot_confusion(y: np.ndarray, predicted: np.ndarray, names: Sequence[Any], ax: "Axes") -> None:
+    codes = np.sort(_most_frequent(np.r_[y, predicted], MOST_CLASSES))
+    counts = metrics.confusion_matrix(y, predicted, labels=codes)
+    fractions = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    ax.pcolormesh(fractions, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(counts):
+        colour = "white" if fractions[row, column] > 0.6 else "black"
+        ax.text(
+            column + 0.5, row + 0.5, f"{count:,}", ha="center", va="center", size=8, color=colour
+        )
+    middles, labels = np.arange(len(codes)) + 0.5, [shortened(str(names[c]), 14) for c in codes]
+    ax.set_xticks(middles, labels, rotation=90 * (len(codes) > 4), **AS_TEXT)
+    ax.set_yticks(middles, labels, **AS_TEXT)
+    ax.set(xlabel="predicted", ylabel="actual", ylim=(len(codes), 0))
+
+
+def plot_residuals(y: np.ndarray, predicted: np.ndarray, ax: "Axes") -> None:
+    shown = np.random.default_rng(0).permutation(len(y))[:_POINTS]
+    ax.plot(predicted[shown], (y - predicted)[shown], ".", alpha=0.4, markersize=4)
+    ax.axhline(0, **_CHANCE)
+    ax.set(xlabel="prediction", ylabel="actual less prediction")
+
+
+def plot_means(
+    y: np.ndarray, predicted: np.ndarray, ax: "Axes", *, is_calibrated: bool = True
+) -> None:
+    """Of ten equal groups of rows, by their prediction."""
+    groups = np.array_split(np.argsort(predicted), min(10, len(y)))
+    means = [[values[group].mean() for group in groups] for values in (predicted, y)]
+    ax.plot(*means, ".-")
+    ax.set(xlabel="mean prediction", ylabel="mean actual value")
+    if is_calibrated:
+        ax.axline((means[0][0], means[0][0]), slope=1, **_CHANCE)
+
+
+def _most_frequent(codes: np.ndarray, count: int) -> np.ndarray:
+    distinct, counts = np.unique(codes.astype(int), return_counts=True)
+    return distinct[np.argsort(-counts, kind="stable")[:count]]
+
+
+def _finish(ax: "Axes", xlabel: str, ylabel: str) -> None:
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    # Given by name, since a legend would leave out a label that starts with an underscore.
+    legend = ax.legend(ax.lines, [str(line.get_label()) for line in ax.lines], fontsize="small")
+    for text in legend.get_texts():
+        text.set(**AS_TEXT)

@@ -1,0 +1,87 @@
+"""Conformal prediction intervals, scaled by a model of the noise."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingRegressor
+
+from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.typing import Config
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.tabular.folds import group_splits
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.trees.importing import checked_forest
+from keras_boostres.trees.packing import pack
+
+_FOLDS, _MOST_ROWS = 3, 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Intervals:
+    """Everything is in the model's units, and for a row's whole exposure.
+
+    Attributes:
+        config, weights: Of the trees that predict the size of a row's error, in units of `unit`.
+        scores: Sorted held-out errors, each divided by a size predicted without it.
+    """
+
+    config: Config
+    weights: list[np.ndarray]
+    unit: float
+    scores: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, rows: Rows, predictions: np.ndarray, max_steps: int | None, rng: np.random.Generator
+    ) -> Self:
+        """`rows` were held out from whatever made `predictions`."""
+        chosen = rng.permutation(len(rows))[:_MOST_ROWS]
+        rows, predictions = rows[chosen], predictions[chosen].astype(float)
+        errors = (rows.y - predictions)[:, 0] * rows.exposure
+        unit = float(np.abs(errors).mean()) or 1.0
+        # The floor keeps rows that were lucky from claiming no noise at all.
+        x, sizes = _inputs(rows.x, rows.exposure, predictions), np.abs(errors) / unit + 0.05
+
+        def trees(train: Any) -> HistGradientBoostingRegressor:
+            settings = {
+                "max_leaf_nodes": 6,
+                "min_samples_leaf": 30,
+                "early_stopping": False,
+                "random_state": 0,
+            }
+            model = HistGradientBoostingRegressor(
+                "gamma", max_iter=min(40, max_steps or 40), **settings
+            )
+            return model.fit(x[train], sizes[train])
+
+        expected = np.ones(len(rows))
+        for train, held_out in group_splits(rows, rng, _FOLDS):
+            expected[held_out] = trees(train).predict(x[held_out])
+        layer = pack(checked_forest(trees(slice(None))))
+        return cls(layer.get_config(), layer.get_weights(), unit, np.sort(errors / unit / expected))
+
+    def around(
+        self, x: np.ndarray, exposure: np.ndarray, predictions: np.ndarray, coverage: float
+    ) -> np.ndarray:
+        """`(rows, 2)` distances from the predictions. Each tail holds half of the misses."""
+        check_number("coverage", coverage, 0, 1)
+        count = len(self.scores)
+        outside = math.floor((count + 1) * (1 - coverage) / 2 + 1e-9)
+        if not outside:
+            raise ValueError(
+                f"The {count} held-out rows support a coverage of {(count - 1) / (count + 1):.4g} "
+                f"at most. Received: coverage={coverage}."
+            )
+        layer = TreeEnsemble.from_config(self.config)
+        layer.set_weights(self.weights)
+        sizes = self.unit * in_chunks(layer, _inputs(x, exposure, predictions))
+        return sizes * self.scores[[outside - 1, count - outside]]
+
+
+def _inputs(x: np.ndarray, exposure: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    # Missing values get a place of their own, since a column may have nothing else.
+    numbers = np.c_[x, exposure, predictions[:, 0] * exposure].astype("float32")
+    return np.nan_to_num(numbers, nan=-1e6)

@@ -1,0 +1,1 @@
+"""What the target says of categories and words, as a few more features."""

@@ -1,0 +1,67 @@
+"""Which columns of numbers are codes, and which pairs of categories say more than both apart."""
+
+import itertools
+from collections.abc import Container, Iterable
+
+import numpy as np
+import pandas as pd
+
+from keras_boostres.tabular.statistics.key_table import joined
+from keras_boostres.tabular.statistics.level_means import PRIOR_ROWS
+
+FEWEST_ROWS, MOST_ROWS = 1000, 50_000
+_MOST_COLUMNS, MOST_PAIRS = 16, 24
+_SIGNIFICANT = 4.0  # standard errors
+
+
+class Evidence:
+    """Asks whether the other rows of a level foretell a row's target beyond what is known already.
+
+    Args:
+        owners: A number for each row. Rows of one owner say nothing of each other.
+    """
+
+    def __init__(self, keys: np.ndarray, targets: np.ndarray, owners: np.ndarray) -> None:
+        self.keys, self.targets, self.owners = keys, targets, owners
+
+    def are_codes(self, slot: int, numbers: np.ndarray) -> bool:
+        """Whether a value matters beyond its place among its neighbours."""
+        ranks = pd.Series(numbers).rank(pct=True).fillna(2).to_numpy()
+        places = [(ranks * bins).astype(int) for bins in (8, 24, 72)]
+        return self._gain(self._codes(slot), places) > _SIGNIFICANT
+
+    def helpful_pairs(self, slots: Iterable[int], wide: Container[int]) -> list[list[int]]:
+        """One of each pair is `wide`: trees and networks find the others by themselves."""
+        codes = {slot: self._codes(slot) for slot in slots}
+        widest = sorted(codes, key=lambda slot: -codes[slot].max())[:_MOST_COLUMNS]
+        gains = {}
+        for a, b in itertools.combinations(sorted(widest), 2):
+            if a not in wide and b not in wide:
+                continue
+            both = pd.factorize(joined(self.keys[:, a], self.keys[:, b]))[0]
+            if both.max() > 1.05 * max(codes[a].max(), codes[b].max()):
+                gains[a, b] = self._gain(both, [codes[a], codes[b]])
+        best = sorted(gains, key=lambda pair: -gains[pair])
+        return [list(pair) for pair in best if gains[pair] > _SIGNIFICANT]
+
+    def _codes(self, slot: int) -> np.ndarray:
+        return pd.factorize(self.keys[:, slot])[0]
+
+    def _gain(self, codes: np.ndarray, known: list[np.ndarray]) -> float:
+        """In standard errors."""
+        known_means = np.hstack([self._means_of_others(each) for each in known])
+        left, new = (
+            values - known_means @ np.linalg.lstsq(known_means, values)[0]
+            for values in (self.targets, self._means_of_others(codes))
+        )
+        agreement = np.sum(left * new, axis=1)
+        return agreement.sum() / np.sqrt(np.sum(agreement**2) + 1e-12)
+
+    def _means_of_others(self, codes: np.ndarray) -> np.ndarray:
+        own = pd.factorize(codes * (self.owners.max() + 1) + self.owners)[0]
+
+        def total(values: np.ndarray) -> np.ndarray:
+            return np.bincount(codes, values)[codes] - np.bincount(own, values)[own]
+
+        counts = total(np.ones(len(codes))) + PRIOR_ROWS
+        return np.column_stack([total(each) / counts for each in self.targets.T])

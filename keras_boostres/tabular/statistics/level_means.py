@@ -1,0 +1,64 @@
+"""Target means and counts of categories, and of pairs of them."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+
+from keras_boostres.tabular.statistics.key_table import KeyTable, joined, operations_for
+
+PRIOR_ROWS = 8.0  # a level's mean is drawn towards 0 as if by so many rows
+_SALT = 0x1F3779B97F4A7C15
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelMeans:
+    """For each term: the smoothed mean of each centred target, then the log of the count.
+
+    Attributes:
+        terms: Pairs of slots in the rows' keys. A single column names its slot twice.
+        table: Each level's rows, weight, and weighted sums of the targets.
+    """
+
+    terms: list[list[int]]
+    table: KeyTable
+
+    @classmethod
+    def empty(cls, terms: list[list[int]], targets: int) -> Self:
+        return cls(terms, KeyTable.empty(2 + targets))
+
+    @property
+    def num_targets(self) -> int:
+        return self.table.values.shape[1] - 2
+
+    def features(self, keys: Any) -> Any:
+        xp, found = operations_for(keys), self.table[term_keys(keys, self.terms)]
+        means = found[..., 2:] / (found[..., 1:2] + PRIOR_ROWS)
+        return xp.flatten(xp.concatenate([2 * means, xp.log1p(found[..., :1]) / 2 - 1], 2))
+
+    def learnt(self, keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Self:
+        levels, cells = indicators(term_keys(keys, self.terms))
+        sums = (
+            cells.T
+            @ np.c_[
+                np.ones(len(weights)), weights, weights[:, None] * targets[:, : self.num_targets]
+            ]
+        )
+        return type(self)(self.terms, self.table.plus(levels, sums))
+
+
+def term_keys(keys: Any, terms: list[list[int]]) -> Any:
+    """`(rows, terms)`. One value has another key in each term."""
+    xp, (first, second) = operations_for(keys), np.array(terms, int).reshape(-1, 2).T
+    salts = np.array([_SALT * (1 + a + 7919 * b) % 2**60 for a, b in terms], "int64")
+    return joined(xp.take(keys, first, 1), xp.take(keys, second, 1)) + salts
+
+
+def indicators(keys: np.ndarray) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+    """The distinct keys other than 0, and a sparse `(rows, distinct)` matrix of who has which."""
+    is_key = keys != 0
+    distinct, columns = np.unique(keys[is_key], return_inverse=True)
+    starts = np.r_[0, np.cumsum(is_key.sum(axis=1))]
+    shape = (len(keys), len(distinct))
+    return distinct, scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), shape)

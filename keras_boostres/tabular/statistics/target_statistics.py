@@ -1,0 +1,133 @@
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.folds import Split, cross_fitting_splits
+from keras_boostres.tabular.rows import AnyRows, Rows
+from keras_boostres.tabular.statistics import evidence
+from keras_boostres.tabular.statistics.key_table import KeyTable, operations_for
+from keras_boostres.tabular.statistics.level_means import LevelMeans
+from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
+from keras_boostres.tabular.statistics.standard_targets import StandardTargets, leading_classes
+
+_MOST_MEANS = 8  # targets that each level has a mean of
+_PENALTIES = (0.2, 1.0, 4.0, 16.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetStatistics:
+    """Features that follow the encoder's: levels' means and counts, then the ridge's predictions.
+
+    Attributes:
+        columns: Those whose keys it reads.
+        names: Of its features.
+    """
+
+    columns: list[str]
+    names: list[str]
+    targets: StandardTargets
+    means: LevelMeans
+    ridge: SparseRidge
+
+    @classmethod
+    def plan(
+        cls, encoder: ColumnEncoder, rows: Rows, unjudged: np.ndarray, num_classes: int | None
+    ) -> Self | None:
+        """Statistics that have learnt nothing yet, or None if no column needs any.
+
+        Only the `unjudged` rows, which no validation holds out, choose codes and pairs.
+        """
+        targets = StandardTargets.of(rows, leading_classes(rows, num_classes))
+        width, slots = len(targets.center), encoder.key_slots
+        means = min(width, _MOST_MEANS)
+        wide = [slot for slot, column in slots.items() if column.has_many_levels]
+        narrow = [
+            s for s, column in slots.items() if column.num_codes is not None and s not in wide
+        ]
+        pairs = []
+        if slots and unjudged.sum() >= evidence.FEWEST_ROWS:
+            sample = rows[np.flatnonzero(unjudged)[:: unjudged.sum() // evidence.MOST_ROWS + 1]]
+            owners = np.arange(len(sample)) if sample.groups is None else sample.groups
+            labels = StandardTargets.of(sample, targets.classes)(sample)[:, :means]
+            found, features = evidence.Evidence(sample.keys, labels, owners), encoder.first_features
+            wide += [
+                slot
+                for slot, column in slots.items()
+                if column.num_codes is None
+                and found.are_codes(slot, sample.x[:, features[column.name]])
+            ]
+            pairs = found.helpful_pairs(wide + narrow, wide)[: evidence.MOST_PAIRS // means]
+        texts = [[slot + 1, slot + c.num_keys] for slot, c in slots.items() if c.num_keys > 1]
+        if not (wide or texts):
+            return None
+
+        terms = [[slot, slot] for slot in sorted(wide)] + pairs
+        labels_of = [f" {number + 1}" * (width > 1) for number in range(width)]
+        names = [
+            f"{' with '.join(dict.fromkeys(slots[slot].name for slot in term))} ({what})"
+            for term in terms
+            for what in [*(f"target mean{label}" for label in labels_of[:means]), "count"]
+        ]
+        names += [f"levels and words (ridge{label})" for label in labels_of]
+        # Beside numbers that are codes, a few narrow columns would not repay their hashing.
+        has_categories = bool(texts) or any(slots[slot].num_codes is not None for slot in wide)
+        singles = sorted(wide + narrow * has_categories)
+        used = {*singles, *(slot for pair in pairs for slot in pair)}
+        return cls(
+            [slots[slot].name for slot in sorted(used)],
+            names,
+            targets,
+            LevelMeans.empty(terms, means),
+            SparseRidge.empty([[slot, slot] for slot in singles], texts, width),
+        )
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        means, ridge = (
+            {**stored[n], "table": KeyTable(**stored[n]["table"])} for n in ("means", "ridge")
+        )
+        parts = StandardTargets(**stored["targets"]), LevelMeans(**means), SparseRidge(**ridge)
+        return cls(stored["columns"], stored["names"], *parts)
+
+    def features(self, keys: Any) -> Any:
+        """Of an array of keys, or in an export of a tensor."""
+        parts = [self.means.features(keys)] if self.means.terms else []
+        return operations_for(keys).concatenate([*parts, self.ridge.features(keys)], 1)
+
+    def applied(self, rows: AnyRows) -> AnyRows:
+        """Rows that it has not learnt from, with their statistics."""
+        return dataclasses.replace(rows, x=np.hstack([rows.x, self.features(rows.keys)]))
+
+    def learnt(self, rows: Rows) -> Self:
+        data = rows.keys, self.targets(rows), rows.weights
+        return dataclasses.replace(
+            self, means=self.means.learnt(*data), ridge=self.ridge.learnt(*data)
+        )
+
+    def cross_fitted(self, rows: Rows, rng: np.random.Generator) -> tuple[Self, Rows]:
+        """A plan that has learnt `rows`; and the rows, each with statistics of other rows alone."""
+        splits = cross_fitting_splits(rows, rng)
+        plan = self._with_best_penalty(rows, splits[0]) if splits else self
+        features = self.features(rows.keys)  # those of unseen levels
+        for train, held_out in splits:
+            features[held_out] = plan._fitted(rows[train]).features(rows.keys[held_out])
+        return plan._fitted(rows), dataclasses.replace(rows, x=np.hstack([rows.x, features]))
+
+    def _fitted(self, rows: Rows) -> Self:
+        targets = StandardTargets.of(rows, self.targets.classes)
+        return dataclasses.replace(self, targets=targets).learnt(rows)
+
+    def _with_best_penalty(self, rows: Rows, split: Split) -> Self:
+        train, held_out = rows[split[0]], rows[split[1]]
+        targets = StandardTargets.of(train, self.targets.classes)
+
+        def error(ridge: SparseRidge) -> float:
+            predicted = ridge.learnt(train.keys, targets(train), train.weights).features(
+                held_out.keys
+            )
+            return held_out.weights @ np.sum((predicted - targets(held_out)) ** 2, axis=1)
+
+        ridges = [dataclasses.replace(self.ridge, penalty=penalty) for penalty in _PENALTIES]
+        return dataclasses.replace(self, ridge=min(ridges, key=error))

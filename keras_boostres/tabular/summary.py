@@ -1,0 +1,77 @@
+"""What a fitted estimator read, built and scored, as a few tables."""
+
+import dataclasses
+import html
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_boostres._utils.summary import spelt
+from keras_boostres.tabular.members import member_of
+
+
+@dataclasses.dataclass(repr=False)
+class Summary:
+    """`tables` holds DataFrames, by title."""
+
+    tables: dict[str, pd.DataFrame]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{title}\n{_as_text(table)}" for title, table in self.tables.items())
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            f"<h4>{html.escape(title)}</h4>{table.map(_spelt).to_html(index=False)}"
+            for title, table in self.tables.items()
+        )
+
+
+def summary_of(estimator: Any) -> Summary:
+    encoder, statistics = estimator.encoder_, estimator.statistics_
+    importances = dict(zip(estimator._column_names(), estimator.feature_importances_, strict=True))
+    slots, terms = encoder.key_slots, statistics.means.terms if statistics else []
+    counted = {slots[a].name for a, b in terms if a == b}
+    columns = [
+        (
+            column.name,
+            "exposure"
+            if column is encoder.exposure
+            else column.describe() + ", with target statistics" * (column.name in counted),
+            f"{importances[column.name]:.1%}",
+        )
+        for column in encoder.inputs
+    ]
+    tables = {
+        "Columns": pd.DataFrame(columns, columns=["column", "read as", "importance"]),
+        "Pairs with target statistics": pd.DataFrame(
+            [(slots[a].name, slots[b].name) for a, b in terms if a != b], columns=["column", "with"]
+        ),
+        "Left out": pd.DataFrame(encoder.left_out.items(), columns=["column", "because"]),
+        "Members": _members(estimator.model_),
+    }
+    if scores := estimator.validation_scores_:
+        title = f"Validation in fit, on {scores['model']['rows']:,} held-out rows"
+        tables[title] = pd.DataFrame(scores).drop("rows").reset_index(names="metric")
+    return Summary({title: table for title, table in tables.items() if len(table)})
+
+
+def _members(model: Any) -> pd.DataFrame:
+    counts = [member_of(layer).count_predictors(layer) for layer in model.members]
+    weights = np.add.reduceat(model.blend_weights.numpy(), np.cumsum([0, *counts[:-1]]))
+    return pd.DataFrame(
+        {
+            "member": [layer.name for layer in model.members],
+            "weight": weights.astype(float).round(3),
+        }
+    )
+
+
+def _as_text(table: pd.DataFrame) -> str:
+    lines = [list(table.columns), *table.map(_spelt).to_numpy().tolist()]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _spelt(cell: Any) -> str:
+    return spelt(cell) if isinstance(cell, float) else " ".join(str(cell).split())

@@ -1,0 +1,131 @@
+"""Exposure, intervals, explanations and the summary."""
+
+import itertools
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from families import FIXTURES, TABLE
+
+import keras_boostres as kb
+
+RNG = np.random.default_rng(0)
+TREES = {"time_limit": 19, "max_steps": 60}  # too short for networks to join
+X = pd.DataFrame(
+    {
+        "id": [f"c{n}" for n in range(8000)],
+        "a": RNG.normal(size=8000),
+        "b": RNG.normal(size=8000),
+        "<kind>": RNG.choice(["calm", "wild"], 8000),
+    }
+)
+IS_WILD = (X["<kind>"] == "wild").to_numpy()
+Y = (
+    X["a"] + X["a"] * (X["b"] > 0) + IS_WILD + RNG.normal(size=8000) * np.where(IS_WILD, 1, 0.2)
+).to_numpy()
+
+pytestmark = pytest.mark.filterwarnings("ignore:Left out")
+
+
+@pytest.fixture(scope="module")
+def regressor(tmp_path_factory):
+    file = tmp_path_factory.mktemp("answers") / "model.keras"
+    kb.BoostResRegressor(**TREES).fit(X[:5000], Y[:5000]).save(file)
+    return kb.load(file)
+
+
+@pytest.mark.parametrize("coverage", [0.5, 0.9])
+def test_intervals_cover_calm_and_wild_rows_alike(regressor, coverage):
+    low, high = regressor.predict_interval(X[5000:], coverage).T
+    is_inside, is_wild = (low <= Y[5000:]) & (Y[5000:] <= high), IS_WILD[5000:]
+    assert is_inside.mean() == pytest.approx(coverage, abs=0.04)
+    assert is_inside[is_wild].mean() == pytest.approx(coverage, abs=0.07)
+    assert np.median((high - low)[is_wild]) > 2.5 * np.median((high - low)[~is_wild])
+
+
+def test_what_has_no_interval_or_explanation_says_so(regressor):
+    with pytest.raises(ValueError, match="1250 held-out rows"):
+        regressor.predict_interval(X[:1], 0.9999)
+    with pytest.raises(ValueError, match="whole model"):
+        kb.truncate(regressor, 1).predict_interval(X[:1])
+    old = kb.load(FIXTURES / "regressor.keras")
+    for method in (old.predict_interval, old.explain):
+        with pytest.raises(ValueError, match="Fit it again"):
+            method(TABLE)
+    assert list(old.summary().tables) == ["Columns", "Members"]
+
+
+def test_explanations_are_close_to_exact_shapley_values(regressor):
+    names, rows, background = ["a", "b", "<kind>"], X[5000:5004], X[:2000]
+
+    def worth(known):
+        mixed = pd.concat([background.assign(**row[list(known)]) for _, row in rows.iterrows()])
+        return regressor.predict(mixed).reshape(len(rows), -1).mean(axis=1)
+
+    worths = {frozenset(s): worth(s) for k in range(4) for s in itertools.combinations(names, k)}
+    exact = pd.DataFrame(0.0, rows.index, names)
+    for order in itertools.permutations(names):
+        for k, name in enumerate(order):
+            step = worths[frozenset(order[: k + 1])] - worths[frozenset(order[:k])]
+            exact[name] += step / math.factorial(3)
+    explained = regressor.explain(rows)
+    assert list(explained) == ["baseline", *X]
+    assert not explained["id"].any()
+    pd.testing.assert_frame_equal(explained[names], exact, atol=0.1)
+    np.testing.assert_allclose(explained.sum(axis=1), regressor.predict(rows), atol=1e-5)
+    np.testing.assert_allclose(regressor.explain(rows[3:4]), explained[3:4], atol=1e-5)
+
+
+def test_a_classifiers_explanation_sums_to_a_probability():
+    y = np.array(["low", "mid", "top"])[np.digitize(Y[:600], [0, 1])]
+    fitted = kb.BoostResClassifier(**TREES | {"max_steps": 5}).fit(X[:600], y)
+    probabilities = fitted.predict_proba(X[:9])
+    for label, expected in [(None, probabilities.max(axis=1)), ("mid", probabilities[:, 1])]:
+        np.testing.assert_allclose(
+            fitted.explain(X[:9], target_class=label).sum(axis=1), expected, atol=1e-6
+        )
+    with pytest.raises(ValueError, match="'other' is not among"):
+        fitted.explain(X[:1], target_class="other")
+
+
+def test_summary(regressor, capsys):
+    summary = regressor.summary()
+    assert capsys.readouterr().out == f"{summary}\n"
+    assert "category of 2 levels" in str(summary)
+    assert "&lt;kind&gt;" in summary._repr_html_()
+    *_, left_out, members, scores = summary.tables.values()
+    assert left_out.to_numpy().tolist() == [["id", "it identifies rows"]]
+    assert members.to_numpy().tolist() == [["boosted_trees", 1]]
+    rmse = scores.set_index("metric").loc["rmse"]
+    assert rmse["model"] == pytest.approx(np.std(regressor.predict(X[5000:]) - Y[5000:]), rel=0.1)
+    assert rmse["constant"] == pytest.approx(Y.std(), rel=0.1)
+
+
+@pytest.mark.parametrize("objective", ["poisson", "tweedie"])
+def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
+    years = np.where(IS_WILD, RNG.uniform(0.1, 1, 8000), RNG.uniform(0, 4, 8000).round())
+    x = pd.DataFrame({"years": years, "wild": IS_WILD * 1.0})
+    claims = RNG.poisson(years * np.where(IS_WILD, 3, 0.5))
+    fitted = kb.BoostResRegressor(objective=objective, exposure="years", **TREES).fit(x, claims)
+    rows = {"years": [1.0, 10.0, 0.0, 2.0], "wild": [1.0, 1.0, 1.0, 0.0]}
+    np.testing.assert_allclose(fitted.predict(rows), [3, 30, 0, 1], rtol=0.08)
+    for same in (
+        kb.staged_predict(fitted, rows, stages=[fitted.model_.count_stages()])[0, :, 0],
+        fitted.explain(rows).sum(axis=1),
+    ):
+        np.testing.assert_allclose(same, fitted.predict(rows), atol=1e-4)
+    assert fitted.predict_interval(x).min() == 0
+
+    fitted.save(tmp_path / "model.keras")
+    served = tf.saved_model.load(kb.load(tmp_path / "model.keras").export(tmp_path / "served"))
+    tensors = {name: tf.constant(values, "float64") for name, values in rows.items()}
+    call = served.signatures["serving_default"]
+    np.testing.assert_allclose(call(**tensors)["prediction"], fitted.predict(rows), rtol=1e-5)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="exposure"):
+        call(**tensors | {"years": -tensors["years"]})
+    with pytest.raises(ValueError, match="exposure"):
+        fitted.predict({"years": [np.nan], "wild": [1.0]})
+    with pytest.raises(ValueError, match="no exposure"):
+        fitted.fit(x, claims + 1)

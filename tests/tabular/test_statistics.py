@@ -1,0 +1,233 @@
+"""Target statistics: their formulas, what they may see, and where they go."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from families import TINY
+from sklearn import model_selection
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+
+import keras_boostres as kb
+from keras_boostres.tabular import pointwise
+from keras_boostres.tabular.columns import Category, Text
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.statistics.level_means import PRIOR_ROWS, LevelMeans
+from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
+
+RNG = np.random.default_rng(0)
+WORDS = np.array([f"word{letter}{other}" for letter in "abcdefgh" for other in "abcdefgh"])
+TREES = {"time_limit": 19, "max_steps": 30}  # too short for networks to join
+
+
+def sentences(count):
+    return [" ".join(RNG.choice(WORDS, RNG.integers(1, 7))) for _ in range(count)]
+
+
+def shops(rows, levels):
+    return pd.Series(RNG.integers(levels, size=rows)).map("shop{}".format)
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.fixture
+def task_of(monkeypatch):
+    """What the members would be given."""
+
+    def stop(_, task, *rest):
+        raise Stop(task)
+
+    def task(x, y, groups=None, **options):
+        with pytest.raises(Stop) as stopped:
+            kb.BoostResRegressor(**options).fit(x, y, groups=groups)
+        return stopped.value.args[0]
+
+    monkeypatch.setattr(pointwise.PointwiseEstimator, "_fit_model", stop)
+    return task
+
+
+def test_level_means_match_pandas_however_the_rows_arrive():
+    keys, y, weights = (
+        RNG.choice(RNG.integers(2**60, size=8), (200, 2)),
+        RNG.normal(size=(200, 1)),
+        RNG.random(200),
+    )
+    means = LevelMeans.empty([[0, 0], [0, 1]], 1)
+    for part in (slice(120), slice(120, None)):
+        means = means.learnt(keys[part], y[part], weights[part])
+    table = pd.DataFrame(
+        {"a": keys[:, 0], "b": keys[:, 1], "rows": 1, "w": weights, "sum": weights * y[:, 0]}
+    )
+    expected = []
+    for by in (["a"], ["a", "b"]):
+        sums = table.groupby(by).transform("sum")
+        expected += [2 * sums["sum"] / (sums["w"] + PRIOR_ROWS), np.log1p(sums["rows"]) / 2 - 1]
+    np.testing.assert_allclose(means.features(keys), np.transpose(expected), atol=1e-5)
+    np.testing.assert_equal(means.features(np.array([[99, 1]])), [[0, -1, 0, -1]])
+
+
+def test_the_ridge_matches_scikit_learns_on_tf_idf():
+    texts, y, weights = pd.Series(sentences(300)), RNG.normal(size=(200, 1)), RNG.random(200) + 0.5
+    column = Text.of_words(texts)
+    keys = column.keys(texts)
+    ridge = dataclasses.replace(SparseRidge.empty([], [[1, column.num_keys]], 1), penalty=0.7)
+    words = TfidfVectorizer(ngram_range=(1, 2), binary=True).fit(texts[:200])
+    reference = Ridge(0.7, fit_intercept=False).fit(words.transform(texts[:200]), y[:, 0], weights)
+    actual = ridge.learnt(keys[:200], y, weights).features(keys)[:, 0]
+    np.testing.assert_allclose(actual, reference.predict(words.transform(texts)), atol=3e-3)
+
+
+def test_text_is_told_from_categories_and_identifiers():
+    table = pd.DataFrame(
+        {
+            "review": sentences(200),
+            "chinese": ["".join(RNG.choice(list("这个东西很好不太差"), 6)) for _ in range(200)],
+            "shop": shops(200, 80),
+            "plan": ["no internet", "fibre optic"] * 100,
+            "customer": [f"{n:04}-{WORDS[n % 64]}" for n in range(200)],
+            "order": [f"Order {n}" for n in range(200)],
+        }
+    )
+    with pytest.warns(UserWarning, match="identifiers"):
+        encoder = ColumnEncoder.fit(table, {}, True)
+    assert [type(column) for column in encoder.columns] == [Text, Text, Category, Category]
+    assert list(encoder.left_out) == ["customer", "order"]
+
+
+def test_no_target_reaches_its_own_row_or_the_validation(task_of):
+    x = pd.DataFrame(
+        {
+            "shop": shops(5000, 400),
+            "till": shops(5000, 9),
+            "note": sentences(5000),
+            "row": RNG.random(5000),
+        }
+    )
+    y = RNG.normal(size=(400, 9))[x["shop"].str[4:].astype(int), x["till"].str[4:].astype(int)]
+    first = task_of(x, y)
+    ((train, held_out),) = first.splits
+    assert train.x.shape[1] == 4 + 3 * 2 + 1  # two columns and a pair, and the ridge
+    is_held_out = np.isin(first.rows.x[:, 3], held_out.x[:, 3])
+    ((other_train, other_held_out),) = task_of(x, np.where(is_held_out, -y, y)).splits
+    np.testing.assert_equal([other_train.x, other_held_out.x], [train.x, held_out.x])
+
+    y[0] += 5
+    moved = np.abs(task_of(x, y).rows.x - first.rows.x).max(axis=1)
+    assert moved[0] == 0
+    assert moved.max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        None,
+        3,
+        model_selection.LeaveOneGroupOut(),
+        model_selection.GroupShuffleSplit(1, random_state=0),
+    ],
+)
+def test_a_group_is_held_out_together_and_says_nothing_of_itself(cv, task_of):
+    customers = RNG.integers(60, size=600)
+    task = task_of(
+        pd.DataFrame({"customer": [f"c{n}" for n in customers]}),
+        customers,
+        customers,
+        cv=cv,
+    )
+    assert task.splits
+    for train, held_out in task.splits:
+        assert not set(train.y[:, 0]) & set(held_out.y[:, 0])
+        for rows in (train, held_out, task.rows):
+            np.testing.assert_equal(np.unique(rows.x[:, 1:], axis=0), [[0, -1, 0]])
+
+
+def test_a_split_in_time_lets_no_row_see_a_later_one(task_of):
+    x, y = pd.DataFrame({"shop": shops(600, 40)}), np.arange(600.0)
+    task = task_of(x, y, cv=model_selection.TimeSeriesSplit(3))
+    assert [(t.y.max(), h.y.min(), h.y.max()) for t, h in task.splits] == [
+        (449, 450, 599),
+        (299, 300, 449),
+        (149, 150, 299),
+    ]
+    for rows in (task.rows, task.splits[0][0]):
+        counts = np.expm1(2 * (rows.x[:, 2] + 1)).round()
+        assert (counts <= x.groupby("shop").cumcount()[: len(rows)]).all()
+        assert counts[100:].mean() > 2
+
+
+def test_bad_splits_are_refused():
+    x, y = RNG.normal(size=(40, 2)), RNG.normal(size=40)
+    for options, groups, message in [
+        ({}, np.zeros(40), "two groups"),
+        ({}, np.zeros(39), "each of the 40 rows"),
+        ({"cv": [(np.arange(30), np.arange(20, 40))]}, None, "trains on rows which it holds out"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kb.BoostResRegressor(**options).fit(x, y, groups=groups)
+
+
+def test_numbers_that_are_codes_and_many_levels_are_learnt():
+    product, shop, size = RNG.integers(300, size=(3, 9000))
+    good = RNG.random(300) < 0.5
+    x = pd.DataFrame({"product": product, "shop": [f"s{s}" for s in shop], "size": size})
+    y = good[product].astype(int) + good[shop] + (size > 150) >= 2
+    fitted = kb.BoostResClassifier(**TREES).fit(x[:8000], y[:8000])
+    assert fitted.statistics_.columns == ["product", "shop"]
+    assert roc_auc_score(y[8000:], fitted.predict_proba(x[8000:])[:, 1]) > 0.97
+
+
+def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):
+    x = pd.DataFrame(
+        {
+            "note": sentences(2000),
+            "shop": shops(2000, 150),
+            "code": RNG.integers(200, size=2000),
+            "open": RNG.choice(["yes", "no"], 2000),
+        }
+    )
+    y = x["note"].str.contains("worda") + (x["shop"].str[-1] == "1") * 2.0 + x["code"] % 2
+    cv = model_selection.ShuffleSplit(1, test_size=0.2, random_state=0)
+    kb.BoostResRegressor(**TREES, cv=cv).fit(x, y).save(tmp_path / "model.keras")
+    fitted = kb.load(tmp_path / "model.keras")
+    assert (fitted.statistics_.columns, repr(fitted.cv)) == (list(x), repr(cv))
+    assert fitted.score(x, y) > 0.8
+
+    new = x[:40].assign(shop=["Ørsted", "shop1"] * 20, note=["Très BON!", "wordbb"] * 20)
+    before = fitted.predict(new)
+    after = fitted.partial_fit(new, [4, 2] * 20).predict(new)
+    assert (after - before)[::2].mean() > 1
+
+    sent = {
+        "note": ["très  bon!", "", "WORDAA, wordab"],
+        "shop": ["ørsted ", "N/A", "new"],
+        "code": [3.0, np.nan, 1e20],
+        "open": ["true", "", "No"],
+    }
+    served = tf.saved_model.load(fitted.export(tmp_path / "served"))
+    tensors = {k: tf.constant(v, "float64" if k == "code" else "string") for k, v in sent.items()}
+    answer = served.signatures["serving_default"](**tensors)["prediction"]
+    np.testing.assert_allclose(answer, fitted.predict(sent), atol=1e-5)
+    np.testing.assert_equal(
+        fitted.encode(sent)[0], fitted.encode(new[:1].assign(code=3, open="yes"))[0]
+    )
+
+
+def test_a_class_that_a_split_never_trains_on():
+    x, y = RNG.normal(size=(90, 2)), np.r_[np.arange(80) % 2, [2] * 10]
+    fitted = kb.BoostResClassifier(**TREES, cv=model_selection.TimeSeriesSplit(2)).fit(x, y)
+    assert fitted.predict_proba(x).shape == (90, 3)
+
+
+def test_text_features_makes_words_count_in_a_short_column():
+    x = pd.DataFrame(
+        {"title": ["senior clerk", "junior clerk", "senior cook", "junior nurse"] * 10}
+    )
+    fitted = kb.BoostResRegressor(**TINY, text_features=["title"]).fit(x, [9, 1, 9, 1] * 10)
+    senior, junior = fitted.encode({"title": ["Senior pilot", "junior pilot"]})[:, -1]
+    assert senior > 0.1 > -0.1 > junior
