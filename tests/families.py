@@ -82,6 +82,30 @@ FORMAT_2 = {
     "regressor_2": lambda: kb.BoostResRegressor(**TINY).fit(ORDERED, 1e9 + Y),
     "imported_2": imported,
 }
+NOTES = pd.DataFrame({"note": [f"{a} by {b}" for a in "abcdefgh" for b in "uvwxyz"], "years": 2.0})
+
+
+def with_stem():
+    stem = keras.Sequential([keras.Input((4,), name="features"), kb.layers.EnsembleDense(4, 2)])
+    return kb.zoo.grownet(None, "multiclass", 2, 4, num_classes=3, stem=stem, members=2)
+
+
+def boostified():
+    x = inputs = keras.Input((4,), name="features")
+    for width in (4, 6):
+        x = keras.layers.Dense(width)(x)
+        x = x + keras.layers.Dense(width, "relu")(x)
+    return kb.boostify(keras.Model(inputs, keras.layers.Dense(3, "softmax")(x)), shared_head=True)
+
+
+MODELS |= {"grownet_stem": with_stem, "boostified": boostified}
+# Format 3: target statistics, an exposure, intervals and a background.
+FORMAT_3 = {
+    "regressor_3": lambda: kb.BoostResRegressor(
+        **TINY, objective="tweedie", exposure="years", cv=3
+    ).fit(TABLE.join(NOTES), Y),
+    "early_exit": lambda: kb.early_exit(trained("boostified")[0], 0.6),
+}
 
 
 def inputs_of(name):
@@ -99,12 +123,17 @@ def trained(name, batch_size=48, **compile_options):
 def predictions(name, model):
     if isinstance(model, keras.Model):
         return keras.ops.convert_to_numpy(model(inputs_of(name)))
+    if name == "regressor_3":
+        rows = TABLE.join(NOTES)
+        return np.c_[model.predict_interval(rows, 0.5), model.explain(rows).sum(axis=1)]
     return getattr(model, "predict_proba", model.predict)(TABLE)
 
 
 if __name__ == "__main__":
-    for name in [*MODELS, *ESTIMATORS, *FORMAT_2]:
+    for name in [*MODELS, *ESTIMATORS, *FORMAT_2, *FORMAT_3]:
         if not (FIXTURES / f"{name}.keras").exists():
-            model = trained(name)[0] if name in MODELS else (ESTIMATORS | FORMAT_2)[name]()
+            model = (
+                trained(name)[0] if name in MODELS else (ESTIMATORS | FORMAT_2 | FORMAT_3)[name]()
+            )
             model.save(FIXTURES / f"{name}.keras")
             np.save(FIXTURES / f"{name}.npy", predictions(name, model))

@@ -26,6 +26,11 @@ def test_keep_learning(numbers_printed_by):
     assert scores["Updated"] > scores["Frozen"]
 
 
+def test_grownet_on_images(numbers_printed_by):
+    scores = numbers_printed_by("grownet_on_images.py")
+    assert scores["Accuracy at stage 4"] > max(scores["Accuracy at stage 1"], 0.85)
+
+
 def test_distributed(numbers_printed_by):
     assert numbers_printed_by("distributed.py")["Test accuracy"] > 0.7
 

@@ -13,7 +13,9 @@ import keras_boostres as kb
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("name", [*MODELS, *families.ESTIMATORS, *families.FORMAT_2])
+@pytest.mark.parametrize(
+    "name", [*MODELS, *families.ESTIMATORS, *families.FORMAT_2, *families.FORMAT_3]
+)
 def test_fixture_predicts_as_when_it_was_saved_and_saves_again(name, tmp_path):
     kb.load(FIXTURES / f"{name}.keras").save(tmp_path / "again.keras")
     actual = predictions(name, kb.load(tmp_path / "again.keras"))

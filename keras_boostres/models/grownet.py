@@ -226,9 +226,9 @@ class GrowNet(GrowingModel, ObjectiveModel):
         return self.num_stages
 
     def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
-        rounds, stages = int(self.rounds.numpy()), self.count_stages()
-        if stages == 0:
+        if not self.count_stages():
             self._survey(passes)
+        rounds, stages = int(self.rounds.numpy()), self.count_stages()
         grows = self.grows and stages < self.num_stages
         corrects = self.correct_every and (not grows or (rounds + 1) % self.correct_every == 0)
         if not (grows or corrects):

@@ -21,6 +21,10 @@ class StemLayout:
     def __init__(self, stem: keras.Model, num_features: int | None, members: int) -> None:
         if not isinstance(stem, keras.Model):
             raise ValueError(f"`stem` must be a Keras model. Received: {type(stem).__name__}.")
+        # While a file loads, Keras puts off building what is nested.
+        is_unbuilt = isinstance(stem, keras.Sequential) and stem.layers and not stem.built
+        if is_unbuilt and (shape := stem.get_config()["layers"][0]["config"].get("batch_shape")):
+            stem.build(shape)
         if isinstance(stem, keras.Function):
             self.inputs = stem.input
         elif inputs := getattr(stem, "inputs", None):

@@ -29,7 +29,8 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
             validation rows. Or one of "resnet_dt", "resnet_dt_shared", "grownet", "dndf" and
             "adanet_dt".
         model_options: Arguments for a named model's builder in `kb.zoo`, and its
-            `learning_rate` and `weight_decay`.
+            `learning_rate` and `weight_decay`. A ResNet-DT also takes `emphasis=False`, to treat
+            all features alike.
         boosted_trees: Whether "auto" has its imported members: boosted trees, and on a small
             table a random forest.
         init_model: Your own fitted trees, in their place: anything that `kb.from_trees` takes,

@@ -228,7 +228,10 @@ class TableEstimator(BaseEstimator):
         counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
         expansion = FeatureExpansion.fit(rows.x, counts, self.encoder_.spare_categories)
         wide = [feature for feature, column in coded.items() if column.has_many_levels]
-        return Task(objective, rows, expansion, list(coded), wide, splits, self.max_steps, rng)
+        added = len(plan.names) if plan else 0
+        return Task(
+            objective, rows, expansion, list(coded), wide, added, splits, self.max_steps, rng
+        )
 
     def _learn_from_validation(
         self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Task:
 
     Attributes:
         many_levelled: The `categorical` features that also have target statistics.
+        num_statistics: How many of the features are target statistics.
         splits: Training and validation rows, whose statistics come from the former alone.
     """
 
@@ -34,6 +35,7 @@ class Task:
     expansion: FeatureExpansion
     categorical: list[int]
     many_levelled: list[int]
+    num_statistics: int
     splits: list[tuple[Rows, Rows]]
     max_steps: int | None
     rng: np.random.Generator
@@ -67,11 +69,14 @@ class Task:
         inputs = in_chunks(self.expansion, rows.x)
         return inputs, rows.y.astype("float32"), rows.weights.astype("float32")
 
-    def batches(self, rows: Rows, steps: int, noise: float = 0.0) -> "tf.data.Dataset":
+    def batches(
+        self, rows: Rows, steps: int, noise: float = 0.0, gains: Any = 1
+    ) -> "tf.data.Dataset":
         """So many shuffled batches, with Gaussian `noise` relative to each input's spread."""
         import tensorflow as tf
 
-        arrays = self.expanded(rows)
+        inputs, labels, weights = self.expanded(rows)
+        arrays = (inputs * np.float32(gains), labels, weights)
         batches = ArrayPasses(arrays, self.batch_size, shuffle=True).full_batches(steps, self.rng)
         if not noise:
             return batches

@@ -17,7 +17,7 @@ from keras_boostres._utils.checks import check_choice
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.tabular.scoring import scores
 from keras_boostres.tabular.task import planned_steps
-from keras_boostres.tuning.hypermodels import GrowNetHyperModel, ResNetDTHyperModel, failing_alone
+from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone
 
 _SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
 
@@ -64,13 +64,24 @@ def _oracle(tuner: str, objective: keras_tuner.Objective, trials: int, seed: int
     return oracle
 
 
+def _grownet_space(hp: keras_tuner.HyperParameters) -> dict[str, Any]:
+    """Around the estimators' few wide learners, and not the paper's many narrow ones."""
+    return {
+        "num_stages": hp.Choice("num_stages", [3, 1, 6]),
+        "hidden_units": hp.Choice("hidden_units", [96, 48, 160]),
+        "dropout": hp.Choice("dropout", [0.15, 0.0, 0.3]),
+        "weight_decay": hp.Choice("weight_decay", [0.1, 0.0, 1.0]),
+        "learning_rate": hp.Float("learning_rate", 2e-3, 5e-2, sampling="log", default=2e-2),
+    }
+
+
 class _EstimatorHyperModel(keras_tuner.HyperModel):
     def __init__(self, estimator: Any) -> None:
         super().__init__()
         self.estimator = estimator
-        # Only their spaces are used: the estimator knows the shapes, and builds the model.
+        # Only its space is used: the estimator knows the shapes, and builds the model.
         is_grownet = estimator.model == "grownet"
-        self.space = (GrowNetHyperModel(1) if is_grownet else ResNetDTHyperModel(1, None)).space
+        self.space = _grownet_space if is_grownet else ResNetDTHyperModel(1, None).space
 
     def build(self, hp: keras_tuner.HyperParameters) -> Any:
         return clone(self.estimator).set_params(model_options=self.space(hp))

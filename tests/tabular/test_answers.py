@@ -73,7 +73,7 @@ def test_explanations_are_close_to_exact_shapley_values(regressor):
     explained = regressor.explain(rows)
     assert list(explained) == ["baseline", *X]
     assert not explained["id"].any()
-    pd.testing.assert_frame_equal(explained[names], exact, atol=0.1)
+    pd.testing.assert_frame_equal(explained[names], exact, atol=0.06, rtol=0.06)
     np.testing.assert_allclose(explained.sum(axis=1), regressor.predict(rows), atol=1e-5)
     np.testing.assert_allclose(regressor.explain(rows[3:4]), explained[3:4], atol=1e-5)
 

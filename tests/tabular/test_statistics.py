@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import tensorflow as tf
@@ -16,7 +17,7 @@ import keras_boostres as kb
 from keras_boostres.tabular import pointwise
 from keras_boostres.tabular.columns import Category, Text
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.statistics.level_means import PRIOR_ROWS, LevelMeans
+from keras_boostres.tabular.statistics.level_means import LevelMeans
 from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
 
 RNG = np.random.default_rng(0)
@@ -65,9 +66,9 @@ def test_level_means_match_pandas_however_the_rows_arrive():
         {"a": keys[:, 0], "b": keys[:, 1], "rows": 1, "w": weights, "sum": weights * y[:, 0]}
     )
     expected = []
-    for by in (["a"], ["a", "b"]):
+    for by, prior in zip((["a"], ["a", "b"]), means.priors, strict=True):
         sums = table.groupby(by).transform("sum")
-        expected += [2 * sums["sum"] / (sums["w"] + PRIOR_ROWS), np.log1p(sums["rows"]) / 2 - 1]
+        expected += [2 * sums["sum"] / (sums["w"] + prior), np.log1p(sums["rows"]) / 2 - 1]
     np.testing.assert_allclose(means.features(keys), np.transpose(expected), atol=1e-5)
     np.testing.assert_equal(means.features(np.array([[99, 1]])), [[0, -1, 0, -1]])
 
@@ -231,3 +232,12 @@ def test_text_features_makes_words_count_in_a_short_column():
     fitted = kb.BoostResRegressor(**TINY, text_features=["title"]).fit(x, [9, 1, 9, 1] * 10)
     senior, junior = fitted.encode({"title": ["Senior pilot", "junior pilot"]})[:, -1]
     assert senior > 0.1 > -0.1 > junior
+
+
+def test_numbers_that_are_codes_still_export_to_onnx(tmp_path):
+    x = pd.DataFrame({"product": RNG.integers(-150, 150, 3000) * 10**9, "size": RNG.random(3000)})
+    fitted = kb.BoostResRegressor(**TREES | {"max_steps": 3}).fit(x, x["product"] % 7)
+    assert fitted.statistics_.columns == ["product"]
+    rows = {"product": np.r_[x["product"][:20], np.nan, 0.5, 1e30], "size": np.ones(23)}
+    session = onnxruntime.InferenceSession(fitted.export(tmp_path / "model.onnx", "onnx"))
+    np.testing.assert_allclose(session.run(None, rows)[0], fitted.predict(rows), atol=1e-5)

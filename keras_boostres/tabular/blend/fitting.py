@@ -17,6 +17,7 @@ from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
 _SECONDS_FOR_FOLDS = 120
+_WEIGHT_A_COST = 0.03  # with less weight than this, a member is not worth its time
 
 
 class Fitted(NamedTuple):
@@ -75,9 +76,15 @@ def fit_blend(
         layers = _train_each(members, rows, held_out, part)
         predictions.append(in_chunks(TableModel.for_task(task, layers).member_scores, held_out.x))
     held_out = Rows.joined([rows for _, rows in splits])
-    table, temperature, blended = _weigh(task, np.concatenate(predictions), held_out, loss)
-
+    scores = np.concatenate(predictions)
     counts = [m.count_predictors(layer) for m, layer in zip(members, layers, strict=True)]
+    table, temperature, blended = _weigh(task, scores, held_out, loss)
+    totals = np.add.reduceat(table[:, 0], np.cumsum([0, *counts[:-1]]))
+    pays = np.repeat(totals > [_WEIGHT_A_COST * member.cost for member in members], counts)
+    if table[~pays, 0].any():
+        table[pays], temperature, blended = _weigh(task, scores[:, pays], held_out, loss)
+        table[~pays, 0] = 0
+
     weightings = np.split(table, np.cumsum(counts)[:-1])
     chosen = [index for index, weighting in enumerate(weightings) if weighting[:, 0].any()]
     if validation is None:

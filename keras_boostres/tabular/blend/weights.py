@@ -1,5 +1,6 @@
 """Blend weights, and the losses that they are chosen by."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from keras_boostres.objectives import Objective
 from keras_boostres.tabular.blend.calibration import log_loss
 from keras_boostres.tabular.rows import Rows
 
-_PICKS = 20
+_BAGS, _PICKS = 12, 8
 
 Loss = Callable[[Rows, np.ndarray], Any]  # of blended probabilities, or scores
 
@@ -27,7 +28,19 @@ def selection_loss(name: str | None, objective: Objective) -> Loss:
 
 
 def choose_weights(predictions: np.ndarray, rows: Rows, loss: Loss) -> np.ndarray:
-    """Greedy selection with replacement over `(rows, members, outputs)` predictions."""
+    """Of `(rows, members, outputs)` predictions.
+
+    The mean of selections on randomly weighted rows, so that members which the rows cannot tell
+    apart share the weight.
+    """
+    if predictions.shape[1] == 1:
+        return np.ones(1)
+    draws = np.random.default_rng(0).gamma(0.5, size=(_BAGS, len(rows)))
+    bags = (dataclasses.replace(rows, weights=rows.weights * draw) for draw in draws)
+    return np.mean([_greedy_selection(predictions, bag, loss) for bag in bags], axis=0)
+
+
+def _greedy_selection(predictions: np.ndarray, rows: Rows, loss: Loss) -> np.ndarray:
     picks = np.zeros(predictions.shape[1])
     for count in range(1, _PICKS + 1):
         chosen = np.einsum("rmo,m->ro", predictions, picks)

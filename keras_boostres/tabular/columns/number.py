@@ -10,9 +10,10 @@ import pandas as pd
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.tabular.columns.column import MANY_LEVELS, Column
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.texts import InTensors, hashed
+from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts
 
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$|^Unnamed: 0$")
+_LARGEST_CODE = 2.0**52
 
 
 @dataclasses.dataclass
@@ -78,17 +79,30 @@ class Number(Scaled, NumberFormat):
         return int(self.may_be_codes)
 
     def keys(self, values: pd.Series) -> np.ndarray:
-        indices, distinct = pd.factorize(self.read(values), use_na_sentinel=False)
-        return self.keys_tensor(distinct).numpy()[indices]
+        numbers = self.read(values)
+        return _hashed(_as_code(InArrays, numbers).astype("int64"))
 
     def keys_tensor(self, values: Tensor) -> Tensor:
         import tensorflow as tf
 
-        values = tf.convert_to_tensor(values, tf.float64)
-        values = tf.where(tf.math.is_nan(values), tf.constant(np.inf, tf.float64), values + 0.0)
-        return hashed(tf.strings.as_string(values, precision=3))[:, None]
+        return _hashed(tf.cast(_as_code(InTensors, values), tf.int64))
 
     def identifies_rows(self, values: pd.Series) -> bool:
         numbers = self.read(values)
         counts_rows = numbers.min() in (0, 1) and (np.diff(numbers) == 1).all()
         return counts_rows or bool(_IDENTIFIER_NAME.search(self.name) and (numbers % 1 == 0).all())
+
+
+def _as_code(ops: Texts, numbers: Any) -> Any:
+    """Whole numbers from 2; 0 if it is missing, and 1 if it can be no code."""
+    is_code = (abs(numbers) < _LARGEST_CODE) & (numbers // 1 == numbers)
+    return ops.where(is_code, numbers + (_LARGEST_CODE + 2), ops.where(numbers <= np.inf, 1.0, 0.0))
+
+
+def _hashed(codes: Any) -> Any:
+    """`(rows, 1)` keys of 60 bits, by arithmetic that ONNX has too, and that never overflows."""
+    keys = 0 * codes
+    for prime in (1_073_741_789, 1_073_741_783):
+        mixed = (codes % prime * 741_103_597 + 12_345) % prime
+        keys = keys * 2**30 + mixed * mixed % prime * mixed % prime
+    return keys[:, None] + 1

@@ -30,6 +30,10 @@ class BoostedTreesMember(ImportedMember):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.best_rounds = list[int]()
+        # A Newton step in log(mean) is (y - mean) / mean, which overshoots a large count. LightGBM
+        # damps it, and scikit-learn does not, so take more and smaller steps.
+        self.slowness = 2.5 if (task.objective.tree_loss or {}).get("loss") == "poisson" else 1
+        self.patience = round(_PATIENCE * self.slowness)
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
@@ -47,7 +51,9 @@ class BoostedTreesMember(ImportedMember):
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         rows = with_every_class(self.task, rows)
         classes = self.task.objective.num_classes or 1
-        rounds = min(_MAX_TREES // max(classes, 2), self.task.max_steps or _MAX_TREES)
+        rounds = min(
+            int(self.slowness * _MAX_TREES) // max(classes, 2), self.task.max_steps or _MAX_TREES
+        )
         if validation is None and self.best_rounds:
             rounds = round(1.15 * np.mean(self.best_rounds))  # more rows bear more trees
         can_stop = validation is not None and _TAKES_VALIDATION
@@ -62,12 +68,14 @@ class BoostedTreesMember(ImportedMember):
         # Double the rounds for as long as that is likely to fit in the time, and to help.
         target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
         if validation is not None and not can_stop:
-            target = min(target, 3 * _PATIENCE)
+            target = min(target, 3 * self.patience)
         while True:
             start = time.monotonic()
             fitted.set_params(max_iter=max(target, 1)).fit(x, rows.y[:, 0], **arguments)
             best = fitted.n_iter_ if validation is None else self._best_round(fitted, validation)
-            has_stopped = fitted.n_iter_ < target or (not can_stop and best <= target - _PATIENCE)
+            has_stopped = fitted.n_iter_ < target or (
+                not can_stop and best <= target - self.patience
+            )
             if (
                 has_stopped
                 or target == rounds
@@ -98,13 +106,14 @@ class BoostedTreesMember(ImportedMember):
 
     def _estimator(self, rows: int, stops_early: bool) -> Any:
         settings = {
-            "learning_rate": 0.06,
+            "learning_rate": 0.06 / self.slowness,
             "l2_regularization": 1.0,
             "min_samples_leaf": int(np.clip(rows // 40, 2, 20)),
-            "max_features": 0.5,
+            # Statistics say much the same, and a split that sees them all picks the luckiest.
+            "max_features": 0.5 - 0.35 * self.task.num_statistics / self.task.rows.x.shape[1],
             "categorical_features": self.task.categorical or None,
             "early_stopping": stops_early,
-            "n_iter_no_change": _PATIENCE,
+            "n_iter_no_change": self.patience,
             "warm_start": True,
             "random_state": int(self.task.rng.integers(2**31)),
         }

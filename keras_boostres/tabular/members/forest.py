@@ -14,6 +14,8 @@ from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 _SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
+# (focus, ramp gain): with few rows for each feature, attend more to what a forest finds relevant.
+_EMPHASIS, _WIDE_EMPHASIS, _ROWS_A_FEATURE = (0.5, 0.5), (1.25, 0.25), 15
 
 
 class ForestMember(ImportedMember):
@@ -33,6 +35,12 @@ class ForestMember(ImportedMember):
         fitted = _forest(self.task, with_every_class(self.task, rows), 100, max_features="sqrt")
         budget.advance(1)
         return self.as_layer(checked_forest(fitted))
+
+
+def emphasis(task: Task, rows: Rows) -> np.ndarray:
+    """A lone network's gain for each of its inputs."""
+    is_wide = len(task.rows) < _ROWS_A_FEATURE * rows.x.shape[1]
+    return feature_gains(task, rows, *np.transpose([_WIDE_EMPHASIS if is_wide else _EMPHASIS]))[0]
 
 
 def feature_gains(

@@ -14,7 +14,7 @@ from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers import EnsembleDense
 from keras_boostres.models import GrowNet, StackedMuon
 from keras_boostres.tabular.budget import Budget, Pacer
-from keras_boostres.tabular.members.forest import feature_gains
+from keras_boostres.tabular.members.forest import emphasis
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
@@ -27,7 +27,6 @@ _OPTIONS = {
     "scale_inputs": False,
 }
 _RATE, _DECAY = 0.02, 0.1
-_FOCUS, _RAMP_GAIN = 0.5, 0.5
 _CORRECTIONS, _PATIENCE = 21, 4  # rounds after the last stage
 
 
@@ -82,8 +81,7 @@ class GrowNetMember(Member):
     def _grow(self, rows: Rows, validation: Rows | None, budget: Budget) -> None:
         self.model.set_weights(self._start)
         self.model.grows = True
-        gains = feature_gains(self.task, rows, np.array([_FOCUS]), np.array([_RAMP_GAIN]))[0]
-        self.first_layer.gains.assign(gains)
+        self.first_layer.gains.assign(emphasis(self.task, rows))
         batches, rounds = self._batches(rows, self._steps_a_pass(rows)), self.model.num_stages
         if validation is not None and self.model.correct_every:
             rounds += _CORRECTIONS

@@ -9,6 +9,7 @@ from keras_boostres import zoo
 from keras_boostres._utils.copies import copied
 from keras_boostres.models import AdaNet
 from keras_boostres.tabular.budget import Budget, Pacer
+from keras_boostres.tabular.members.forest import emphasis
 from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss
 from keras_boostres.tabular.rows import Rows
@@ -31,6 +32,9 @@ class ZooMember(Member):
             **({"tree_dropout": 0.1} if is_residual else {}),
             **options,
         }
+        self.emphasises = (
+            options.pop("emphasis", True) and is_residual and not options["scale_inputs"]
+        )
         self.rate = options.pop("learning_rate", PEAK_RATE if is_residual else 5 * PEAK_RATE)
         decay = options.pop("weight_decay", 0.1 if is_residual else 0.01)
         self.noise = 0.4 * min(1000 / len(task.rows), 1) ** 0.5 if is_residual else 0.0
@@ -54,8 +58,12 @@ class ZooMember(Member):
         if isinstance(self.model, AdaNet):
             self._grow(rows, budget)
         else:
-            batches = self.task.batches(rows, self.task.steps, self.noise)
+            gains = emphasis(self.task, rows) if self.emphasises else np.ones(1)
+            batches = self.task.batches(rows, self.task.steps, self.noise, gains)
             run_steps(self.model, batches, budget, self.rate)
+            if self.emphasises:  # from now on the projection applies them
+                kernel = self.model.get_layer("projection").kernel
+                kernel.assign(kernel.numpy() * gains[:, None])
         return copied(self.model)
 
     def _grow(self, rows: Rows, budget: Budget) -> None:

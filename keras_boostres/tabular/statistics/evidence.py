@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres.tabular.statistics.key_table import joined
-from keras_boostres.tabular.statistics.level_means import PRIOR_ROWS
 
 FEWEST_ROWS, MOST_ROWS = 1000, 50_000
 _MOST_COLUMNS, MOST_PAIRS = 16, 24
-_SIGNIFICANT = 4.0  # standard errors
+_CODES_GAIN, _PAIR_GAIN = 4.0, 2.5  # standard errors
+_PRIOR_ROWS = 3.0
 
 
 class Evidence:
@@ -28,7 +28,7 @@ class Evidence:
         """Whether a value matters beyond its place among its neighbours."""
         ranks = pd.Series(numbers).rank(pct=True).fillna(2).to_numpy()
         places = [(ranks * bins).astype(int) for bins in (8, 24, 72)]
-        return self._gain(self._codes(slot), places) > _SIGNIFICANT
+        return self._gain(self._codes(slot), places) > _CODES_GAIN
 
     def helpful_pairs(self, slots: Iterable[int], wide: Container[int]) -> list[list[int]]:
         """One of each pair is `wide`: trees and networks find the others by themselves."""
@@ -42,7 +42,7 @@ class Evidence:
             if both.max() > 1.05 * max(codes[a].max(), codes[b].max()):
                 gains[a, b] = self._gain(both, [codes[a], codes[b]])
         best = sorted(gains, key=lambda pair: -gains[pair])
-        return [list(pair) for pair in best if gains[pair] > _SIGNIFICANT]
+        return [list(pair) for pair in best if gains[pair] > _PAIR_GAIN]
 
     def _codes(self, slot: int) -> np.ndarray:
         return pd.factorize(self.keys[:, slot])[0]
@@ -63,5 +63,5 @@ class Evidence:
         def total(values: np.ndarray) -> np.ndarray:
             return np.bincount(codes, values)[codes] - np.bincount(own, values)[own]
 
-        counts = total(np.ones(len(codes))) + PRIOR_ROWS
+        counts = total(np.ones(len(codes))) + _PRIOR_ROWS
         return np.column_stack([total(each) / counts for each in self.targets.T])

@@ -53,7 +53,7 @@ _IN_ARRAYS = types.SimpleNamespace(
     concatenate=np.concatenate,
     sum=np.sum,
     sort=np.sort,
-    log1p=np.log1p,
+    log=np.log,
     flatten=lambda values: values.reshape(len(values), -1),
 )
 
@@ -62,8 +62,13 @@ _IN_ARRAYS = types.SimpleNamespace(
 def _in_tensors() -> Any:
     import tensorflow as tf
 
-    def searchsorted(keys: Any, wanted: Any) -> Any:
-        return tf.reshape(tf.searchsorted(keys, tf.reshape(wanted, [-1])), tf.shape(wanted))
+    def searchsorted(keys: np.ndarray, wanted: Any) -> Any:
+        """By halving, since ONNX has no such op."""
+        table, low, size = tf.constant(keys), tf.zeros_like(wanted), len(keys)
+        while size > 1:
+            is_later = tf.gather(table, low + (size // 2 - 1)) < wanted
+            low, size = tf.where(is_later, low + size // 2, low), size - size // 2
+        return low
 
     return types.SimpleNamespace(
         take=lambda values, index, axis=0: tf.gather(values, index, axis=axis),
@@ -72,6 +77,6 @@ def _in_tensors() -> Any:
         concatenate=tf.concat,
         sum=tf.reduce_sum,
         sort=tf.sort,
-        log1p=tf.math.log1p,
+        log=tf.math.log,
         flatten=lambda values: tf.reshape(values, (-1, values.shape[1:].num_elements())),
     )

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from keras_boostres.tabular.statistics.key_table import KeyTable, joined, operations_for
 
-PRIOR_ROWS = 8.0  # a level's mean is drawn towards 0 as if by so many rows
+_PRIORS = np.array([2.0, 6.0, 20.0, 60.0])
 _SALT = 0x1F3779B97F4A7C15
 
 
@@ -18,15 +18,17 @@ class LevelMeans:
 
     Attributes:
         terms: Pairs of slots in the rows' keys. A single column names its slot twice.
+        priors: For each term, as how many rows its means are drawn towards 0.
         table: Each level's rows, weight, and weighted sums of the targets.
     """
 
     terms: list[list[int]]
+    priors: list[float]
     table: KeyTable
 
     @classmethod
     def empty(cls, terms: list[list[int]], targets: int) -> Self:
-        return cls(terms, KeyTable.empty(2 + targets))
+        return cls(terms, [_PRIORS[1]] * len(terms), KeyTable.empty(2 + targets))
 
     @property
     def num_targets(self) -> int:
@@ -34,8 +36,8 @@ class LevelMeans:
 
     def features(self, keys: Any) -> Any:
         xp, found = operations_for(keys), self.table[term_keys(keys, self.terms)]
-        means = found[..., 2:] / (found[..., 1:2] + PRIOR_ROWS)
-        return xp.flatten(xp.concatenate([2 * means, xp.log1p(found[..., :1]) / 2 - 1], 2))
+        means = found[..., 2:] / (found[..., 1:2] + np.array(self.priors, "float32")[:, None])
+        return xp.flatten(xp.concatenate([2 * means, xp.log(1 + found[..., :1]) / 2 - 1], 2))
 
     def learnt(self, keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Self:
         levels, cells = indicators(term_keys(keys, self.terms))
@@ -45,7 +47,23 @@ class LevelMeans:
                 np.ones(len(weights)), weights, weights[:, None] * targets[:, : self.num_targets]
             ]
         )
-        return type(self)(self.terms, self.table.plus(levels, sums))
+        return dataclasses.replace(self, table=self.table.plus(levels, sums))
+
+    def best_priors(
+        self, keys: np.ndarray, targets: np.ndarray, weights: np.ndarray
+    ) -> list[float]:
+        """For rows that it has not learnt from."""
+        found = self.table[term_keys(keys, self.terms)]
+        errors = [
+            weights
+            @ np.sum(
+                (found[..., 2:] / (found[..., 1:2] + prior) - targets[:, None, : self.num_targets])
+                ** 2,
+                2,
+            )
+            for prior in _PRIORS
+        ]
+        return _PRIORS[np.argmin(errors, axis=0)].tolist()
 
 
 def term_keys(keys: Any, terms: list[list[int]]) -> Any:

@@ -109,7 +109,7 @@ class TargetStatistics:
     def cross_fitted(self, rows: Rows, rng: np.random.Generator) -> tuple[Self, Rows]:
         """A plan that has learnt `rows`; and the rows, each with statistics of other rows alone."""
         splits = cross_fitting_splits(rows, rng)
-        plan = self._with_best_penalty(rows, splits[0]) if splits else self
+        plan = self._tuned(rows, splits[0]) if splits else self
         features = self.features(rows.keys)  # those of unseen levels
         for train, held_out in splits:
             features[held_out] = plan._fitted(rows[train]).features(rows.keys[held_out])
@@ -119,7 +119,8 @@ class TargetStatistics:
         targets = StandardTargets.of(rows, self.targets.classes)
         return dataclasses.replace(self, targets=targets).learnt(rows)
 
-    def _with_best_penalty(self, rows: Rows, split: Split) -> Self:
+    def _tuned(self, rows: Rows, split: Split) -> Self:
+        """With the smoothing and the penalty that suit one split."""
         train, held_out = rows[split[0]], rows[split[1]]
         targets = StandardTargets.of(train, self.targets.classes)
 
@@ -130,4 +131,7 @@ class TargetStatistics:
             return held_out.weights @ np.sum((predicted - targets(held_out)) ** 2, axis=1)
 
         ridges = [dataclasses.replace(self.ridge, penalty=penalty) for penalty in _PENALTIES]
-        return dataclasses.replace(self, ridge=min(ridges, key=error))
+        means = self.means.learnt(train.keys, targets(train), train.weights)
+        priors = means.best_priors(held_out.keys, targets(held_out), held_out.weights)
+        means = dataclasses.replace(self.means, priors=priors)
+        return dataclasses.replace(self, means=means, ridge=min(ridges, key=error))
