@@ -68,7 +68,7 @@ def plot_effect(effect: pd.DataFrame, kind: str, class_names: Sequence[Any], ax:
     else:
         lines = ax.plot(effect[shown].to_numpy(), range(len(effect)), "o")
         ax.set_yticks(range(len(effect)), labels, **AS_TEXT)
-        ax.invert_yaxis()
+        ax.set_ylim(len(effect) - 0.5, -0.5)
         ax.grid(axis="y", color="0.9")
         ax.set_xlabel(quantity, **AS_TEXT)
         ax.set_ylabel(name, **AS_TEXT)

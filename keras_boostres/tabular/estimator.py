@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import sys
 import time
@@ -18,6 +19,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._utils.compiled import in_compiled_chunks
 from keras_boostres._utils.eager import in_chunks
 from keras_boostres._utils.seeding import seeded
 from keras_boostres._utils.summary import constant_like, summarise
@@ -44,6 +46,7 @@ from keras_boostres.tabular.task import Task
 
 FitModel = Callable[[Task, Rows | None, Budget], Fitted]
 
+_ROWS_TO_COMPILE = 40_000  # take about as long without XLA as compiling does
 # What a new fit must not inherit.
 _FITTED = ["model_", "feature_names_in_", "target_format_", "target_scale_", "weight_unit_"]
 
@@ -286,8 +289,9 @@ class TableEstimator(BaseEstimator):
     def _with_statistics(self, rows: AnyRows) -> AnyRows:
         return self.statistics_.applied(rows) if self.statistics_ else rows
 
-    def _outputs(self, rows: Encoded) -> np.ndarray:
-        outputs = in_chunks(self.model_, self._features(rows)).astype(float)
+    def _outputs(self, rows: Encoded, *, is_one_of_many: bool = False) -> np.ndarray:
+        run = in_compiled_chunks if is_one_of_many or len(rows) >= _ROWS_TO_COMPILE else in_chunks
+        outputs = run(self.model_, self._features(rows)).astype(float)
         return self.target_scale_.from_model(outputs) * rows.exposure[:, None]
 
     def _predictions(self, X: Any) -> np.ndarray:
@@ -296,7 +300,9 @@ class TableEstimator(BaseEstimator):
     def _explained(self, X: Any, rows: Encoded, outputs: np.ndarray) -> pd.DataFrame:
         if self.background_ is None:
             raise ValueError("This model was saved without what `explain` needs. Fit it again.")
-        shapley = Shapley(self._outputs, self.encoder_, self.background_)
+        shapley = Shapley(
+            functools.partial(self._outputs, is_one_of_many=True), self.encoder_, self.background_
+        )
         names = [column.name for column in self.encoder_.inputs]
         index = X.index if isinstance(X, pd.DataFrame) else None
         table = pd.DataFrame(shapley.values(rows, outputs), index, names)

@@ -130,7 +130,8 @@ def _fold_numbers(rows: Rows, by_class: bool, rng: np.random.Generator, folds: i
 
 
 def _dealt(fold_of: np.ndarray) -> list[Split]:
-    return _usable([(fold_of != f, fold_of == f) for f in range(fold_of.max(initial=-1) + 1)])
+    """The first ten folds: a long table has hundreds, and needs one."""
+    return _usable([(fold_of != fold, fold_of == fold) for fold in range(_INNER_FOLDS)])
 
 
 def _given(roles: np.ndarray) -> list[Split]:

@@ -19,13 +19,16 @@ def background_of(
     predict: Callable[[Encoded], np.ndarray],
     rng: np.random.Generator,
 ) -> Encoded:
-    """A few rows, ordered so that the first ones' means and spreads are near the table's."""
+    """A few rows, of which the first already have about the table's quartiles and predictions."""
     candidates = rng.permutation(len(rows))[:_CANDIDATES]
-    inputs, outputs = (_standard(v) for v in (features[candidates], predict(rows[candidates])))
-    centred = np.c_[inputs, _standard(inputs**2) / 2, _OUTPUT_WEIGHT * outputs]
+    inputs = np.nan_to_num(features[candidates], nan=-np.inf)
+    quartiles = np.quantile(inputs, [0.25, 0.5, 0.75], axis=0, method="nearest")
+    is_above = np.hstack([inputs > quartile for quartile in quartiles])
+    centred = np.c_[_standard(is_above), _OUTPUT_WEIGHT * _standard(predict(rows[candidates]))]
     chosen, total = list[int](), np.zeros(centred.shape[1])
+    lengths = np.sum(centred**2, axis=1)
     for _ in range(min(_BACKGROUND_ROWS, len(candidates))):
-        distances = np.sum((total + centred) ** 2, axis=1)
+        distances = lengths + 2 * centred @ total
         distances[chosen] = np.inf
         chosen.append(int(distances.argmin()))
         total += centred[chosen[-1]]
@@ -33,7 +36,7 @@ def background_of(
 
 
 def _standard(values: np.ndarray) -> np.ndarray:
-    values = np.nan_to_num(values.astype(float))
+    values = values.astype(float)
     return (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-9)
 
 

@@ -73,7 +73,7 @@ def test_explanations_are_close_to_exact_shapley_values(regressor):
     explained = regressor.explain(rows)
     assert list(explained) == ["baseline", *X]
     assert not explained["id"].any()
-    pd.testing.assert_frame_equal(explained[names], exact, atol=0.06, rtol=0.06)
+    pd.testing.assert_frame_equal(explained[names], exact, atol=0.1)
     np.testing.assert_allclose(explained.sum(axis=1), regressor.predict(rows), atol=1e-5)
     np.testing.assert_allclose(regressor.explain(rows[3:4]), explained[3:4], atol=1e-5)
 
@@ -129,3 +129,12 @@ def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
         fitted.predict({"years": [np.nan], "wild": [1.0]})
     with pytest.raises(ValueError, match="no exposure"):
         fitted.fit(x, claims + 1)
+
+
+def test_a_blend_answers_alike_in_a_compiled_batch_and_after_its_weights_change():
+    blend, many = kb.load(FIXTURES / "classifier.keras"), pd.concat([TABLE] * 834)
+    for _ in range(2):
+        np.testing.assert_allclose(
+            blend.predict_proba(many)[-48:], blend.predict_proba(TABLE), atol=1e-5
+        )
+        blend.model_.temperature.assign(2 * blend.model_.temperature)

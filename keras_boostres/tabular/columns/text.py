@@ -34,11 +34,11 @@ class Text(Category):
     def fit(cls, values: pd.Series, levels: Sequence[Any] = ()) -> Self | None:  # type: ignore[override]
         """Many different phrases, made of words that recur."""
         cells = distinct_texts(values.iloc[:: len(values) // 50_000 + 1])[0][:-1][:_SAMPLE]
-        words = _words(cells).explode().dropna()
-        is_word = words.str.contains(r"[^\W\d]")
-        has_blank = pd.Series(cells).str.contains(r"\S\s+\S|[^\x00-\u0dff]{2}")
+        has_blank = pd.Series(cells, dtype=object).str.contains(r"\S\s+\S|[^\x00-\u0dff]{2}")
         if len(cells) <= _FEWEST_TEXTS or has_blank.mean() < 0.3:
             return None
+        words = _words(cells).explode().dropna()
+        is_word = words.str.contains(r"[^\W\d]").astype(bool)
         recurs = words[is_word].map(words.value_counts()).between(3, 0.95 * len(cells))
         return cls.of_words(values) if recurs.sum() > 0.3 * len(words) else None
 
