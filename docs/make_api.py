@@ -10,6 +10,7 @@ PAGE = Path(__file__).with_name("api.md")
 HEADING = "# API reference\n\nGenerated from the docstrings by `python docs/make_api.py`.\n"
 # Keras and scikit-learn document these.
 STANDARD = {"build", "call", "get_config", "from_config", "train_step", "test_step"}
+HOOKS = {"as_inputs", "is_lists"}  # between this package's own classes
 
 
 def signature(function):
@@ -36,7 +37,11 @@ def as_markdown(docstring):
 def own_methods(kind):
     for name, method in inspect.getmembers(kind, inspect.isfunction):
         is_ours = method.__module__.startswith("keras_boostres") and method.__doc__
-        if is_ours and not name.startswith(("_", "compute_", "train_")) and name not in STANDARD:
+        if (
+            is_ours
+            and not name.startswith(("_", "compute_", "train_"))
+            and name not in STANDARD | HOOKS
+        ):
             yield name, method
 
 

@@ -11,7 +11,7 @@ import numpy as np
 def in_chunks(function: Callable[..., Any], x: Any) -> np.ndarray:
     """Apply a layer or model eagerly, to a few thousand rows or a few hundred images at a time."""
     if isinstance(function, keras.Layer):  # augmentation layers train unless they are told not to
-        return in_chunks(functools.partial(function, training=False), x)
+        return in_chunks(functools.partial(function.__call__, training=False), x)
     first = keras.tree.flatten(x)[0]
     size = 4096 if first.ndim == 2 else 128
 

@@ -21,6 +21,7 @@ from keras_boostres.data.passes import Passes
 from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.models.growing_model import GrowingModel, Logs
 from keras_boostres.models.learner_chain import Flow, LearnerChain, by_stage
+from keras_boostres.models.learners import dense_learner, own_learner
 from keras_boostres.models.objective_model import ObjectiveModel
 from keras_boostres.models.scored_batch import ScoredBatch, real_rows
 from keras_boostres.models.stem import StemLayout
@@ -154,9 +155,11 @@ class GrowNet(GrowingModel, ObjectiveModel):
         outputs = self.objective.num_outputs
         self.scaler = InputScaler(name="scaler")
         self.chain = LearnerChain(
-            self._dense_learner
+            functools.partial(
+                dense_learner, hidden_units, hidden_layers, dropout, self.dtype_policy
+            )
             if learner is None
-            else functools.partial(self._own_learner, learner),
+            else functools.partial(own_learner, learner, hidden_units),
             width,
             num_stages,
             hidden_units,
@@ -270,34 +273,6 @@ class GrowNet(GrowingModel, ObjectiveModel):
 
     def get_config(self) -> Config:
         return {**super().get_config(), "learner": json.loads(self._learner_config)}
-
-    def _dense_learner(self, inputs: list[Tensor]) -> Tensor:
-        dense = functools.partial(keras.layers.Dense, self.hidden_units, dtype=self.dtype_policy)
-        # One product an input: on their concatenation, the features would get a gradient too.
-        features, *passed = inputs
-        x = sum((dense(use_bias=False)(hidden) for hidden in passed), dense()(features))
-
-        def activated(x: Tensor) -> Tensor:
-            if not self.dropout:
-                return ops.relu(x)
-            return keras.layers.Dropout(self.dropout, dtype=self.dtype_policy)(ops.relu(x))
-
-        if self.hidden_layers == 1:
-            return activated(x)
-        # The last layer is linear, so that the sum that is passed on does not only grow.
-        for _ in range(self.hidden_layers - 1):
-            x = dense()(activated(x))
-        return x
-
-    def _own_learner(self, learner: keras.Layer, inputs: list[Tensor]) -> Tensor:
-        joined = ops.concatenate(inputs, axis=-1)
-        hidden = type(learner).from_config(learner.get_config())(joined)
-        if hidden.shape != (None, self.hidden_units):
-            raise ValueError(
-                f"`learner` must map {joined.shape} to (None, hidden_units={self.hidden_units}). "
-                f"Its output has the shape {hidden.shape}."
-            )
-        return hidden
 
     def _survey(self, passes: Passes) -> None:
         """Set the features' scaling and the best constant."""

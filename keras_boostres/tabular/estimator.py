@@ -24,7 +24,6 @@ from keras_boostres._utils.eager import in_chunks
 from keras_boostres._utils.seeding import seeded
 from keras_boostres._utils.summary import constant_like, summarise
 from keras_boostres._utils.typing import PathLike
-from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import storage
 from keras_boostres.tabular.blend.fitting import Fitted
@@ -37,6 +36,7 @@ from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.folds import Split, group_numbers, roles_in
 from keras_boostres.tabular.frames import Table, aligned, as_table, selected_columns
 from keras_boostres.tabular.intervals import Intervals
+from keras_boostres.tabular.preparing import prepared_task
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
 from keras_boostres.tabular.shapley import Shapley, background_of
 from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
@@ -173,12 +173,17 @@ class TableEstimator(BaseEstimator):
     def _fit_afresh(self, data: Labelled, eval_data: Labelled | None) -> None:
         if self.max_steps is not None:
             check_integer("max_steps", self.max_steps)
-        self.statistics_ = self.validation_scores_ = self.intervals_ = None
+        self.validation_scores_ = self.intervals_ = None
         with self._budget() as budget, seeded(self.random_state) as rng:
             fit_model = self._fit_columns(as_table(data.x))
             rows = self._rows(data, is_fitting=True)
             self.weight_unit_ = float(rows.weights.mean())
-            task = self._task(rows.normalised(), eval_data is None, rng)
+            rows, objective = rows.normalised(), self._objective(rows.y)
+            objective.check_labels(rows.y)
+            masks = [] if eval_data else self._splits(rows, rng)
+            task, self.statistics_ = prepared_task(
+                objective, self.encoder_, rows, masks, self.max_steps, rng
+            )
             validation = eval_data and self._with_statistics(self._rows(eval_data).normalised())
             fitted = fit_model(task, validation, budget)
             self.model_ = fitted.model
@@ -195,9 +200,7 @@ class TableEstimator(BaseEstimator):
             selected_columns(name, getattr(self, name), table)
             for name in ("categorical_features", "text_features", "exposure")
         )
-        if len(exposures) > 1 or len({*listed, *texts, *exposures}) < len({*listed}) + len(
-            {*texts}
-        ) + len(exposures):
+        if len(exposures) > 1 or {*listed} & {*texts} or {*exposures} & {*listed, *texts}:
             raise ValueError(
                 "A column can be only one of categorical, text and the one exposure. "
                 f"Received: {listed}, {texts} and {exposures}."
@@ -214,27 +217,6 @@ class TableEstimator(BaseEstimator):
         if table.has_names:
             self.feature_names_in_ = np.array(table.labels, object)
         return self._fit_model
-
-    def _task(self, rows: Rows, holds_out: bool, rng: np.random.Generator) -> Task:
-        """Also fits the target statistics."""
-        objective = self._objective(rows.y)
-        objective.check_labels(rows.y)
-        masks = self._splits(rows, rng) if holds_out else []
-        unjudged = ~np.any([np.zeros(len(rows), bool), *(held_out for _, held_out in masks)], 0)
-        splits = [(rows[train], rows[held_out]) for train, held_out in masks]
-        if plan := TargetStatistics.plan(self.encoder_, rows, unjudged, objective.num_classes):
-            for index, (train, held_out) in enumerate(splits):
-                statistics, train = plan.cross_fitted(train, rng)
-                splits[index] = train, statistics.applied(held_out)
-            self.statistics_, rows = plan.cross_fitted(rows, rng)
-        coded = {f: c for f, c in enumerate(self.encoder_.sources) if c.num_codes is not None}
-        counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
-        expansion = FeatureExpansion.fit(rows.x, counts, self.encoder_.spare_categories)
-        wide = [feature for feature, column in coded.items() if column.has_many_levels]
-        added = len(plan.names) if plan else 0
-        return Task(
-            objective, rows, expansion, list(coded), wide, added, splits, self.max_steps, rng
-        )
 
     def _learn_from_validation(
         self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator

@@ -1,0 +1,37 @@
+"""From encoded rows to what the members learn from."""
+
+import numpy as np
+
+from keras_boostres.layers.feature_expansion import FeatureExpansion
+from keras_boostres.objectives import Objective
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.folds import Split
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
+from keras_boostres.tabular.task import Task
+
+
+def prepared_task(
+    objective: Objective,
+    encoder: ColumnEncoder,
+    rows: Rows,
+    masks: list[Split],
+    max_steps: int | None,
+    rng: np.random.Generator,
+) -> tuple[Task, TargetStatistics | None]:
+    """And the statistics of all the rows. Each of the `masks` gets statistics of its own."""
+    unjudged = ~np.any([np.zeros(len(rows), bool), *(held_out for _, held_out in masks)], 0)
+    splits = [(rows[train], rows[held_out]) for train, held_out in masks]
+    statistics = None
+    if plan := TargetStatistics.plan(encoder, rows, unjudged, objective.num_classes):
+        for index, (train, held_out) in enumerate(splits):
+            of_split, train = plan.cross_fitted(train, rng)
+            splits[index] = train, of_split.applied(held_out)
+        statistics, rows = plan.cross_fitted(rows, rng)
+    coded = {f: c for f, c in enumerate(encoder.sources) if c.num_codes is not None}
+    counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
+    expansion = FeatureExpansion.fit(rows.x, counts, encoder.spare_categories)
+    wide = [feature for feature, column in coded.items() if column.has_many_levels]
+    added = len(plan.names) if plan else 0
+    task = Task(objective, rows, expansion, list(coded), wide, added, splits, max_steps, rng)
+    return task, statistics
