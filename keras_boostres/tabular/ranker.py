@@ -14,7 +14,7 @@ from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.estimator import Labelled, TableEstimator, eval_pair, numeric_targets
 from keras_boostres.tabular.folds import Split, group_splits
-from keras_boostres.tabular.members import GrowNetMember
+from keras_boostres.tabular.members.ranking import ranking_grownet
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
@@ -114,8 +114,8 @@ class BoostResRanker(TableEstimator):
         count, layers = self._count_members(), []
         splits: list[Any] = task.splits or [(task.rows, validation)] * count
         for rows, held_out in splits:
-            member = GrowNetMember(task, self.model_options or {}, ndcg_at=self.eval_at)
-            layers.append(member.train(rows, held_out, budget.part(1, 1 / count)))
+            options, part = self.model_options or {}, budget.part(1, 1 / count)
+            layers.append(ranking_grownet(task, rows, held_out, options, self.eval_at, part))
             if budget.seconds_left < 8:  # too little to compile another
                 break
         model = TableModel.for_task(task, layers)

@@ -6,10 +6,9 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_boostres import metrics, zoo
+from keras_boostres import zoo
 from keras_boostres._utils.copies import copied
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.data import query_batches
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers import EnsembleDense
 from keras_boostres.models import GrowNet, StackedMuon
@@ -38,13 +37,10 @@ class GrowNetMember(Member):
     layer_type = GrowNet
     goes_on = True
 
-    def __init__(self, task: Task, options: dict[str, Any], *, ndcg_at: int = 10) -> None:
+    def __init__(self, task: Task, options: dict[str, Any]) -> None:
         super().__init__(task)
-        self.ranks = task.rows.queries is not None
         options = _OPTIONS | options
-        self.rate = options.pop(
-            "learning_rate", _RATE * math.sqrt(task.batch_size / 256) / (4 if self.ranks else 1)
-        )
+        self.rate = options.pop("learning_rate", _RATE * math.sqrt(task.batch_size / 256))
         decay = options.pop("weight_decay", _DECAY)
         optimizer = StackedMuon(
             self.rate,
@@ -57,8 +53,7 @@ class GrowNetMember(Member):
         self.first_layer = EnsembleDense(options["hidden_units"], options["members"])
         stem = keras.Sequential([keras.Input((task.expansion.width,)), self.first_layer])
         self.model = zoo.grownet(task.expansion.width, task.objective, **{"stem": stem, **options})
-        ndcg = [metrics.NDCG(ndcg_at, name="ndcg")] if self.ranks else None
-        self.model.compile(optimizer, metrics=ndcg, **task.compile_options(xla=False))
+        self.model.compile(optimizer, **task.compile_options(xla=False))
         self._start = self.model.get_weights()
 
     @classmethod
@@ -90,11 +85,8 @@ class GrowNetMember(Member):
         passes = rounds + min(rounds, self.model.num_stages)
         callbacks: list[keras.callbacks.Callback] = [Pacer(budget, passes * len(batches))]
         if validation is not None:
-            monitor, mode = ("val_ndcg", "max") if self.ranks else ("val_loss", "min")
             callbacks.append(
-                keras.callbacks.EarlyStopping(
-                    monitor, patience=_PATIENCE, mode=mode, restore_best_weights=True
-                )
+                keras.callbacks.EarlyStopping(patience=_PATIENCE, restore_best_weights=True)
             )
         self.model.optimizer.learning_rate = self.rate
         self.model.fit(
@@ -121,12 +113,7 @@ class GrowNetMember(Member):
         steps = int(np.clip(1.25 * len(rows) / self.task.batch_size, 16, 120))
         return min(steps, -(-(self.task.max_steps or 2 * steps) // 2))
 
-    def _batches(self, rows: Rows, steps: int | None) -> Any:
-        """Shuffled, unless `steps` is None. A ranker's pass is every query."""
-        x, y, weights = self.task.expanded(rows)
-        seed, shuffle = int(self.task.rng.integers(2**31)), steps is not None
-        if rows.queries is not None:
-            return query_batches(
-                x, y[:, 0], rows.queries, sample_weight=weights, shuffle=shuffle, seed=seed
-            )
-        return ArrayPasses((x, y, weights), self.task.batch_size, shuffle, seed, steps)
+    def _batches(self, rows: Rows, steps: int | None) -> ArrayPasses:
+        """So many shuffled ones a pass, or else every row in order."""
+        seed = int(self.task.rng.integers(2**31))
+        return ArrayPasses(self.task.expanded(rows), self.task.batch_size, bool(steps), seed, steps)
