@@ -1,6 +1,7 @@
 """Accuracy against time under early exit: python benchmarks/early_exit.py DATA MODEL [PICTURE]
 
-MODEL is resnet20_shared, or resnet18: timm's ImageNet weights, which keras-hub downloads.
+MODEL is resnet20_shared, or resnet18: timm's ImageNet weights, which keras-hub downloads
+and safetensors reads.
 """
 
 import functools

@@ -120,10 +120,10 @@ class LearnerChain(keras.layers.Layer):
     def _learner(
         self, rows: Tensor, flow: Flow, weights: list[Tensor], state: list[Tensor], training: bool
     ) -> tuple[Flow, list[Tensor], list[Tensor]]:
-        rate, kernel, bias, *own = weights
+        rate, kernel, bias = (ops.cast(weight, "float32") for weight in weights[:3])
         inputs = [rows, flow.hidden] if self.feature_passing else [rows]
         hidden, state, losses = self._template.layer.stateless_call(
-            own, state, inputs, return_losses=True, training=training
+            weights[3:], state, inputs, return_losses=True, training=training
         )
         hidden = ops.cast(hidden, flow.hidden.dtype)
         if self.feature_passing:

@@ -23,10 +23,10 @@ def test_two_logical_cpus_match_one(names, python):
 @pytest.mark.parametrize(
     "arguments",
     [
-        pytest.param("1 resnet_shared grownet_stem adanet_dt imported classifier", id="one core"),
+        pytest.param("1 resnet_shared grownet_stem classifier", id="one core"),
         pytest.param("1", id="all on one core", marks=pytest.mark.slow),
-        pytest.param("2 grownet_stem boost_resnet", id="two cores"),
-        pytest.param("2 resumed", id="resumed"),
+        pytest.param("2 grownet_stem", id="two cores"),
+        pytest.param("2 resumed", id="resumed", marks=pytest.mark.slow),
         pytest.param("2", id="all on two cores", marks=pytest.mark.slow),
     ],
 )

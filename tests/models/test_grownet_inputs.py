@@ -130,7 +130,8 @@ def test_a_stem_of_named_inputs_trains_saves_and_truncates(tmp_path):
     model, first = compiled(stem=stem, members=2, dropout=0.1), stem.get_weights()
     model.fit([X[:, :1], SHOPS], Y_NAMED, epochs=6, validation_split=0.1, verbose=0)
     assert accuracy(model, NAMED, Y_NAMED) > 0.9
-    assert all((old != new).any() for old, new in zip(first, stem.get_weights(), strict=True))
+    pairs = zip(first, stem.weights, strict=True)
+    assert [new.name for old, new in pairs if (old == new.numpy()).all()] == ["gains"]
     model.save(tmp_path / "model.keras")
     stages = kb.staged_predict(kb.load(tmp_path / "model.keras"), NAMED)
     np.testing.assert_allclose(stages[1], model.predict(NAMED, 256, verbose=0), atol=1e-5)

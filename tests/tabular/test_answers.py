@@ -108,7 +108,9 @@ def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
     years = np.where(IS_WILD, RNG.uniform(0.1, 1, 8000), RNG.uniform(0, 4, 8000).round())
     x = pd.DataFrame({"years": years, "wild": IS_WILD * 1.0})
     claims = RNG.poisson(years * np.where(IS_WILD, 3, 0.5))
-    fitted = kb.BoostResRegressor(objective=objective, exposure="years", **TREES).fit(x, claims)
+    fitted = kb.BoostResRegressor(objective=objective, exposure="years", time_limit=19).fit(
+        x, claims
+    )
     rows = {"years": [1.0, 10.0, 0.0, 2.0], "wild": [1.0, 1.0, 1.0, 0.0]}
     np.testing.assert_allclose(fitted.predict(rows), [3, 30, 0, 1], rtol=0.08)
     for same in (

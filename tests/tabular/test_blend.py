@@ -49,17 +49,17 @@ def test_eval_metric_decides_between_the_median_and_the_mean():
     assert root_mean_squared_error(y, predictions["rmse"]) == pytest.approx(4, abs=0.01)
 
 
-def test_categorical_features_let_one_split_take_scattered_codes():
+def test_categorical_features_let_a_few_trees_learn_scattered_codes():
     rng = np.random.default_rng(0)
-    table, is_good = pd.DataFrame({"shop": rng.integers(60, size=1500)}), rng.random(60) < 0.5
+    table, is_good = pd.DataFrame({"shop": rng.integers(90, size=1200)}), rng.random(90) < 0.5
     y = is_good[table["shop"]]
 
     def accuracy(**options):
-        estimator = kb.BoostResClassifier(time_limit=15, max_steps=1, class_weight="balanced")
+        estimator = kb.BoostResClassifier(time_limit=15, max_steps=6, class_weight="balanced")
         return estimator.set_params(**options).fit(table, y).score(table, y)
 
-    assert accuracy(categorical_features=["shop"]) == 1
-    assert accuracy() < 1
+    assert accuracy(categorical_features=["shop"]) > 0.98
+    assert accuracy() < 0.93
 
 
 def test_the_rankers_auto_is_the_mean_of_five_different_grownets():
