@@ -7,7 +7,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # On the oldest libraries, a few tests of each package. Those of reading and loading run whole.
 OLDEST_TESTS := tests/test_internals.py tests/data tests/trees tests/objectives \
 	tests/tabular/test_columns.py tests/tabular/test_inputs.py tests/serving/test_requests.py \
-	tests/cli/test_stores.py tests/tuning/test_table_search.py tests/graphs/test_boostify.py \
+	tests/cli/test_stores.py::test_images_recipes_checkpoints_and_weights \
+	tests/tuning/test_table_search.py tests/graphs/test_boostify.py \
 	tests/graphs/test_shared_head.py::test_a_hub_classifier_keeps_its_preprocessing_and_its_logits \
 	tests/layers/test_residual_layers.py tests/models/test_online_boosting.py \
 	tests/inspection/test_diagnostics.py tests/test_saved_models.py \

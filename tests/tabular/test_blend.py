@@ -31,7 +31,7 @@ def test_trees_get_the_weight_on_narrow_stripes():
 def test_networks_get_the_weight_on_an_oblique_plane():
     y = X.sum(axis=1)
     fitted = kb.BoostResRegressor(max_steps=16).fit(X[TRAIN], y[TRAIN])
-    assert weight_of_trees(fitted) <= 0.2
+    assert weight_of_trees(fitted) <= 0.1
     assert fitted.score(X[TEST], y[TEST]) > 0.5
 
 
