@@ -1,7 +1,7 @@
-"""What the classifier and the regressor share: the choice of members."""
+"""What the classifier and the regressor share: `fit`, and the choice of members."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from keras_boostres._utils.checks import check_choice
 from keras_boostres.tabular.blend.fitting import Fitted, auto_members, fit_alone, fit_blend
 from keras_boostres.tabular.blend.weights import selection_loss
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.estimator import FitModel, TableEstimator
+from keras_boostres.tabular.estimator import FitModel, Labelled, TableEstimator, eval_pair
 from keras_boostres.tabular.folds import Split, validation_splits
 from keras_boostres.tabular.frames import Table
 from keras_boostres.tabular.members import GrowNetMember, ZooMember
@@ -27,6 +27,17 @@ class PointwiseEstimator(TableEstimator):
     eval_metric: str | None
     boosted_trees: bool
     init_model: Any
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, *, groups: Any = None
+    ) -> Self:
+        """Train afresh.
+
+        Args:
+            eval_set: A pair (X, y), which replaces the rows that would be held out.
+            groups: A value for each row, such as its customer. A group is held out together.
+        """
+        return self._fit(Labelled(X, y, sample_weight, groups=groups), eval_pair(eval_set))
 
     def _fit_columns(self, table: Table, levels: Any = None) -> FitModel:
         if self.init_model is None:

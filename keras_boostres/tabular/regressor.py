@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 
 from keras_boostres import objectives
 from keras_boostres._utils.eager import in_chunks
-from keras_boostres.tabular.estimator import Labelled, eval_pair, numeric_targets
+from keras_boostres.tabular.estimator import Labelled, numeric_targets
 from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.pointwise import PointwiseEstimator
 from keras_boostres.tabular.rows import Rows
@@ -59,17 +59,6 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         self.cv = cv
         self.random_state = random_state
         self.verbose = verbose
-
-    def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, *, groups: Any = None
-    ) -> Self:
-        """Train afresh.
-
-        Args:
-            eval_set: A pair (X, y), which replaces the rows that would be held out.
-            groups: A value for each row, such as its customer. A group is held out together.
-        """
-        return self._fit(Labelled(X, y, sample_weight, groups=groups), eval_pair(eval_set))
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from more rows, in one pass. Before any `fit`, it fits on them."""
