@@ -1,6 +1,7 @@
 """The few things that we need and `keras.ops` lacks, for each backend."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,13 @@ from keras import ops
 from keras_boostres._utils.typing import Tensor
 
 Body = Callable[[Tensor, list[Tensor], Any], Any]
+
+_CONVERTERS = (
+    "tf2onnx",
+    "tensorflow.lite",
+    "keras.src.export.litert",
+    "keras_boostres.serving.litert",
+)
 
 
 def gradients(
@@ -45,6 +53,45 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
     import tensorflow as tf
 
     return tf.gather(tf.convert_to_tensor(values), indices)
+
+
+def runs_on_tensorflow_kernels() -> bool:
+    """Whether the ops that are being made will run as they are: not under XLA, ONNX or LiteRT."""
+    if keras.backend.backend() != "tensorflow":
+        return False
+    import tensorflow as tf
+
+    if tf.executing_eagerly():
+        return True
+    # Converters announce themselves in no other way, and Keras's own `export` uses them too.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return (
+        tf.compat.v1.executing_eagerly_outside_functions()
+        and tf.__internal__.get_enclosing_xla_context() is None
+        and not any(caller.startswith(_CONVERTERS) for caller in callers)
+    )
+
+
+def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
+    """`function(rows)`, for `size` rows at a time if TensorFlow's own kernels run it."""
+    if not runs_on_tensorflow_kernels() or (rows.shape[0] or size + 1) <= size:
+        return function(rows)
+    import tensorflow as tf
+
+    if tf.executing_eagerly():
+        starts = range(0, max(len(rows), 1), size)
+        return tf.concat([function(rows[start : start + size]) for start in starts], 0)
+    traced = tf.function(function, autograph=False).get_concrete_function(
+        tf.TensorSpec([None, *rows.shape[1:]], rows.dtype)
+    )
+    count, output = tf.maximum(-(-tf.shape(rows)[0] // size), 1), traced.structured_outputs
+    pieces = tf.while_loop(
+        lambda i, _: i < count,
+        lambda i, pieces: (i + 1, pieces.write(i, traced(rows[i * size : (i + 1) * size]))),
+        (0, tf.TensorArray(output.dtype, count, infer_shape=False, element_shape=output.shape)),
+        parallel_iterations=1,
+    )[1]
+    return tf.ensure_shape(pieces.concat(), [rows.shape[0], *output.shape[1:]])
 
 
 def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

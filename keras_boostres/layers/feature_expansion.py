@@ -5,10 +5,12 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_boostres._utils.backend import gather
 from keras_boostres._utils.typing import Config, Shape, Tensor
 from keras_boostres.layers.input_scaler import soft_clip
 
-_MAX_BINS, _MAX_BINS_IN_ALL = 48, 600
+MOST_RAMPS = 600
+_LARGEST_SHARE = 0.08  # of the ramps, for one number
 _ROWS_FOR_BINS = 2000  # on fewer, networks use the bins to memorise rows
 
 
@@ -42,9 +44,15 @@ class FeatureExpansion(keras.layers.Layer):
         )
 
     @classmethod
-    def fit(cls, x: np.ndarray, category_counts: dict[int, int], spare: int) -> Self:
+    def fit(
+        cls,
+        x: np.ndarray,
+        category_counts: dict[int, int],
+        spare: int,
+        most_ramps: int = MOST_RAMPS,
+    ) -> Self:
         numeric = [feature for feature in range(x.shape[1]) if feature not in category_counts]
-        bins = min(_MAX_BINS, _MAX_BINS_IN_ALL // max(len(numeric), 1))
+        bins = min(round(_LARGEST_SHARE * most_ramps), most_ramps // max(len(numeric), 1))
         ramps = []
         for feature in numeric if len(x) >= _ROWS_FOR_BINS else []:
             values = np.nan_to_num(x[:, feature])
@@ -83,25 +91,23 @@ class FeatureExpansion(keras.layers.Layer):
         self.indicators.assign(table)
 
     def call(self, inputs: Tensor) -> Tensor:
-        missing = ops.isnan(inputs)
-        numbers = ops.where(missing, 0.0, inputs)
+        # Rows come last, so that a gather copies whole runs of memory.
+        columns = ops.transpose(inputs)
+        missing = ops.isnan(columns)
+        numbers = ops.where(missing, 0.0, columns)
         parts = []
         if self.numeric:
-            parts.append(soft_clip(ops.take(numbers, np.array(self.numeric), axis=1)))
+            parts.append(soft_clip(gather(numbers, np.array(self.numeric))))
         if self.num_ramps:
             feature, start, slope = ops.unstack(self.ramps.value, axis=1)
-            values = ops.take(numbers, ops.cast(feature, "int32"), axis=1)
-            parts.append(ops.clip((values - start) * slope, 0, 1) - 0.5)
+            values = gather(numbers, ops.cast(feature, "int32"))
+            parts.append(ops.clip((values - start[:, None]) * slope[:, None], 0, 1) - 0.5)
         if self.num_indicators:
             feature, code = ops.unstack(self.indicators.value, axis=1)
-            feature = ops.cast(feature, "int32")
-            is_on = ops.where(
-                code < 0,
-                ops.take(missing, feature, axis=1),
-                ops.take(numbers, feature, axis=1) == code,
-            )
-            parts.append(ops.cast(is_on, "float32"))
-        return ops.concatenate(parts, axis=1)
+            codes = ops.concatenate([numbers, -ops.cast(missing, "float32")])
+            source = ops.cast(ops.where(code < 0, feature + inputs.shape[1], feature), "int32")
+            parts.append(ops.cast(gather(codes, source) == code[:, None], "float32"))
+        return ops.transpose(ops.concatenate(parts))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], self.width)

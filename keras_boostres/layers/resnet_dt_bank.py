@@ -1,7 +1,7 @@
 """Several ResNet-DTs that train as one graph."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -88,6 +88,17 @@ class ResNetDTBank(keras.layers.Layer):
         for target, source in zip(shorter.weights, self.weights, strict=True):
             target.assign(source[: target.shape[0]])
         return shorter
+
+    def selected(self, members: Sequence[int]) -> Self:
+        """A copy that has only these networks."""
+        fewer = self.from_config({**self.get_config(), "members": len(members)})
+        fewer.build(self.get_build_config()["input_shape"])
+        for target, source in zip(fewer.weights, self.weights, strict=True):
+            # Theta and the trees are stacked stage by stage.
+            rest = source.shape[2 if source is self.theta else 1 :]
+            stages = source.numpy().reshape(-1, self.members, *rest)
+            target.assign(stages[:, members].reshape(target.shape))
+        return fewer
 
     def stage_rates(self) -> Rates:
         return [("theta", THETA_UNIT * theta) for theta in self.theta.numpy().T]

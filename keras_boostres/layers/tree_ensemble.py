@@ -8,8 +8,8 @@ from keras import ops
 
 from keras_boostres._utils.backend import gather
 from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
-
-_LARGEST = float(np.finfo("float32").max)
+from keras_boostres.layers.leaf_lookup import LeafLookup
+from keras_boostres.layers.leaf_masks import LARGEST, Nodes
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -18,7 +18,8 @@ class TreeEnsemble(keras.layers.Layer):
 
     Nodes of all trees share flat arrays: the splits first, then the leaves, each level by level.
     Node i reads `columns[i]` of `split_inputs`, and leads to `successors[2 * i + goes_right]`. Only
-    the leaves and the baseline train. It always computes in float32.
+    the leaves and the baseline train. It always computes in float32. On TensorFlow it finds the
+    same leaves by table lookups, where the forest's shape makes those quicker than the descent.
 
     Shapes: `(batch, num_features)` in, `(batch, classes or outputs)` out.
     """
@@ -77,13 +78,14 @@ class TreeEnsemble(keras.layers.Layer):
             self.category_goes_right = fixed(
                 (category_table_size,), dtype="int", name="category_goes_right"
             )
+        self._lookup = LeafLookup(num_features, self.categorical_features, category_rounding)
 
     def split_inputs(self, x: Tensor) -> Tensor:
         """The features with NaN as -inf, then with NaN as +inf, then the categories' codes.
 
         A code is 0 for an unknown category, 1 for a missing one, and else 2 + its position.
         """
-        missing, finite = ops.isnan(x), ops.clip(x, -_LARGEST, _LARGEST)
+        missing, finite = ops.isnan(x), ops.clip(x, -LARGEST, LARGEST)
         parts = [ops.where(missing, -np.inf, finite), ops.where(missing, np.inf, finite)]
         if self.categorical_features:
             values = ops.take(x, np.array(self.categorical_features), axis=1)
@@ -106,17 +108,25 @@ class TreeEnsemble(keras.layers.Layer):
         codes = ops.cast(ops.where(offsets > 0, values, 0.0), "int")
         return ops.where(offsets > 0, gather(self.category_goes_right, offsets + codes), right)
 
-    def scores(self, x: Tensor) -> Tensor:
-        """The sum of the trees, as `(batch, num_outputs)`."""
-        table = ops.stop_gradient(self.split_inputs(x))
+    def descend(self, x: Tensor) -> Tensor:
+        """Each row's leaf in each tree, as `(batch, trees)` indices into `leaf_values`."""
+        table = self.split_inputs(x)
         row_starts = ops.arange(ops.shape(table)[0], dtype="int")[:, None] * table.shape[1]
         table = ops.reshape(table, (-1,))
-        nodes = self.roots + 0 * row_starts
-        for _ in range(self.depth):
+
+        def step(_: Tensor, nodes: Tensor) -> Tensor:
             values = gather(table, row_starts + gather(self.columns, nodes))
-            nodes = gather(self.successors, 2 * nodes + self.goes_right(nodes, values))
-        leaves = gather(self.leaf_values, nodes - (self.num_nodes - self.num_leaves))
-        return ops.sum(ops.reshape(leaves, (-1, self.num_rounds, self.num_outputs)), axis=1)
+            return gather(self.successors, 2 * nodes + self.goes_right(nodes, values))
+
+        nodes = ops.fori_loop(0, self.depth, step, self.roots + 0 * row_starts)
+        return ops.cast(nodes - (self.num_nodes - self.num_leaves), "int32")
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The sum of the trees, as `(batch, num_outputs)`."""
+        nodes = [getattr(self, name) for name in Nodes._fields if hasattr(self, name)]
+        leaves = self._lookup.leaves(ops.stop_gradient(x), nodes, self.descend)
+        values = gather(self.leaf_values, ops.stop_gradient(leaves))
+        return ops.sum(ops.reshape(values, (-1, self.num_rounds, self.num_outputs)), axis=1)
 
     def call(self, inputs: Tensor) -> Tensor:
         score = self.baseline + self.scores(ops.cast(inputs, "float32"))

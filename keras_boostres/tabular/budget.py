@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Callable
 
@@ -14,14 +15,20 @@ class Budget:
 
     deadline: float = math.inf  # on the clock of `time.monotonic`
     advance: Callable[[float], None] = lambda fraction: None
+    cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     @property
     def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+        return 0.0 if self.cancelled.is_set() else self.deadline - time.monotonic()
+
+    def less(self, seconds: float) -> "Budget":
+        return dataclasses.replace(self, deadline=self.deadline - seconds)
 
     def part(self, of_time_left: float, of_progress: float) -> "Budget":
         deadline = time.monotonic() + of_time_left * self.seconds_left
-        return Budget(deadline, lambda fraction: self.advance(fraction * of_progress))
+        return Budget(
+            deadline, lambda fraction: self.advance(fraction * of_progress), self.cancelled
+        )
 
 
 class Pacer(keras.callbacks.Callback):

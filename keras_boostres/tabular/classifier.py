@@ -125,8 +125,8 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         code = 1 if target_class is None else int(self._targets([target_class])[0, 0])
         return self._explained(X, rows, np.full(len(rows), code))
 
-    def _outputs(self, rows: Encoded, *, is_one_of_many: bool = False) -> np.ndarray:
-        probabilities = super()._outputs(rows, is_one_of_many=is_one_of_many)
+    def _outputs(self, rows: Encoded) -> np.ndarray:
+        probabilities = super()._outputs(rows)
         return probabilities / probabilities.sum(axis=1, keepdims=True)
 
     def _fit_afresh(self, data: Labelled, eval_data: Any, classes: Any = None) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import math
 import sys
 import time
@@ -20,10 +19,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres._utils.compiled import in_compiled_chunks
-from keras_boostres._utils.eager import in_chunks
 from keras_boostres._utils.seeding import seeded
 from keras_boostres._utils.summary import constant_like, summarise
 from keras_boostres._utils.typing import PathLike
+from keras_boostres.layers.feature_expansion import MOST_RAMPS
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import storage
 from keras_boostres.tabular.blend.fitting import Fitted
@@ -33,6 +32,7 @@ from keras_boostres.tabular.blend.updating import UPDATE_RATE, learn_from
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.columns.single_row import encoded_row
 from keras_boostres.tabular.folds import Split, group_numbers, roles_in
 from keras_boostres.tabular.frames import Table, aligned, as_table, selected_columns
 from keras_boostres.tabular.intervals import Intervals
@@ -46,7 +46,6 @@ from keras_boostres.tabular.task import Task
 
 FitModel = Callable[[Task, Rows | None, Budget], Fitted]
 
-_ROWS_TO_COMPILE = 40_000  # take about as long without XLA as compiling does
 # What a new fit must not inherit.
 _FITTED = ["model_", "feature_names_in_", "target_format_", "target_scale_", "weight_unit_"]
 
@@ -159,6 +158,9 @@ class TableEstimator(BaseEstimator):
         """What is held out when there is no `eval_set`."""
         raise NotImplementedError
 
+    def _most_ramps(self) -> int:
+        return MOST_RAMPS
+
     def _row_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights
 
@@ -182,7 +184,7 @@ class TableEstimator(BaseEstimator):
             objective.check_labels(rows.y)
             masks = [] if eval_data else self._splits(rows, rng)
             task, self.statistics_ = prepared_task(
-                objective, self.encoder_, rows, masks, self.max_steps, rng
+                objective, self.encoder_, rows, masks, self._most_ramps(), self.max_steps, rng
             )
             validation = eval_data and self._with_statistics(self._rows(eval_data).normalised())
             fitted = fit_model(task, validation, budget)
@@ -259,8 +261,12 @@ class TableEstimator(BaseEstimator):
         self.statistics_ = statistics
 
     def _encoded(self, X: Any) -> Encoded:
-        check_is_fitted(self)
-        return self.encoder_.encoded(self._frame(X), self._keyed_columns())
+        if not self.__sklearn_is_fitted__():  # scikit-learn's check is slow beside one row
+            check_is_fitted(self)
+        frame, keyed = self._frame(X), self._keyed_columns()
+        if len(frame) == 1:
+            return encoded_row(self.encoder_, frame, keyed)
+        return self.encoder_.encoded(frame, keyed)
 
     def _keyed_columns(self) -> list[str]:
         return self.statistics_.columns if self.statistics_ else []
@@ -271,9 +277,8 @@ class TableEstimator(BaseEstimator):
     def _with_statistics(self, rows: AnyRows) -> AnyRows:
         return self.statistics_.applied(rows) if self.statistics_ else rows
 
-    def _outputs(self, rows: Encoded, *, is_one_of_many: bool = False) -> np.ndarray:
-        run = in_compiled_chunks if is_one_of_many or len(rows) >= _ROWS_TO_COMPILE else in_chunks
-        outputs = run(self.model_, self._features(rows)).astype(float)
+    def _outputs(self, rows: Encoded) -> np.ndarray:
+        outputs = in_compiled_chunks(self.model_, self._features(rows)).astype(float)
         return self.target_scale_.from_model(outputs) * rows.exposure[:, None]
 
     def _predictions(self, X: Any) -> np.ndarray:
@@ -282,9 +287,7 @@ class TableEstimator(BaseEstimator):
     def _explained(self, X: Any, rows: Encoded, outputs: np.ndarray) -> pd.DataFrame:
         if self.background_ is None:
             raise ValueError("This model was saved without what `explain` needs. Fit it again.")
-        shapley = Shapley(
-            functools.partial(self._outputs, is_one_of_many=True), self.encoder_, self.background_
-        )
+        shapley = Shapley(self._outputs, self.encoder_, self.background_)
         names = [column.name for column in self.encoder_.inputs]
         index = X.index if isinstance(X, pd.DataFrame) else None
         table = pd.DataFrame(shapley.values(rows, outputs), index, names)
@@ -293,8 +296,9 @@ class TableEstimator(BaseEstimator):
         return table
 
     def _column_names(self) -> list[str]:
-        unnamed = [f"x{index}" for index in range(self.n_features_in_)]
-        return list(getattr(self, "feature_names_in_", unnamed))
+        if hasattr(self, "feature_names_in_"):
+            return list(self.feature_names_in_)
+        return [f"x{index}" for index in range(self.n_features_in_)]
 
     def _frame(self, X: Any) -> pd.DataFrame:
         table, names = as_table(X), self._column_names()

@@ -13,7 +13,7 @@ from keras_boostres.tabular.rows import Rows
 Split = tuple[np.ndarray, np.ndarray]  # masks of training rows, and of held-out ones
 
 MIN_ROWS = 20  # fewer cannot spare any
-_FOLDS, _ENOUGH_ROWS, _MOST_ROWS = 4, 1200, 6000
+_FOLDS, _ENOUGH_ROWS, _MOST_ROWS = 4, 500, 6000
 _INNER_FOLDS = 10
 # _PAST trains too, where every split holds out only rows that come after those it trains on.
 _UNUSED, _HELD_OUT, _TRAINS, _PAST = range(4)

@@ -47,15 +47,18 @@ def as_table(x: Any) -> Table:
     is_records = isinstance(x, list) and x and isinstance(x[0], Mapping)
     if is_records or isinstance(x, Mapping) or getattr(getattr(x, "dtype", None), "names", None):
         x = pd.DataFrame(x)
-    labels = [str(label) for label in x.columns] if isinstance(x, pd.DataFrame) else None
+    labels = [str(label) for label in x.columns.tolist()] if isinstance(x, pd.DataFrame) else None
     if labels is None:
         # NumPy would turn every cell of a list into text if one is.
         dtype = object if isinstance(x, list | tuple) else None
         x = pd.DataFrame(check_array(x, dtype=dtype, ensure_all_finite=False)).infer_objects()
     if x.empty:
         raise ValueError(f"The table is empty. Received shape: {x.shape}.")
-    if labels and (index := pd.Index(labels)).has_duplicates:
+    if labels and len(set(labels)) < len(labels):
+        index = pd.Index(labels)
         raise ValueError(f"Column names must differ. Repeated: {list(index[index.duplicated()])}.")
+    if labels == x.columns.tolist():
+        return Table(x, labels, True)
     has_names = any(isinstance(label, str) for label in x.columns)
     names = labels if has_names else [f"x{index}" for index in range(x.shape[1])]
     return Table(x.set_axis(names, axis=1), labels, has_names)

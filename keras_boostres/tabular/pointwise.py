@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from keras_boostres._utils.checks import check_choice
-from keras_boostres.tabular.blend.fitting import Fitted, auto_members, fit_alone, fit_blend
+from keras_boostres.tabular.blend.fitting import Fitted, fit_alone, fit_blend
 from keras_boostres.tabular.blend.weights import selection_loss
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.estimator import FitModel, Labelled, TableEstimator, eval_pair
@@ -48,6 +48,10 @@ class PointwiseEstimator(TableEstimator):
         super()._fit_columns(table, own.levels)
         return functools.partial(self._fit_model, own=own)
 
+    def _most_ramps(self) -> int:
+        """In a blend, trees make the fine cuts."""
+        return super()._most_ramps() // (2 if self.model == "auto" else 1)
+
     def _splits(self, rows: Rows, rng: np.random.Generator) -> list[Split]:
         by_class = hasattr(self, "classes_")
         if self.model == "auto":
@@ -68,6 +72,6 @@ class PointwiseEstimator(TableEstimator):
             if self.model == "grownet":
                 return fit_alone(GrowNetMember(task, options), validation, budget)
             return fit_alone(ZooMember(task, self.model, options), validation, budget)
-        last = [OwnTreesMember(task, own, self.encoder_, self.target_scale_)] if own else []
-        members = auto_members(task, budget, networks_only=bool(own) or not self.boosted_trees)
-        return fit_blend(task, [*members, *last], validation, loss, budget)
+        member = own and OwnTreesMember(task, own, self.encoder_, self.target_scale_)
+        has_trees = self.boosted_trees and not own
+        return fit_blend(task, validation, loss, budget, has_trees=has_trees, own=member)

@@ -16,6 +16,7 @@ def prepared_task(
     encoder: ColumnEncoder,
     rows: Rows,
     masks: list[Split],
+    most_ramps: int,
     max_steps: int | None,
     rng: np.random.Generator,
 ) -> tuple[Task, TargetStatistics | None]:
@@ -30,7 +31,7 @@ def prepared_task(
         statistics, rows = plan.cross_fitted(rows, rng)
     coded = {f: c for f, c in enumerate(encoder.sources) if c.num_codes is not None}
     counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
-    expansion = FeatureExpansion.fit(rows.x, counts, encoder.spare_categories)
+    expansion = FeatureExpansion.fit(rows.x, counts, encoder.spare_categories, most_ramps)
     wide = [feature for feature, column in coded.items() if column.has_many_levels]
     added = len(plan.names) if plan else 0
     task = Task(objective, rows, expansion, list(coded), wide, added, splits, max_steps, rng)

@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from keras_boostres import objectives
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.compiled import in_compiled_chunks
 from keras_boostres.tabular.estimator import Labelled, numeric_targets
 from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.pointwise import PointwiseEstimator
@@ -82,7 +82,7 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
                 "Intervals need a whole model of one target, whose `fit` held out rows and saved "
                 "their errors. Fit it again, on 20 rows or more."
             )
-        rates, scale = in_chunks(self.model_, rows.x).astype(float), self.target_scale_
+        rates, scale = in_compiled_chunks(self.model_, rows.x).astype(float), self.target_scale_
         distances = self.intervals_.around(rows.x, rows.exposure, rates, coverage)
         bounds = scale.from_model(rates) * rows.exposure[:, None] + distances * scale.unit
         return bounds.clip(0) if self.model_.objective.link_name == "exponential" else bounds

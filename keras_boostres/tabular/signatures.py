@@ -1,5 +1,6 @@
 """The signatures that an estimator exports."""
 
+import functools
 import json
 import keyword
 import re
@@ -9,11 +10,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_boostres._utils.backend import in_pieces
+from keras_boostres._utils.compiled import ROWS_AT_ONCE
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.serving.examples import Examples
 from keras_boostres.serving.precision import in_float32
 from keras_boostres.serving.writers import Signature, class_outputs, write_export
 from keras_boostres.tabular.columns import Column
+from keras_boostres.tabular.columns.encoder import LARGEST_FEATURE
 from keras_boostres.tabular.columns.texts import InTensors
 from keras_boostres.tabular.target_scale import TargetScale
 
@@ -28,7 +32,9 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
     def serve(*values: tf.Tensor) -> dict[str, tf.Tensor]:
         pairs = list(zip(encoder.columns, values, strict=False))
         parts = [part for column, cells in pairs for part in column.encode_tensor(cells)]
-        features = tf.cast(tf.clip_by_value(tf.stack(parts, 1), -1e30, 1e30), tf.float32)
+        features = tf.cast(
+            tf.clip_by_value(tf.stack(parts, 1), -LARGEST_FEATURE, LARGEST_FEATURE), tf.float32
+        )
         if statistics:
             none = tf.zeros_like(features[:, :1], tf.int64)
             keys = [
@@ -38,7 +44,7 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
                 for c, cells in pairs
             ]
             features = tf.concat([features, statistics.features(tf.concat(keys, 1))], 1)
-        outputs = model(features, training=False)
+        outputs = in_pieces(functools.partial(model, training=False), features, ROWS_AT_ONCE)
         if classes is not None:
             return class_outputs(outputs, classes)
         if estimator.target_scale_ != TargetScale():

@@ -57,7 +57,7 @@ class Task:
         planned = planned_steps(len(self.rows))
         return min(planned, self.max_steps or planned)
 
-    def compile_options(self, *, xla: bool = True) -> dict[str, bool | int]:
+    def compile_options(self, *, xla: bool | str = True) -> dict[str, Any]:
         if self.steps <= _EAGER_STEPS and not has_strategy():
             return {"run_eagerly": True, "jit_compile": False}
         if can_chain_steps():

@@ -8,6 +8,8 @@ from keras_boostres._utils.typing import Rates
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.encoding import encode_matrix, encode_table
 
+_BATCH_SIZE = 2048  # with Keras's 32, its own work would take longer than the trees'
+
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class ImportedTrees(keras.Model):
@@ -40,8 +42,11 @@ class ImportedTrees(keras.Model):
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().evaluate(self.encode(x), *args, **kwargs)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(self.encode(x), *args, **kwargs)
+    def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        x = self.encode(x)
+        if batch_size is None and isinstance(x, np.ndarray):
+            batch_size = _BATCH_SIZE
+        return super().predict(x, batch_size, *args, **kwargs)
 
     def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return super().train_on_batch(self.encode(x), *args, **kwargs)

@@ -1,6 +1,7 @@
 """Trains members, weighs them on validation rows, and joins them into one model."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -9,15 +10,18 @@ from scipy.special import softmax
 
 from keras_boostres._utils.eager import in_chunks
 from keras_boostres.tabular.blend.calibration import choose_temperature
+from keras_boostres.tabular.blend.runs import Trial, for_each, tried
 from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.blend.weights import Loss, choose_weights
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members import MEMBERS, Member
+from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
-_SECONDS_FOR_FOLDS = 120
-_WEIGHT_A_COST = 0.03  # with less weight than this, a member is not worth its time
+_SECONDS_FOR_FOLDS = 40
+_REFIT_TIME = 1.6  # of trees on all rows, relative to their trial
+_WEIGHT_A_COST = 0.04  # with less weight than this, a member is not worth its time
 
 
 class Fitted(NamedTuple):
@@ -35,87 +39,117 @@ def fit_alone(member: Member, validation: Rows | None, budget: Budget) -> Fitted
     if validation is None and task.splits:
         rows, validation = task.splits[0]
     first = budget.part(0.85, 0.85) if goes_on else budget
-    model = TableModel.for_task(task, _train_each([member], rows, validation, first))
+    model = _model_of(task, [member], [member.train(rows, validation, first)])
     if validation is None:
         return Fitted(model)
     if task.objective.num_classes:
         model.temperature.assign(choose_temperature(in_chunks(model, validation.x), validation))
     predictions = in_chunks(model, validation.x)
     if goes_on:
-        model.members[0].set_weights(
-            member.train(task.rows, None, budget.part(1, 0.15)).get_weights()
-        )
+        model.members[0].set_weights(_on_all_rows(member, budget.part(1, 0.15)).get_weights())
     return Fitted(model, validation, predictions)
 
 
-def auto_members(task: Task, budget: Budget, *, networks_only: bool) -> list[Member]:
-    members: list[Member] = []
-    for kind in MEMBERS:
-        is_wanted = kind.reads_expansion or not networks_only
-        if is_wanted and (member := kind.for_auto(task, budget, members)):
-            members.append(member)
-    return members
-
-
 def fit_blend(
-    task: Task, members: list[Member], validation: Rows | None, loss: Loss, budget: Budget
+    task: Task,
+    validation: Rows | None,
+    loss: Loss,
+    budget: Budget,
+    *,
+    has_trees: bool,
+    own: Member | None,
 ) -> Fitted:
-    """Try every member on held-out rows, then train those that earn a weight on all rows."""
+    """Try members on held-out rows, then bring those that earn a weight to all rows.
+
+    Args:
+        own: A member that was fitted on the training rows before they were split.
+    """
     splits = task.splits if validation is None else [(task.rows, validation)]
     splits = splits if budget.seconds_left > _SECONDS_FOR_FOLDS else splits[:1]
+    trees = _joining(task, budget, [], are_networks=False) if has_trees else []
+    owned = [own] if own else []
     if not splits:
-        return Fitted(TableModel.for_task(task, _train_each(members, task.rows, None, budget)))
+        members = [*trees, *_joining(task, budget, trees, are_networks=True), *owned]
+        return Fitted(_model_of(task, members, for_each(members, _on_all_rows, budget)))
 
-    # Only an `eval_set` can judge a member that has seen the training rows.
-    unjudged = [member for member in members if member.has_seen_rows and validation is None]
-    members = [member for member in members if member not in unjudged]
-    runs, predictions = len(splits) + (validation is None), []
-    for index, (rows, held_out) in enumerate(splits):
-        # The first run also compiles.
-        part = budget.part(min(1.3 / (runs - index), 1), 1 / runs)
-        layers = _train_each(members, rows, held_out, part)
-        predictions.append(in_chunks(TableModel.for_task(task, layers).member_scores, held_out.x))
+    # Trees go first: how long they go on gaining tells the networks how much there is to learn.
+    trial, has_time = functools.partial(tried, splits), budget.seconds_left > SECONDS_FOR_NETWORKS
+    trials = for_each(trees, trial, budget.part(0.25 if has_time else 0.45, 0.1))
+    for_networks = budget.less(_REFIT_TIME * sum(each.seconds for each in trials))
+    networks = _joining(task, for_networks, trees, are_networks=True)
+    trials += for_each(networks, trial, for_networks.part(1 if validation else 0.8, 0.65))
+    if validation is not None:  # only an `eval_set` can judge the user's own trees
+        trials += for_each(owned, trial, budget.part(1, 0))
+
     held_out = Rows.joined([rows for _, rows in splits])
-    scores = np.concatenate(predictions)
-    counts = [m.count_predictors(layer) for m, layer in zip(members, layers, strict=True)]
-    table, temperature, blended = _weigh(task, scores, held_out, loss)
-    totals = np.add.reduceat(table[:, 0], np.cumsum([0, *counts[:-1]]))
-    pays = np.repeat(totals > [_WEIGHT_A_COST * member.cost for member in members], counts)
-    if table[~pays, 0].any():
-        table[pays], temperature, blended = _weigh(task, scores[:, pays], held_out, loss)
-        table[~pays, 0] = 0
-
-    weightings = np.split(table, np.cumsum(counts)[:-1])
-    chosen = [index for index, weighting in enumerate(weightings) if weighting[:, 0].any()]
+    table, temperature, blended = _weigh_trials(task, trials, held_out, loss)
+    tables = np.split(table, np.cumsum([each.scores.shape[1] for each in trials])[:-1])
+    layers = {
+        each.member: each.member.narrowed(each.layer, rows[:, 0] > 0)
+        for each, rows in zip(trials, tables, strict=True)
+        if rows[:, 0].any()
+    }
+    table = table[table[:, 0] > 0]
     if validation is None:
-        weightings = [members[index].prepare_final_run(weightings[index]) for index in chosen]
-        weightings += [np.ones((1, 2)) for _ in unjudged]  # as much as all the others
-        members = [members[index] for index in chosen] + unjudged
-        layers = _train_each(members, task.rows, None, budget.part(1, 1 / runs))
-    else:
-        weightings, layers = [weightings[i] for i in chosen], [layers[i] for i in chosen]
+        layers |= _finished([each for each in trials if each.member in layers], budget)
+        if own:  # as much as all the others
+            layers[own], table = _on_all_rows(own, budget), np.r_[table, [[1, 1]]]
 
-    model = TableModel.for_task(task, layers)
-    weights, temperatures = np.concatenate(weightings).T
-    model.blend_weights.assign(weights / weights.sum())
-    model.member_temperatures.assign(temperatures)
+    model = _model_of(task, list(layers), list(layers.values()))
+    model.blend_weights.assign(table[:, 0] / table[:, 0].sum())
+    model.member_temperatures.assign(table[:, 1])
     model.temperature.assign(temperature)
     return Fitted(model, held_out, blended)
 
 
-def _train_each(
-    members: Sequence[Member], rows: Rows, validation: Rows | None, budget: Budget
-) -> list[keras.Layer]:
-    costs = [member.cost for member in members]
-    layers = []
-    for index, (member, cost) in enumerate(zip(members, costs, strict=True)):
-        layers.append(
-            member.train(
-                rows, validation, budget.part(cost / sum(costs[index:]), cost / sum(costs))
-            )
-        )
-        layers[-1].name = member.name
+def _joining(
+    task: Task, budget: Budget, earlier: list[Member], *, are_networks: bool
+) -> list[Member]:
+    """Each has random numbers of its own, so that it does not matter which runs when."""
+    members: list[Member] = []
+    for kind in (kind for kind in MEMBERS if kind.reads_expansion == are_networks):
+        own_task = dataclasses.replace(task, rng=task.rng.spawn(1)[0])
+        if member := kind.for_auto(own_task, budget, earlier + members):
+            members.append(member)
+    return members
+
+
+def _finished(trials: list[Trial], budget: Budget) -> dict[Member, keras.Layer]:
+    """Trees are grown again on all rows, if there is time; networks go on from their trials."""
+    layers = {}
+    for each in trials:
+        if not each.member.goes_on and budget.seconds_left > _REFIT_TIME * each.seconds:
+            layers[each.member] = _on_all_rows(each.member, budget.part(1, 0.1 / len(trials)))
+    networks = [each.member for each in trials if each.member.goes_on]
+    if budget.seconds_left > 0:
+        finished = for_each(networks, _on_all_rows, budget.part(1, 0.15))
+        layers |= zip(networks, finished, strict=True)
     return layers
+
+
+def _on_all_rows(member: Member, budget: Budget) -> keras.Layer:
+    return member.train(member.task.rows, None, budget)
+
+
+def _model_of(task: Task, members: list[Member], layers: list[keras.Layer]) -> TableModel:
+    for member, layer in zip(members, layers, strict=True):
+        layer.name = member.name
+    return TableModel.for_task(task, layers)
+
+
+def _weigh_trials(
+    task: Task, trials: list[Trial], rows: Rows, loss: Loss
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """As `_weigh`, with no weight for a predictor that would not be worth its time."""
+    scores = np.concatenate([each.scores for each in trials], axis=1)
+    counts = [each.scores.shape[1] for each in trials]
+    costs = np.repeat(np.divide([each.member.cost for each in trials], counts), counts)
+    table, temperature, blended = _weigh(task, scores, rows, loss)
+    pays = table[:, 0] > _WEIGHT_A_COST * costs
+    if table[~pays, 0].any():
+        table[pays], temperature, blended = _weigh(task, scores[:, pays], rows, loss)
+        table[~pays, 0] = 0
+    return table, temperature, blended
 
 
 def _weigh(

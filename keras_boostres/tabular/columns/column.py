@@ -40,6 +40,10 @@ class Column:
         """`encode`, in standard TensorFlow ops, of a vector of `served_dtype`."""
         raise NotImplementedError
 
+    def encode_cell(self, cell: Any, is_keyed: bool) -> tuple[list[float], list[int]] | None:
+        """One cell's features, and its keys if asked, where that is quick without pandas."""
+        return None
+
     @property
     def feature_names(self) -> list[str]:
         return [self.name]

@@ -17,6 +17,7 @@ from keras_boostres.tabular.rows import Encoded
 
 MAX_COLUMNS = 2000
 MAX_CATEGORIES_IN_ALL = 5000
+LARGEST_FEATURE = 1e30
 SPARE_CATEGORIES = 64  # for all columns together, to be learnt after `fit`
 
 
@@ -35,6 +36,9 @@ class ColumnEncoder:
     gap_rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     exposure: Number | None = None
+
+    def __post_init__(self) -> None:
+        self.known_cells: dict[Any, Any] = {}  # what `encoded_row` has worked out
 
     @classmethod
     def fit(
@@ -97,7 +101,7 @@ class ColumnEncoder:
     def to_dict(self) -> dict[str, Any]:
         columns = [column.to_dict() for column in self.columns]
         return {
-            **vars(self),
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
             "columns": columns,
             "exposure": self.exposure and self.exposure.to_dict(),
         }
@@ -140,7 +144,7 @@ class ColumnEncoder:
             if warn and column.name in self.gap_rates:
                 drift.warn_of_drift(column, parts[0], self.gap_rates[column.name])
             for part in parts:
-                features[:, index], index = np.clip(part, -1e30, 1e30), index + 1
+                features[:, index], index = part.clip(-LARGEST_FEATURE, LARGEST_FEATURE), index + 1
         return features
 
     def encoded(self, table: pd.DataFrame, keyed: Container[str], *, warn: bool = True) -> Encoded:
@@ -151,12 +155,15 @@ class ColumnEncoder:
             else np.zeros((len(table), column.num_keys), "int64")
             for column, values in (self._beside(table) if keyed else ())
         ]
-        exposure = np.ones(len(table))
-        if self.exposure:
-            exposure = self.exposure.read(table[find_column(self.exposure.name, list(table))])
-            self.refuse_bad_exposure(InArrays, exposure)
         all_keys = np.hstack(keys) if keys else np.zeros((len(table), 0), "int64")
-        return Encoded(self.transform(table, warn=warn), all_keys, exposure)
+        return Encoded(self.transform(table, warn=warn), all_keys, self.exposures(table))
+
+    def exposures(self, table: pd.DataFrame) -> np.ndarray:
+        if not self.exposure:
+            return np.ones(len(table))
+        exposure = self.exposure.read(table[find_column(self.exposure.name, list(table))])
+        self.refuse_bad_exposure(InArrays, exposure)
+        return exposure
 
     def refuse_bad_exposure(self, ops: Texts, exposure: Any) -> None:
         is_bad = ~((exposure >= 0) & (exposure < np.inf))
@@ -186,6 +193,7 @@ class ColumnEncoder:
             for _, feature, name in sorted(unseen, reverse=True)[: self.spare_categories]
         ]
         self.spare_categories -= len(learnt)
+        self.known_cells.clear()
         if len(learnt) < len(unseen):
             warnings.warn(
                 f"A model has room for {SPARE_CATEGORIES} new categories; further ones count as "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from typing import Any, Self
 
 import numpy as np
@@ -74,13 +75,18 @@ class Number(Scaled, NumberFormat):
         InTensors.refuse(abs(values) == np.inf, values, self.name, "an infinite value.")
         return self.scaled(values)
 
+    def encode_cell(self, cell: Any, is_keyed: bool) -> tuple[list[float], list[int]] | None:
+        if type(cell) not in (int, float) or abs(cell) > sys.float_info.max:
+            return None
+        keys = _keys_of(np.array([cell], float))[0].tolist() if is_keyed else []
+        return self.scaled(float(cell)), keys
+
     @property
     def num_keys(self) -> int:
         return int(self.may_be_codes)
 
     def keys(self, values: pd.Series) -> np.ndarray:
-        numbers = self.read(values)
-        return _hashed(_as_code(InArrays, numbers).astype("int64"))
+        return _keys_of(self.read(values))
 
     def keys_tensor(self, values: Tensor) -> Tensor:
         import tensorflow as tf
@@ -91,6 +97,10 @@ class Number(Scaled, NumberFormat):
         numbers = self.read(values)
         counts_rows = numbers.min() in (0, 1) and (np.diff(numbers) == 1).all()
         return counts_rows or bool(_IDENTIFIER_NAME.search(self.name) and (numbers % 1 == 0).all())
+
+
+def _keys_of(numbers: np.ndarray) -> np.ndarray:
+    return _hashed(_as_code(InArrays, numbers).astype("int64"))
 
 
 def _as_code(ops: Texts, numbers: Any) -> Any:

@@ -20,6 +20,16 @@ _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 OTHER_MARK = {".": ",", ",": "."}
 
 
+def whole_numbers(values: pd.Series) -> np.ndarray | None:
+    """The numbers, if every cell is plain digits or missing: those mean the same in any format."""
+    if types.infer_dtype(values) not in ("string", "categorical"):
+        return None
+    cells, indices = distinct_texts(values)
+    if not InArrays.matches(cells[:-1], r"-?\d{1,15}").all():
+        return None
+    return np.r_[InArrays.numbers(cells[:-1]), np.nan][indices]
+
+
 class NumberCells:
     """A column's different cells, each read both with a decimal point and with a decimal comma.
 

@@ -9,7 +9,12 @@ import pandas as pd
 from pandas.api import types
 
 from keras_boostres.tabular.columns import missing
-from keras_boostres.tabular.columns.number_cells import CURRENCY, OTHER_MARK, NumberCells
+from keras_boostres.tabular.columns.number_cells import (
+    CURRENCY,
+    OTHER_MARK,
+    NumberCells,
+    whole_numbers,
+)
 from keras_boostres.tabular.columns.texts import InArrays
 
 _CODE = r"\pL+[-. ]?\d[\w.-]*|\d[\d.]*[- ]?\pL[\w.]*|\d+(?:[-/]\w+)+"
@@ -77,6 +82,8 @@ class NumberFormat:
             read = values.dt.total_seconds().to_numpy("float64", na_value=np.nan)
         elif types.is_numeric_dtype(values):
             read = values.to_numpy("float64", na_value=np.nan)
+        elif (whole := whole_numbers(values)) is not None:
+            read = whole
         else:
             cells, read = NumberCells(values), np.empty(len(values))
             read[cells.is_typed], read[~cells.is_typed] = (

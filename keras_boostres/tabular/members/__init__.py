@@ -3,7 +3,11 @@
 import keras
 
 from keras_boostres.tabular.members.bank import BankMember
-from keras_boostres.tabular.members.boosted_trees import BoostedTreesMember, LevelTreesMember
+from keras_boostres.tabular.members.boosted_trees import (
+    BoostedTreesMember,
+    LevelTreesMember,
+    SecondTreesMember,
+)
 from keras_boostres.tabular.members.forest import ForestMember
 from keras_boostres.tabular.members.grownet import GrowNetMember
 from keras_boostres.tabular.members.member import Member
@@ -13,6 +17,7 @@ from keras_boostres.tabular.members.zoo import ZooMember
 MEMBERS: list[type[Member]] = [
     BoostedTreesMember,
     LevelTreesMember,
+    SecondTreesMember,
     ForestMember,
     BankMember,
     GrowNetMember,

@@ -11,13 +11,14 @@ from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.models import StackedMuon
 from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.members.boosted_trees import effort_for
 from keras_boostres.tabular.members.forest import feature_gains
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
-from keras_boostres.tabular.members.network import run_steps, standard_loss
+from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
-_SHORTEST_TRIAL = 400  # steps
+_SHORTEST_TRIAL = 450  # steps
 
 
 class _Regularisation(NamedTuple):
@@ -44,22 +45,27 @@ class BankMember(Member):
     name = "resnet_dt_bank"
     cost = 4.0
     layer_type = ResNetDTBank
+    goes_on = True
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, effort: float) -> None:
         super().__init__(task)
-        self.regularisations = np.array(_REGULARISATIONS)
-        self.bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
-        self.bank.build((None, task.expansion.width))
-        self.trainer = BankTrainer(self.bank, task)
-        self.optimizer = BankMuon(self.bank.members)
-        self.trainer.compile(self.optimizer, **task.compile_options())
-        self.trainer.optimizer.build(self.bank.trainable_variables)
-        variables = [*self.bank.variables, *self.trainer.optimizer.variables]
+        self.trial_steps = min(
+            task.steps, max(round(task.steps * (1 + effort) / 5), _SHORTEST_TRIAL)
+        )
+        self.further_steps = max(
+            round(task.steps * (0.08 + 0.6 * effort)), self.trial_steps // 3, 1
+        )
+        bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
+        bank.build((None, task.expansion.width))
+        self._take(bank, np.array(_REGULARISATIONS))
+        variables = [*bank.variables, *self.optimizer.variables]
         self._start = [(variable, variable.numpy().copy()) for variable in variables]
+        self._has_trained = False
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
-        return cls(task) if budget.seconds_left > SECONDS_FOR_NETWORKS or not others else None
+        joins = budget.seconds_left > SECONDS_FOR_NETWORKS or not others
+        return cls(task, effort_for(task, others)) if joins else None
 
     @classmethod
     def count_predictors(cls, layer: keras.Layer) -> int:
@@ -72,31 +78,39 @@ class BankMember(Member):
         outputs = ops.cast(layer(inputs, training=training), "float32")
         return blend.baseline + blend.score_scale * outputs
 
-    def prepare_final_run(self, weighting: np.ndarray) -> np.ndarray:
-        """Deal the bank's networks to the regularisations, in proportion to their weights."""
-        weights, counts = weighting[:, 0], np.zeros(len(weighting), int)
-        for _ in weights:
-            counts[np.argmax(weights / (2 * counts + 1))] += 1
-        self.regularisations = np.repeat(_REGULARISATIONS, counts, axis=0)
-        dealt = np.repeat(weighting, counts, axis=0)
-        dealt[:, 0] /= np.repeat(counts, counts)
-        dealt[:, 0] *= weights.sum() / dealt[:, 0].sum()
-        return dealt
+    def narrowed(self, layer: keras.Layer, is_kept: np.ndarray) -> keras.Layer:
+        if not is_kept.all():
+            self._take(
+                layer.selected(np.flatnonzero(is_kept).tolist()), self.regularisations[is_kept]
+            )
+        return self.bank
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
-        for variable, first in self._start:
-            variable.assign(first)
         decays, dropouts, l1s, noises, ramp_gains, focuses = self.regularisations.T
-        steps = self.task.steps
-        if rows is not self.task.rows:  # a trial only has to tell the settings apart
-            steps = min(steps, max(steps * 2 // 5, _SHORTEST_TRIAL))
-        self.optimizer.set_decays(decays * np.sqrt(4000 / max(steps, 400)))
-        self.bank.tree_dropout.assign(dropouts)
-        self.bank.l1.assign(l1s / np.sqrt(len(self.task.rows)))
-        self.bank.input_noise.assign(noises * np.cbrt(1000 / max(len(self.task.rows), 1000)))
-        self.bank.feature_gains.assign(feature_gains(self.task, rows, focuses, ramp_gains))
-        run_steps(self.trainer, self.task.batches(rows, steps), budget)
+        if validation is None and self._has_trained:
+            steps = self.further_steps
+            rate = PEAK_RATE * float(np.clip(steps / self.trial_steps, 0.4, 0.8))
+        else:
+            steps, rate = self.trial_steps, PEAK_RATE
+            if rows is self.task.rows:  # then this run is the only one
+                steps = min(steps + self.further_steps, self.task.steps)
+            for variable, first in self._start:
+                variable.assign(first)
+            self.bank.tree_dropout.assign(dropouts)
+            self.bank.l1.assign(l1s / np.sqrt(len(self.task.rows)))
+            self.bank.input_noise.assign(noises * np.cbrt(1000 / max(len(self.task.rows), 1000)))
+            self.bank.feature_gains.assign(feature_gains(self.task, rows, focuses, ramp_gains))
+        self.optimizer.set_decays(decays * np.sqrt(4000 / max(steps, self.trial_steps, 400)))
+        run_steps(self.trainer, self.task.batches(rows, steps), budget, rate)
+        self._has_trained = True
         return self.bank
+
+    def _take(self, bank: ResNetDTBank, regularisations: np.ndarray) -> None:
+        self.bank, self.regularisations = bank, regularisations
+        self.trainer, self.optimizer = BankTrainer(bank, self.task), BankMuon(bank.members)
+        # On a CPU, XLA would take longer to compile than it saves.
+        self.trainer.compile(self.optimizer, **self.task.compile_options(xla="auto"))
+        self.optimizer.build(bank.trainable_variables)
 
 
 class BankTrainer(keras.Model):
@@ -127,7 +141,7 @@ class BankMuon(StackedMuon):
 
     def __init__(self, members: int) -> None:
         no_decay = {"weight_decay": None, "adam_weight_decay": None}
-        super().__init__(adam_beta_2=0.95, momentum=0.9, ns_steps=4, rms_rate=0.4, **no_decay)
+        super().__init__(adam_beta_2=0.95, momentum=0.9, ns_steps=3, rms_rate=0.4, **no_decay)
         self.decays = self.add_variable((members, 1, 1), name="decays")
 
     def set_decays(self, decays: np.ndarray) -> None:

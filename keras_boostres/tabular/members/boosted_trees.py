@@ -10,13 +10,22 @@ from keras import ops
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.members.forest import SMALL_TABLE
 from keras_boostres.tabular.members.imported import ImportedMember, with_every_class
-from keras_boostres.tabular.members.member import Member
+from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
-_MAX_TREES, _PATIENCE = 2000, 20
+_MAX_TREES, _PATIENCE, _BINS = 2000, 20, 255
+_FEW_CLASSES, _CLEAR, _MANY_TARGETS = 4, 0.25, 35_000
+_SHALLOW = {
+    "max_leaf_nodes": 8,
+    "l2_regularization": 30,
+    "min_samples_leaf": 40,
+    "max_features": 0.2,
+}
+_DEEP = {"max_leaf_nodes": 96, "l2_regularization": 3, "min_samples_leaf": 8, "max_features": 0.25}
 # From scikit-learn 1.7.
 _TAKES_VALIDATION = "X_val" in inspect.signature(HistGradientBoostingRegressor.fit).parameters
 
@@ -25,7 +34,7 @@ class BoostedTreesMember(ImportedMember):
     """scikit-learn's histogram boosting, which finds the axis-aligned rules that networks miss."""
 
     name = "boosted_trees"
-    cost = 1.5
+    cost = 1.0
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -48,22 +57,35 @@ class BoostedTreesMember(ImportedMember):
     def hidden_features(self) -> list[int]:
         return self.task.many_levelled
 
+    @property
+    def most_rounds(self) -> int:
+        most = int(self.slowness * _MAX_TREES) // max(self.task.objective.num_classes or 1, 2)
+        return min(most, self.task.max_steps or _MAX_TREES)
+
+    @property
+    def clarity(self) -> float:
+        """0 if its trials soon fitted noise, and 1 if they went on gaining for long."""
+        rounds = np.mean(self.best_rounds or [self.most_rounds])
+        if rounds > self.most_rounds - self.patience:
+            return 1.0
+        return float(np.interp(rounds / self.slowness, [100, 400], [0, 1]))
+
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         rows = with_every_class(self.task, rows)
-        classes = self.task.objective.num_classes or 1
-        rounds = min(
-            int(self.slowness * _MAX_TREES) // max(classes, 2), self.task.max_steps or _MAX_TREES
-        )
+        rounds = self.most_rounds
         if validation is None and self.best_rounds:
             rounds = round(1.15 * np.mean(self.best_rounds))  # more rows bear more trees
+        weights = rows.weights if np.ptp(rows.weights) else None
         can_stop = validation is not None and _TAKES_VALIDATION
-        fitted, arguments = self._estimator(len(rows), can_stop), {"sample_weight": rows.weights}
+        fitted, arguments = self._estimator(len(rows), can_stop), {"sample_weight": weights}
         if validation is not None and can_stop:
             held_out = (validation.x, validation.y[:, 0], validation.weights)
             arguments |= dict(zip(["X_val", "y_val", "sample_weight_val"], held_out, strict=True))
         is_hidden = np.isnan(rows.x).all(axis=0)  # scikit-learn cannot bin such a column
         is_hidden[self.hidden_features] = True
         x = np.where(is_hidden, np.float32(0), rows.x)
+        if weights is not None:
+            x = _on_quantiles(x)
 
         # Double the rounds for as long as that is likely to fit in the time, and to help.
         target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
@@ -126,6 +148,22 @@ class BoostedTreesMember(ImportedMember):
         return kind(**settings, **objective.tree_loss or {})
 
 
+def _on_quantiles(x: np.ndarray) -> np.ndarray:
+    """Each value as the nearest of its column's quantiles, which scikit-learn then takes as bins.
+
+    Its own quantiles of weighted rows take ten times as long as the trees.
+    """
+    x = x.copy()
+    for column in x.T:
+        known = ~np.isnan(column)
+        if len(np.unique(column[known])) > _BINS:
+            steps = (np.arange(_BINS) + 0.5) / _BINS
+            centres = np.unique(np.quantile(column[known], steps, method="nearest"))
+            edges = (centres[1:].astype(float) + centres[:-1]) / 2
+            column[known] = centres[np.searchsorted(edges, column[known])]
+    return x
+
+
 class LevelTreesMember(BoostedTreesMember):
     """Trees that also split on many-valued categories themselves, which pays if noise is low."""
 
@@ -138,3 +176,44 @@ class LevelTreesMember(BoostedTreesMember):
     @property
     def hidden_features(self) -> list[int]:
         return []
+
+
+class SecondTreesMember(BoostedTreesMember):
+    """Smaller trees than the first booster's on a noisy table, and larger ones on a clear one."""
+
+    def __init__(self, task: Task, first: BoostedTreesMember) -> None:
+        super().__init__(task)
+        self.first = first
+
+    @classmethod
+    def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
+        """A small table has a forest instead. With many classes, one booster is slow enough."""
+        suits = len(task.rows) > SMALL_TABLE and (task.objective.num_classes or 1) <= _FEW_CLASSES
+        has_time = budget.seconds_left > 2 * SECONDS_FOR_NETWORKS
+        first = first_booster(others)
+        return cls(task, first) if first and suits and has_time else None
+
+    @property
+    def most_rounds(self) -> int:
+        return -(-super().most_rounds // (3 if self.first.clarity > _CLEAR else 1))
+
+    def _estimator(self, rows: int, stops_early: bool) -> Any:
+        is_clear = self.first.clarity > _CLEAR
+        self.name = "deep_boosted_trees" if is_clear else "shallow_boosted_trees"
+        settings = _DEEP if is_clear else _SHALLOW
+        return (
+            super()
+            ._estimator(rows, stops_early)
+            .set_params(**settings, learning_rate=0.08 / self.slowness)
+        )
+
+
+def first_booster(members: list[Member]) -> BoostedTreesMember | None:
+    return next((each for each in members if isinstance(each, BoostedTreesMember)), None)
+
+
+def effort_for(task: Task, others: list[Member]) -> float:
+    """From 0 to 1, how much of a long training pays: it takes many rows, and little noise."""
+    targets = len(task.rows) * max(task.objective.num_outputs - 1, 1)
+    booster = first_booster(others)
+    return min(targets / _MANY_TARGETS, 1) * (booster.clarity if booster else 1)

@@ -13,7 +13,7 @@ from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
-_SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
+SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
 # (focus, ramp gain): with few rows for each feature, attend more to what a forest finds relevant.
 _EMPHASIS, _WIDE_EMPHASIS, _ROWS_A_FEATURE = (0.5, 0.5), (1.25, 0.25), 15
 
@@ -28,7 +28,7 @@ class ForestMember(ImportedMember):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         """It joins boosted trees, where the loss is least at the mean."""
         is_mean = (task.objective.tree_loss or {}).get("loss") in ("log_loss", "squared_error")
-        suits = others and is_mean and len(task.rows) <= _SMALL_TABLE
+        suits = others and is_mean and len(task.rows) <= SMALL_TABLE
         return cls(task) if suits and budget.seconds_left > SECONDS_FOR_NETWORKS else None
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
@@ -54,7 +54,7 @@ def feature_gains(
 
 def _relevance(task: Task, rows: Rows) -> np.ndarray:
     """Each encoded feature's importance to a quick forest, from 0 to 1."""
-    sample = rows[task.rng.permutation(len(rows))[:_SMALL_TABLE]]
+    sample = rows[task.rng.permutation(len(rows))[:SMALL_TABLE]]
     importances = _forest(task, sample, 30, max_features=0.3, max_depth=8).feature_importances_
     return (importances + 1e-9) / (importances + 1e-9).max()
 

@@ -13,6 +13,7 @@ from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers import EnsembleDense
 from keras_boostres.models import GrowNet, StackedMuon
 from keras_boostres.tabular.budget import Budget, Pacer
+from keras_boostres.tabular.members.boosted_trees import effort_for
 from keras_boostres.tabular.members.forest import emphasis
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
 from keras_boostres.tabular.rows import Rows
@@ -33,12 +34,13 @@ class GrowNetMember(Member):
     """A few wide learners on an ensemble's stem, corrected until the validation rows say stop."""
 
     name = "grownet"
-    cost = 2.0
+    cost = 2.5
     layer_type = GrowNet
     goes_on = True
 
-    def __init__(self, task: Task, options: dict[str, Any]) -> None:
+    def __init__(self, task: Task, options: dict[str, Any], *, is_alone: bool = True) -> None:
         super().__init__(task)
+        self.patience = _PATIENCE if is_alone else _PATIENCE - 1
         options = _OPTIONS | options
         self.rate = options.pop("learning_rate", _RATE * math.sqrt(task.batch_size / 256))
         decay = options.pop("weight_decay", _DECAY)
@@ -48,7 +50,7 @@ class GrowNetMember(Member):
             adam_weight_decay=None,
             adam_beta_2=0.95,
             momentum=0.9,
-            ns_steps=4,
+            ns_steps=4 if is_alone else 3,
         )
         self.first_layer = EnsembleDense(options["hidden_units"], options["members"])
         stem = keras.Sequential([keras.Input((task.expansion.width,)), self.first_layer])
@@ -58,7 +60,10 @@ class GrowNetMember(Member):
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
-        return cls(task, {}) if budget.seconds_left > 2 * SECONDS_FOR_NETWORKS else None
+        if budget.seconds_left < 3 * SECONDS_FOR_NETWORKS:
+            return None
+        options = {} if effort_for(task, others) > 0.5 else {"hidden_units": 64}
+        return cls(task, options, is_alone=False)
 
     @classmethod
     def scores(
@@ -86,7 +91,7 @@ class GrowNetMember(Member):
         callbacks: list[keras.callbacks.Callback] = [Pacer(budget, passes * len(batches))]
         if validation is not None:
             callbacks.append(
-                keras.callbacks.EarlyStopping(patience=_PATIENCE, restore_best_weights=True)
+                keras.callbacks.EarlyStopping(patience=self.patience, restore_best_weights=True)
             )
         self.model.optimizer.learning_rate = self.rate
         self.model.fit(

@@ -12,7 +12,7 @@ from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
 # With less time than this left, compiling a network would take most of it.
-SECONDS_FOR_NETWORKS = 20
+SECONDS_FOR_NETWORKS = 5
 
 
 class Member:
@@ -26,8 +26,7 @@ class Member:
         cost: The time that it takes, relative to the others.
         layer_type: What `train` returns, by which a loaded layer finds its class.
         reads_expansion: Whether the layer takes the `FeatureExpansion` of the encoded columns.
-        goes_on: Whether its run on all rows only finishes its last trial, and so is short.
-        has_seen_rows: Whether it was fitted on the training rows before they were split.
+        goes_on: Whether its run on all rows goes on from its last trial.
     """
 
     name: str
@@ -35,7 +34,6 @@ class Member:
     layer_type: ClassVar[type[keras.Layer]]
     reads_expansion: ClassVar[bool] = True
     goes_on: ClassVar[bool] = False
-    has_seen_rows: ClassVar[bool] = False
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -48,9 +46,9 @@ class Member:
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         raise NotImplementedError
 
-    def prepare_final_run(self, weighting: np.ndarray) -> np.ndarray:
-        """Given its trials' rows of (blend weight, temperature), those of its run on all rows."""
-        return weighting
+    def narrowed(self, layer: keras.Layer, is_kept: np.ndarray) -> keras.Layer:
+        """Its last trial's layer, with only these predictors. Those are all that it trains now."""
+        return layer
 
     @classmethod
     def count_predictors(cls, layer: keras.Layer) -> int:

@@ -16,7 +16,6 @@ _LINK_NAMES = {"linear": "identity", "mean": "identity", "exponential": "exponen
 class OwnTreesMember(ImportedMember):
     name = "init_model"
     cost = 0.01
-    has_seen_rows = True
 
     def __init__(
         self, task: Task, own: OwnTrees, encoder: ColumnEncoder, scale: TargetScale
