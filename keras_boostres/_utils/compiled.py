@@ -1,5 +1,6 @@
 """Calls of a model that is used again and again."""
 
+import contextvars
 import weakref
 from typing import Any
 
@@ -7,9 +8,31 @@ import keras
 import numpy as np
 
 from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.typing import Tensor
 
 ROWS_AT_ONCE = 1024  # whose activations stay in the processor's cache
 _functions = weakref.WeakKeyDictionary[keras.Model, Any]()
+_is_serving = contextvars.ContextVar("is_serving", default=False)
+
+
+def served(model: keras.Model, rows: Tensor) -> Tensor:
+    """Predict at most `ROWS_AT_ONCE` rows, in a trace that ends if the model's trees are replaced.
+
+    Layers can then leave out their own loops and checks, which slow every op of a graph.
+    """
+    token = _is_serving.set(True)
+    try:
+        return model(rows, training=False)
+    finally:
+        _is_serving.reset(token)
+
+
+def is_serving() -> bool:
+    return _is_serving.get()
+
+
+def forget_trace(model: keras.Model) -> None:
+    _functions.pop(model, None)
 
 
 def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
@@ -21,7 +44,7 @@ def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
         if not all(type(weight.value).__name__ == "ResourceVariable" for weight in model.weights):
             return in_chunks(model, x)
         weak = weakref.proxy(model)
-        function = tf.function(lambda rows: weak(rows, training=False), autograph=False)
+        function = tf.function(lambda rows: served(weak, rows), autograph=False)
         _functions[model] = function.get_concrete_function(tf.TensorSpec([None, x.shape[1]]))
     chunks = (
         tf.constant(x[i : i + ROWS_AT_ONCE], "float32") for i in range(0, len(x), ROWS_AT_ONCE)

@@ -1,11 +1,13 @@
 """Finds each tree's leaf in `LeafMasks`, with standard TensorFlow ops."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
 
 from keras_boostres._utils.backend import in_pieces, runs_on_tensorflow_kernels
+from keras_boostres._utils.compiled import is_serving
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers.leaf_masks import LARGEST, LeafMasks, Nodes
 
@@ -40,9 +42,12 @@ class LeafLookup:
                 self._nodes = [_as_integers(tf.constant(part)) for part in nodes[: len(weights)]]
         if (tables := self._tables) is None:
             return descend(x)
-        if tf.executing_eagerly():
+        if is_serving():
             return tables.leaves(x)
-        return tf.cond(self._is_current(weights), lambda: tables.leaves(x), lambda: descend(x))
+        look_up = functools.partial(in_pieces, tables.leaves, x, tables.rows_at_once)
+        if tf.executing_eagerly():
+            return look_up()
+        return tf.cond(self._is_current(weights), look_up, lambda: descend(x))
 
     def _is_current(self, weights: Sequence[keras.Variable]) -> Tensor:
         import tensorflow as tf
@@ -71,9 +76,6 @@ class _Tables:
         self.leaf_starts = _starts(masks.leaves) - _EXPONENT_OF_HALF
 
     def leaves(self, x: Tensor) -> Tensor:
-        return in_pieces(self._leaves, x, self.rows_at_once)
-
-    def _leaves(self, x: Tensor) -> Tensor:
         import tensorflow as tf
 
         bins = tf.searchsorted(self.edges, self._values(x))

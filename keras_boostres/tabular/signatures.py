@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_boostres._utils.backend import in_pieces
-from keras_boostres._utils.compiled import ROWS_AT_ONCE
+from keras_boostres._utils.compiled import ROWS_AT_ONCE, served
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.serving.examples import Examples
 from keras_boostres.serving.precision import in_float32
@@ -44,7 +44,7 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
                 for c, cells in pairs
             ]
             features = tf.concat([features, statistics.features(tf.concat(keys, 1))], 1)
-        outputs = in_pieces(functools.partial(model, training=False), features, ROWS_AT_ONCE)
+        outputs = in_pieces(functools.partial(served, model), features, ROWS_AT_ONCE)
         if classes is not None:
             return class_outputs(outputs, classes)
         if estimator.target_scale_ != TargetScale():

@@ -83,17 +83,16 @@ def fit_blend(
 
     held_out = Rows.joined([rows for _, rows in splits])
     table, temperature, blended = _weigh_trials(task, trials, held_out, loss)
-    tables = np.split(table, np.cumsum([each.scores.shape[1] for each in trials])[:-1])
-    layers = {
-        each.member: each.member.narrowed(each.layer, rows[:, 0] > 0)
-        for each, rows in zip(trials, tables, strict=True)
-        if rows[:, 0].any()
-    }
-    table = table[table[:, 0] > 0]
+    masks = np.split(table[:, 0] > 0, np.cumsum([each.scores.shape[1] for each in trials])[:-1])
+    kept = {each.member: mask for each, mask in zip(trials, masks, strict=True) if mask.any()}
+    layers, table = {each.member: each.layer for each in trials}, table[table[:, 0] > 0]
     if validation is None:
-        layers |= _finished([each for each in trials if each.member in layers], budget)
-        if own:  # as much as all the others
-            layers[own], table = _on_all_rows(own, budget), np.r_[table, [[1, 1]]]
+        for member, mask in kept.items():
+            member.prepare_final_run(mask)
+        layers |= _finished([each for each in trials if each.member in kept], budget)
+    layers = {member: member.narrowed(layers[member], mask) for member, mask in kept.items()}
+    if own and validation is None:  # as much as all the others
+        layers[own], table = _on_all_rows(own, budget), np.r_[table, [[1, 1]]]
 
     model = _model_of(task, list(layers), list(layers.values()))
     model.blend_weights.assign(table[:, 0] / table[:, 0].sum())

@@ -5,6 +5,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from keras_boostres._utils.compiled import forget_trace
 from keras_boostres._utils.copies import copied
 from keras_boostres._utils.side_channel import attach, recall
 from keras_boostres._utils.typing import Rates, Shape, Tensor
@@ -82,6 +83,14 @@ class TableModel(ObjectiveModel):
     def shares(self) -> keras.Variable:
         """Another name for `blend_weights`."""
         return self.blend_weights
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        forget_trace(self)
+        super().set_weights(weights)
+
+    def load_own_variables(self, store: Any) -> None:
+        forget_trace(self)
+        super().load_own_variables(store)
 
     def member_scores(self, rows: Tensor, training: bool | None = None) -> Tensor:
         """`(rows, predictors, outputs)`."""

@@ -118,7 +118,9 @@ class Category(Coded, CategoryFormat):
         return names
 
     def _keys(self, levels: Any) -> Tensor:
-        return hashed(levels)[:, None]
+        import tensorflow as tf
+
+        return tf.expand_dims(hashed(levels), 1)
 
     def _codes(self, ops: Texts, cells: Any) -> Any:
         codes: dict[str, float] = {name: code for code, name in enumerate(self.categories, 1)}

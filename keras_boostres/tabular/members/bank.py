@@ -19,6 +19,7 @@ from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
 _SHORTEST_TRIAL = 450  # steps
+_STEPS_WORTH_A_TRACE = 700  # of one network
 
 
 class _Regularisation(NamedTuple):
@@ -78,12 +79,13 @@ class BankMember(Member):
         outputs = ops.cast(layer(inputs, training=training), "float32")
         return blend.baseline + blend.score_scale * outputs
 
+    def prepare_final_run(self, is_kept: np.ndarray) -> None:
+        if self.further_steps * np.count_nonzero(~is_kept) > _STEPS_WORTH_A_TRACE:
+            self._take(self.narrowed(self.bank, is_kept), self.regularisations[is_kept])
+
     def narrowed(self, layer: keras.Layer, is_kept: np.ndarray) -> keras.Layer:
-        if not is_kept.all():
-            self._take(
-                layer.selected(np.flatnonzero(is_kept).tolist()), self.regularisations[is_kept]
-            )
-        return self.bank
+        kept = np.flatnonzero(is_kept).tolist()
+        return layer if layer.members == len(kept) else layer.selected(kept)
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         decays, dropouts, l1s, noises, ramp_gains, focuses = self.regularisations.T

@@ -14,7 +14,7 @@ from keras_boostres.layers import EnsembleDense
 from keras_boostres.models import GrowNet, StackedMuon
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.members.boosted_trees import effort_for
-from keras_boostres.tabular.members.forest import emphasis
+from keras_boostres.tabular.members.forest import ForestMember, emphasis
 from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
@@ -60,7 +60,9 @@ class GrowNetMember(Member):
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
-        if budget.seconds_left < 3 * SECONDS_FOR_NETWORKS:
+        """Beside a forest and the bank, it adds nothing on a small table."""
+        has_forest = any(isinstance(member, ForestMember) for member in others)
+        if has_forest or budget.seconds_left < 3 * SECONDS_FOR_NETWORKS:
             return None
         options = {} if effort_for(task, others) > 0.5 else {"hidden_units": 64}
         return cls(task, options, is_alone=False)

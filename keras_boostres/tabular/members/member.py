@@ -46,8 +46,11 @@ class Member:
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         raise NotImplementedError
 
+    def prepare_final_run(self, is_kept: np.ndarray) -> None:
+        """Hear which of its predictors have earned a weight."""
+
     def narrowed(self, layer: keras.Layer, is_kept: np.ndarray) -> keras.Layer:
-        """Its last trial's layer, with only these predictors. Those are all that it trains now."""
+        """Its last run's layer, with only those predictors."""
         return layer
 
     @classmethod
