@@ -1,17 +1,19 @@
-"""The estimators beside LightGBM and CatBoost: python benchmarks/business_tables.py DATA MODEL
+"""The estimators beside LightGBM and CatBoost: python benchmarks/business_tables.py DATA MODEL...
 
-MODEL is lightgbm, catboost, tfidf, auto, grownet or resnet_dt. Each result is added to
+A MODEL is catboost, tfidf, auto, grownet or resnet_dt. Each result is added to
 results/business_tables.jsonl, and one that is already there is not run again.
 """
 
 import argparse
+import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import add_missing
+import tensorflow as tf
+from common import add_missing, median_seconds
 from sklearn import metrics
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -21,6 +23,7 @@ from sklearn.pipeline import make_pipeline
 from tables import REGRESSION, lightgbm_baseline
 
 import keras_boostres as kb
+from keras_boostres.tabular.signatures import input_keys
 
 TABARENA = ["amazon_employee_access", "bank_marketing", "credit_card_default", "diabetes130us"]
 TABARENA += ["give_me_some_credit", "heloc", "hr_job_change", "in_vehicle_coupon"]
@@ -76,6 +79,35 @@ def error_of(fitted, name, x, y):
     return 1 - metrics.roc_auc_score(y, fitted.predict_proba(x)[:, 1])
 
 
+def prediction_times(fitted, table, train, test, y_train):
+    """In turn with LightGBM's. Each single row is one that no call has been given alone before."""
+    peers_train, peers_test = for_peers(train, test)
+    peer, columns = lightgbm_baseline(table, peers_train, y_train), fitted.encoder_.inputs
+    with tempfile.TemporaryDirectory() as folder:
+        served = tf.saved_model.load(fitted.export(folder))
+    request = {
+        key: tf.constant(test[column.name].astype(str).fillna("").tolist())
+        if column.served_dtype == "string"
+        else tf.constant(test[column.name].to_numpy(float))
+        for key, column in zip(
+            input_keys([column.name for column in columns]), columns, strict=True
+        )
+    }
+    batches = {
+        "python": lambda: fitted.predict(test),
+        "export": lambda: served.signatures["serving_default"](**request),
+        "lightgbm": lambda: peer.predict(peers_test),
+    }
+    ours, theirs = (iter([x.iloc[[i]] for i in range(200)]) for x in (test, peers_test))
+    rows = {
+        "python": lambda: fitted.predict(next(ours)),
+        "lightgbm": lambda: peer.predict(next(theirs)),
+    }
+    times = {f"batch_{k}_us": 1e6 * t / len(test) for k, t in median_seconds(batches, 5).items()}
+    times |= {f"row_{k}_ms": 1e3 * t for k, t in median_seconds(rows, 4, repeats=40).items()}
+    return {name: round(value, 2) for name, value in times.items()}
+
+
 def measure(table, model):
     train, test, y_train, y_test = split_business_table(arguments.data, table)
     if model in ("lightgbm", "catboost"):
@@ -84,9 +116,8 @@ def measure(table, model):
     fitted = fit(model, table, train, y_train)
     row = {"cpu_seconds": round(time.process_time() - start, 1)}
     row["error"] = error_of(fitted, table, test, y_test)
-    start = time.process_time()
-    fitted.predict(test)
-    row["microseconds_a_row"] = round(1e6 * (time.process_time() - start) / len(test), 1)
+    if model == "auto":
+        row |= prediction_times(fitted, table, train, test, y_train)
     if table in REGRESSION and hasattr(fitted, "predict_interval"):
         low, high = fitted.predict_interval(test, 0.9).T
         row["coverage"] = round(np.mean((low <= y_test) & (y_test <= high)), 4)
@@ -96,8 +127,9 @@ def measure(table, model):
 def summary(results):
     rows = pd.DataFrame(results).set_index(["table", "model"]).unstack()
     gains = 100 * (1 - rows["error"].div(rows["error", "lightgbm"], axis=0))
-    parts = {"gain": gains, **{name: rows[name] for name in ("cpu_seconds", "microseconds_a_row")}}
-    overall = pd.concat(parts, axis=1).reindex(TABARENA).agg(["mean", "median"]).T
+    times = rows.filter(regex="cpu_seconds|_us|_ms").dropna(axis=1, how="all")
+    overall = pd.concat([pd.concat({"gain": gains}, axis=1), times], axis=1)
+    overall = overall.reindex(TABARENA).agg(["mean", "median"]).T
     tables = [rows["error"].round(4), gains.round(1), overall.round(1)]
     return "\n\n".join(table.to_string() for table in tables)
 
@@ -105,10 +137,14 @@ def summary(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("model")
+    parser.add_argument("models", nargs="+")
     parser.add_argument("--tables", nargs="+", default=TABARENA + OTHERS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    tables = ["reviews"] if arguments.model == "tfidf" else arguments.tables
-    cases = [{"table": t, "model": m} for m in ("lightgbm", arguments.model) for t in tables]
+    cases = [
+        {"table": table, "model": model}
+        for table in arguments.tables
+        for model in ("lightgbm", *arguments.models)
+        if model != "tfidf" or table == "reviews"
+    ]
     print(summary(add_missing("business_tables", cases, measure)))

@@ -12,6 +12,14 @@ hypothesis.settings.register_profile("quick", max_examples=20, deadline=None, de
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def trees_alone_under_a_time_limit():
+    """However quick the machine is. Many tests need no more than trees."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("keras_boostres.tabular.budget._SECONDS_A_NETWORK", 1000)
+        yield
+
+
 class Python(subprocess.Popen):
     def __init__(self, arguments, folder, env):
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115

@@ -14,6 +14,7 @@ Body = Callable[[Tensor, list[Tensor], Any], Any]
 
 _CONVERTERS = (
     "tf2onnx",
+    "keras.src.export.onnx",
     "tensorflow.lite",
     "keras.src.export.litert",
     "keras_boostres.serving.litert",

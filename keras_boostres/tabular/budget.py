@@ -8,6 +8,9 @@ from collections.abc import Callable
 
 import keras
 
+# With less time than this, tracing a network would take most of it.
+_SECONDS_A_NETWORK = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
@@ -20,6 +23,9 @@ class Budget:
     @property
     def seconds_left(self) -> float:
         return 0.0 if self.cancelled.is_set() else self.deadline - time.monotonic()
+
+    def allows(self, networks: int) -> bool:
+        return self.seconds_left > networks * _SECONDS_A_NETWORK
 
     def less(self, seconds: float) -> "Budget":
         return dataclasses.replace(self, deadline=self.deadline - seconds)

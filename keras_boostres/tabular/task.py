@@ -69,13 +69,20 @@ class Task:
         inputs = in_chunks(self.expansion, rows.x)
         return inputs, rows.y.astype("float32"), rows.weights.astype("float32")
 
+    def enough_of(self, rows: Rows, steps: int) -> Rows:
+        """A sample, if so many steps would not get through them."""
+        count = steps * self.batch_size
+        return (
+            rows if len(rows) <= count else rows[self.rng.choice(len(rows), count, replace=False)]
+        )
+
     def batches(
         self, rows: Rows, steps: int, noise: float = 0.0, gains: Any = 1
     ) -> "tf.data.Dataset":
         """So many shuffled batches, with Gaussian `noise` relative to each input's spread."""
         import tensorflow as tf
 
-        inputs, labels, weights = self.expanded(rows)
+        inputs, labels, weights = self.expanded(self.enough_of(rows, steps))
         arrays = (inputs * np.float32(gains), labels, weights)
         batches = ArrayPasses(arrays, self.batch_size, shuffle=True).full_batches(steps, self.rng)
         if not noise:

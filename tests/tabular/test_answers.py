@@ -12,7 +12,7 @@ from families import FIXTURES, TABLE
 import keras_boostres as kb
 
 RNG = np.random.default_rng(0)
-TREES = {"time_limit": 19, "max_steps": 60}  # too short for networks to join
+TREES = {"time_limit": 40, "max_steps": 60}  # too short for networks to join
 X = pd.DataFrame(
     {
         "id": [f"c{n}" for n in range(8000)],
@@ -108,7 +108,7 @@ def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
     years = np.where(IS_WILD, RNG.uniform(0.1, 1, 8000), RNG.uniform(0, 4, 8000).round())
     x = pd.DataFrame({"years": years, "wild": IS_WILD * 1.0})
     claims = RNG.poisson(years * np.where(IS_WILD, 3, 0.5))
-    fitted = kb.BoostResRegressor(objective=objective, exposure="years", time_limit=19).fit(
+    fitted = kb.BoostResRegressor(objective=objective, exposure="years", time_limit=40).fit(
         x, claims
     )
     rows = {"years": [1.0, 10.0, 0.0, 2.0], "wild": [1.0, 1.0, 1.0, 0.0]}

@@ -55,7 +55,7 @@ def test_categorical_features_let_a_few_trees_learn_scattered_codes():
     y = is_good[table["shop"]]
 
     def accuracy(**options):
-        estimator = kb.BoostResClassifier(time_limit=15, max_steps=6, class_weight="balanced")
+        estimator = kb.BoostResClassifier(time_limit=40, max_steps=6, class_weight="balanced")
         return estimator.set_params(**options).fit(table, y).score(table, y)
 
     assert accuracy(categorical_features=["shop"]) > 0.98

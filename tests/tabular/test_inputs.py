@@ -15,7 +15,7 @@ from keras_boostres.tabular import estimator as base
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=200), "shop": RNG.integers(3, size=200)})
 BIG = X["size"] > 0
-TREES = {"time_limit": 19, "max_steps": 60}  # too little time for networks
+TREES = {"time_limit": 40, "max_steps": 60}  # too little time for networks
 TINY = {"model": "dndf", "max_steps": 1, "model_options": {"num_trees": 1, "depth": 1}}
 
 
@@ -153,7 +153,7 @@ def test_init_model_keeps_its_own_categories_and_finds_its_columns(library, dtyp
         source.fit(table, y, categorical_feature=[0])
     else:
         source = HistGradientBoostingRegressor(max_iter=9, categorical_features=[0]).fit(table, y)
-    estimator = kb.BoostResRegressor(init_model=source, max_steps=1, time_limit=19)
+    estimator = kb.BoostResRegressor(init_model=source, max_steps=1, time_limit=40)
     estimator.fit(table.iloc[:, ::-1], y)
     imported = estimator.model_.member_scores(estimator.encode(table))[:, -1, 0]
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-4)

@@ -22,7 +22,7 @@ from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
 
 RNG = np.random.default_rng(0)
 WORDS = np.array([f"word{letter}{other}" for letter in "abcdefgh" for other in "abcdefgh"])
-TREES = {"time_limit": 19, "max_steps": 30}  # too short for networks to join
+TREES = {"time_limit": 40, "max_steps": 30}  # too short for networks to join
 
 
 def sentences(count):

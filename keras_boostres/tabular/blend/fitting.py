@@ -15,12 +15,12 @@ from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.blend.weights import Loss, choose_weights
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members import MEMBERS, Member
-from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
 _SECONDS_FOR_FOLDS = 40
 _REFIT_TIME = 1.6  # of trees on all rows, relative to their trial
+_NEARLY_ALL = 0.92
 _WEIGHT_A_COST = 0.04  # with less weight than this, a member is not worth its time
 
 
@@ -73,7 +73,7 @@ def fit_blend(
         return Fitted(_model_of(task, members, for_each(members, _on_all_rows, budget)))
 
     # Trees go first: how long they go on gaining tells the networks how much there is to learn.
-    trial, has_time = functools.partial(tried, splits), budget.seconds_left > SECONDS_FOR_NETWORKS
+    trial, has_time = functools.partial(tried, splits), budget.allows(1)
     trials = for_each(trees, trial, budget.part(0.25 if has_time else 0.45, 0.1))
     for_networks = budget.less(_REFIT_TIME * sum(each.seconds for each in trials))
     networks = _joining(task, for_networks, trees, are_networks=True)
@@ -114,16 +114,22 @@ def _joining(
 
 
 def _finished(trials: list[Trial], budget: Budget) -> dict[Member, keras.Layer]:
-    """Trees are grown again on all rows, if there is time; networks go on from their trials."""
+    """Networks go on from their trials. Trees are grown again, if that pays and there is time."""
     layers = {}
     for each in trials:
-        if not each.member.goes_on and budget.seconds_left > _REFIT_TIME * each.seconds:
+        pays = not each.member.goes_on and _has_missed_much(each.member.task)
+        if pays and budget.seconds_left > _REFIT_TIME * each.seconds:
             layers[each.member] = _on_all_rows(each.member, budget.part(1, 0.1 / len(trials)))
     networks = [each.member for each in trials if each.member.goes_on]
     if budget.seconds_left > 0:
         finished = for_each(networks, _on_all_rows, budget.part(1, 0.15))
         layers |= zip(networks, finished, strict=True)
     return layers
+
+
+def _has_missed_much(task: Task) -> bool:
+    """Whether trials have. What a user's `cv` holds out may be few rows, but the latest."""
+    return task.rows.roles is not None or len(task.splits[-1][0]) < _NEARLY_ALL * len(task.rows)
 
 
 def _on_all_rows(member: Member, budget: Budget) -> keras.Layer:

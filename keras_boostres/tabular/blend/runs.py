@@ -59,9 +59,11 @@ def for_each(
     with concurrent.futures.ThreadPoolExecutor(len(members)) as pool:
         try:
             parts = (shared.part(1, share) for share in shares)
-            return list(pool.map(run, members, parts))
+            futures = [pool.submit(run, *each) for each in zip(members, parts, strict=True)]
+            concurrent.futures.wait(futures, return_when="FIRST_EXCEPTION")
         finally:  # after an error or Ctrl-C, the others stop at their next step
             shared.cancelled.set()
+    return [future.result() for future in futures]
 
 
 def _has_spare_cores() -> bool:

@@ -13,7 +13,7 @@ from keras_boostres.models import StackedMuon
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members.boosted_trees import effort_for
 from keras_boostres.tabular.members.forest import feature_gains
-from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
+from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
@@ -65,7 +65,7 @@ class BankMember(Member):
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
-        joins = budget.seconds_left > SECONDS_FOR_NETWORKS or not others
+        joins = budget.allows(1) or not others
         return cls(task, effort_for(task, others)) if joins else None
 
     @classmethod

@@ -12,7 +12,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members.forest import SMALL_TABLE
 from keras_boostres.tabular.members.imported import ImportedMember, with_every_class
-from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
+from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
@@ -189,7 +189,7 @@ class SecondTreesMember(BoostedTreesMember):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         """A small table has a forest instead. With many classes, one booster is slow enough."""
         suits = len(task.rows) > SMALL_TABLE and (task.objective.num_classes or 1) <= _FEW_CLASSES
-        has_time = budget.seconds_left > 2 * SECONDS_FOR_NETWORKS
+        has_time = budget.allows(2)
         first = first_booster(others)
         return cls(task, first) if first and suits and has_time else None
 

@@ -8,7 +8,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members.imported import ImportedMember, with_every_class
-from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
+from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
@@ -29,7 +29,7 @@ class ForestMember(ImportedMember):
         """It joins boosted trees, where the loss is least at the mean."""
         is_mean = (task.objective.tree_loss or {}).get("loss") in ("log_loss", "squared_error")
         suits = others and is_mean and len(task.rows) <= SMALL_TABLE
-        return cls(task) if suits and budget.seconds_left > SECONDS_FOR_NETWORKS else None
+        return cls(task) if suits and budget.allows(1) else None
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         fitted = _forest(self.task, with_every_class(self.task, rows), 100, max_features="sqrt")

@@ -15,7 +15,7 @@ from keras_boostres.models import GrowNet, StackedMuon
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.members.boosted_trees import effort_for
 from keras_boostres.tabular.members.forest import ForestMember, emphasis
-from keras_boostres.tabular.members.member import SECONDS_FOR_NETWORKS, Member
+from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
@@ -62,7 +62,7 @@ class GrowNetMember(Member):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         """Beside a forest and the bank, it adds nothing on a small table."""
         has_forest = any(isinstance(member, ForestMember) for member in others)
-        if has_forest or budget.seconds_left < 3 * SECONDS_FOR_NETWORKS:
+        if has_forest or not budget.allows(3):
             return None
         options = {} if effort_for(task, others) > 0.5 else {"hidden_units": 64}
         return cls(task, options, is_alone=False)
@@ -84,13 +84,14 @@ class GrowNetMember(Member):
         self.model.set_weights(self._start)
         self.model.grows = True
         self.first_layer.gains.assign(emphasis(self.task, rows))
-        batches, rounds = self._batches(rows, self._steps_a_pass(rows)), self.model.num_stages
+        steps, rounds = self._steps_a_pass(rows), self.model.num_stages
         if validation is not None and self.model.correct_every:
             rounds += _CORRECTIONS
         if self.task.max_steps:
-            rounds = int(np.clip(self.task.max_steps // (2 * len(batches)), 1, rounds))
+            rounds = int(np.clip(self.task.max_steps // (2 * steps), 1, rounds))
         passes = rounds + min(rounds, self.model.num_stages)
-        callbacks: list[keras.callbacks.Callback] = [Pacer(budget, passes * len(batches))]
+        batches = self._batches(self.task.enough_of(rows, passes * steps), steps)
+        callbacks: list[keras.callbacks.Callback] = [Pacer(budget, passes * steps)]
         if validation is not None:
             callbacks.append(
                 keras.callbacks.EarlyStopping(patience=self.patience, restore_best_weights=True)
@@ -112,9 +113,8 @@ class GrowNetMember(Member):
             )
             self.model.optimizer.learning_rate = self.rate / 3
             self.model.grows = False
-            self.model.fit(
-                self._batches(rows, steps), epochs=1, callbacks=[Pacer(budget, steps)], verbose=0
-            )
+            batches = self._batches(self.task.enough_of(rows, steps), steps)
+            self.model.fit(batches, epochs=1, callbacks=[Pacer(budget, steps)], verbose=0)
 
     def _steps_a_pass(self, rows: Rows) -> int:
         steps = int(np.clip(1.25 * len(rows) / self.task.batch_size, 16, 120))

@@ -11,9 +11,6 @@ from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
-# With less time than this left, compiling a network would take most of it.
-SECONDS_FOR_NETWORKS = 5
-
 
 class Member:
     """One way to learn a task.

@@ -1,0 +1,138 @@
+"""What makes `fit` and `predict` quick changes no answer."""
+
+import dataclasses
+import threading
+import types
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import keras_boostres as kb
+from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
+from keras_boostres.tabular import budget
+from keras_boostres.tabular.blend import runs
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.single_row import encoded_row
+from keras_boostres.tabular.members import boosted_trees
+
+SECONDS_A_NETWORK = budget._SECONDS_A_NETWORK  # before conftest.py raises it
+RNG = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "real": RNG.normal(size=400).astype("float32"),
+        "code": RNG.integers(60, size=400),
+        "digits": RNG.integers(-50, 50, 400).astype(str),
+        "price": [f"${value:,.2f}" for value in RNG.lognormal(7, 1, 400)],
+        "city": RNG.choice(["Oslo", "oslo ", "Lima", "NA", "1", "1.0"], 400),
+        "dose": pd.Categorical(RNG.choice([0.1, 0.25], 400).astype("float32")),
+        "size": pd.Categorical(RNG.choice(["s", "l"], 400), ["s", "l"], ordered=True),
+        "flag": pd.array(RNG.random(400) < 0.5, "boolean"),
+        "count": pd.array(RNG.integers(5, size=400), "Int64"),
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(RNG.integers(900, size=400), "D"),
+        "note": [" ".join(RNG.choice(["red", "old", "big", "car", "van"], 4)) for _ in range(400)],
+        "years": RNG.random(400),
+    }
+)
+TABLE = TABLE.mask((RNG.random(TABLE.shape) < 0.15) & (TABLE.columns != "years"))
+
+
+def test_one_row_is_encoded_as_it_is_in_a_table():
+    encoder = ColumnEncoder.fit(TABLE, {}, True, exposure="years")
+    keyed = ["code", "digits", "city", "note"]
+    whole = encoder.encoded(TABLE, keyed)
+    for row in [*range(40), 0]:
+        alone = encoded_row(encoder, TABLE.iloc[[row], ::-1].rename(columns=str.upper), keyed)
+        np.testing.assert_equal(dataclasses.asdict(alone), dataclasses.asdict(whole[[row]]))
+    with pytest.raises(ValueError, match="infinite"):
+        encoded_row(encoder, TABLE[:1].assign(real=np.inf), keyed)
+
+    new = TABLE[:1].assign(city="Quito")
+    unseen = encoded_row(encoder, new, []).x
+    encoder.learn_categories(new)
+    assert np.nansum(encoded_row(encoder, new, []).x - unseen) > 0
+
+
+def test_predictions_follow_new_weights_without_a_new_trace(monkeypatch):
+    x, y = TABLE[["years"]], TABLE["years"]
+    fitted = kb.BoostResRegressor(max_steps=5, time_limit=40).fit(x, y)
+    other = kb.BoostResRegressor(max_steps=5, time_limit=40).fit(x, -y)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(fitted.model_), "call", None)
+        before = [fitted.predict(x[:count]) for count in (1, 7, 400)][-1]
+        fitted.model_.baseline.assign_add([1.0])
+        np.testing.assert_allclose(fitted.predict(x), before + 1, atol=1e-5)
+    fitted.model_.set_weights(other.model_.get_weights())
+    np.testing.assert_allclose(fitted.predict(x), other.predict(x), atol=1e-6)
+
+
+def test_a_banks_selected_networks_predict_as_they_did():
+    bank, x = ResNetDTBank(4, 2, num_trees=3, depth=2, width=4), RNG.normal(size=(5, 3))
+    bank.build(x.shape)
+    bank.set_weights([RNG.random(weight.shape) for weight in bank.weights])
+    expected, actual = (
+        keras.ops.convert_to_numpy(layer(x)) for layer in (bank, bank.selected([1, 3]))
+    )
+    np.testing.assert_allclose(actual, expected[:, [1, 3]], rtol=1e-5)
+
+
+def test_weighted_rows_are_split_where_their_raw_values_are():
+    x = RNG.lognormal(size=(4000, 1)).astype("float32")
+    y, weights = x[:, 0] > 1, RNG.random(4000)
+    assert len(np.unique(boosted_trees._on_quantiles(x))) == 255
+    fitted = kb.BoostResClassifier(max_steps=10, time_limit=40).fit(x, y, weights)
+    assert fitted.score(x, y) > 0.995
+
+
+@pytest.mark.parametrize(("noise", "second"), [(0, "deep"), (30, "shallow")])
+def test_the_second_booster_suits_the_tables_noise(noise, second, monkeypatch):
+    for kind in (kb.tabular.members.BankMember, kb.tabular.members.GrowNetMember):
+        monkeypatch.setattr(kind, "for_auto", lambda *_: None)
+    names, tried = [], runs.tried
+
+    def noting(splits, member, budget):
+        trial = tried(splits, member, budget)
+        names.append(member.name)
+        return trial
+
+    monkeypatch.setattr("keras_boostres.tabular.blend.fitting.tried", noting)
+    x = RNG.normal(size=(3100, 3))
+    kb.BoostResRegressor(max_steps=50).fit(x, x.sum(1) + noise * RNG.normal(size=3100))
+    assert names == ["boosted_trees", f"{second}_boosted_trees"]
+
+
+def test_networks_give_the_same_model_side_by_side_as_in_turn(monkeypatch):
+    x, predictions = RNG.normal(size=(2000, 3)), []
+    for has_cores in (False, True):
+        monkeypatch.setattr(runs, "_has_spare_cores", lambda answer=has_cores: answer)
+        estimator = kb.BoostResRegressor(boosted_trees=False, max_steps=4).fit(x[:19], x[:19, 0])
+        assert len(estimator.model_.members) == 2
+        predictions.append(estimator.predict(x))
+    np.testing.assert_array_equal(*predictions)
+
+
+def test_an_error_in_one_network_stops_the_one_beside_it(monkeypatch):
+    monkeypatch.setattr(runs, "_has_spare_cores", lambda: True)
+    members = [types.SimpleNamespace(cost=cost, reads_expansion=True) for cost in (1, 2)]
+    started, left = threading.Event(), []
+
+    def run(member, part):
+        if member.cost == 2:
+            started.wait(60)
+            raise FloatingPointError
+        started.set()
+        part.cancelled.wait(60)
+        left.append(part.seconds_left)
+
+    with pytest.raises(FloatingPointError):
+        runs.for_each(members, run, budget.Budget())
+    assert left == [0]
+
+
+def test_a_time_limit_of_15_seconds_has_room_for_a_network(monkeypatch):
+    monkeypatch.setattr(budget, "_SECONDS_A_NETWORK", SECONDS_A_NETWORK)
+    monkeypatch.setattr(budget.time, "monotonic", lambda: 0.0)
+    x = RNG.normal(size=(19, 3))
+    fitted = kb.BoostResRegressor(time_limit=15, max_steps=2).fit(x, x[:, 0])
+    assert "resnet_dt_bank" in [member.name for member in fitted.model_.members]
