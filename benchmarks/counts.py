@@ -48,10 +48,10 @@ def measure(table):
     train, test, y, y_test = (
         heavy_tailed() if table == "heavy_tailed" else split_business_table(sys.argv[1], table)
     )
-    # Under 20 seconds no network joins.
+    # In 5 seconds no network joins.
     ours = {
         name: kb.BoostResRegressor(objective="poisson", exposure="exposure", time_limit=limit)
-        for name, limit in [("trees", 19), ("auto", None)]
+        for name, limit in [("trees", 5), ("auto", None)]
     }
     predictions = {name: model.fit(train, y).predict(test) for name, model in ours.items()}
     predictions["lightgbm"] = lightgbm(train, test, y)

@@ -19,4 +19,4 @@ def measure(name):
     return {"table": name} | {f"{key}_seconds": round(took, 1) for key, took in timings.items()}
 
 
-record("fit_time", [measure("adult"), measure("yeast")])
+record("fit_time", [measure("yeast"), measure("satellite")])

@@ -43,7 +43,7 @@ def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
         # Another backend's variables, or a strategy's, which lie on several devices.
         if not all(type(weight.value).__name__ == "ResourceVariable" for weight in model.weights):
             return in_chunks(model, x)
-        weak = weakref.proxy(model)
+        weak: Any = weakref.proxy(model)
         function = tf.function(lambda rows: served(weak, rows), autograph=False)
         _functions[model] = function.get_concrete_function(tf.TensorSpec([None, x.shape[1]]))
     chunks = (

@@ -10,7 +10,7 @@ from keras_boostres._utils.typing import Config, Shape, Tensor
 from keras_boostres.layers.input_scaler import soft_clip
 
 MOST_RAMPS = 600
-_LARGEST_SHARE = 0.08  # of the ramps, for one number
+_MOST_BINS = 48  # for one number
 _ROWS_FOR_BINS = 2000  # on fewer, networks use the bins to memorise rows
 
 
@@ -52,9 +52,11 @@ class FeatureExpansion(keras.layers.Layer):
         most_ramps: int = MOST_RAMPS,
     ) -> Self:
         numeric = [feature for feature in range(x.shape[1]) if feature not in category_counts]
-        bins = min(round(_LARGEST_SHARE * most_ramps), most_ramps // max(len(numeric), 1))
+        # Flags get no ramps, so they must not use up the others' share.
+        binned = [f for f in numeric if len(np.unique(np.nan_to_num(x[:, f]))) > 3]
+        bins = min(_MOST_BINS, most_ramps // max(len(binned), 1))
         ramps = []
-        for feature in numeric if len(x) >= _ROWS_FOR_BINS else []:
+        for feature in binned if len(x) >= _ROWS_FOR_BINS else []:
             values = np.nan_to_num(x[:, feature])
             edges = _bin_edges(values, bins)
             if len(edges) > 3:

@@ -38,7 +38,7 @@ class LeafLookup:
             if not (self._nodes and self._is_current(weights)):
                 nodes = Nodes(*(weight.numpy() for weight in weights))
                 masks = LeafMasks.of(nodes, self.num_features, self.categorical)
-                self._tables = masks and _Tables(masks, self.rounding)
+                self._tables = _Tables(masks, self.rounding) if masks else None
                 self._nodes = [_as_integers(tf.constant(part)) for part in nodes[: len(weights)]]
         if (tables := self._tables) is None:
             return descend(x)

@@ -155,7 +155,7 @@ class _Trees:
     def of(cls, nodes: Nodes) -> Self | None:
         """None if there is no split, as in a layer that has not been filled in."""
         children = nodes.successors.reshape(-1, 2)
-        splits = np.count_nonzero(children[:, 0] > np.arange(len(children)))
+        splits = int(np.count_nonzero(children[:, 0] > np.arange(len(children))))
         return cls(nodes.roots, children, splits) if splits else None
 
     def __init__(self, roots: np.ndarray, children: np.ndarray, num_splits: int) -> None:

@@ -72,6 +72,6 @@ class PointwiseEstimator(TableEstimator):
             if self.model == "grownet":
                 return fit_alone(GrowNetMember(task, options), validation, budget)
             return fit_alone(ZooMember(task, self.model, options), validation, budget)
-        member = own and OwnTreesMember(task, own, self.encoder_, self.target_scale_)
+        member = OwnTreesMember(task, own, self.encoder_, self.target_scale_) if own else None
         has_trees = self.boosted_trees and not own
         return fit_blend(task, validation, loss, budget, has_trees=has_trees, own=member)

@@ -5,6 +5,7 @@ import json
 import keyword
 import re
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,21 @@ from keras_boostres.tabular.columns.texts import InTensors
 from keras_boostres.tabular.target_scale import TargetScale
 
 
+class _Cells:
+    """A request's column. Text is slow to read, so each different one is read once."""
+
+    def __init__(self, values: tf.Tensor) -> None:
+        self.values, self.indices = values, None
+        if values.dtype == tf.string:
+            self.values, self.indices = tf.unique(values)
+
+    def read_by(self, read: Callable[[tf.Tensor], Any]) -> Any:
+        found = read(self.values)
+        if self.indices is None:
+            return found
+        return tf.nest.map_structure(lambda part: tf.gather(part, self.indices), found)
+
+
 def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
     encoder, statistics = estimator.encoder_, estimator.statistics_
     columns: list[Column] = encoder.inputs
@@ -30,15 +46,15 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
     dtypes = [tf.as_dtype(column.served_dtype) for column in columns]
 
     def serve(*values: tf.Tensor) -> dict[str, tf.Tensor]:
-        pairs = list(zip(encoder.columns, values, strict=False))
-        parts = [part for column, cells in pairs for part in column.encode_tensor(cells)]
+        pairs = list(zip(encoder.columns, map(_Cells, values), strict=False))
+        parts = [part for column, cells in pairs for part in cells.read_by(column.encode_tensor)]
         features = tf.cast(
             tf.clip_by_value(tf.stack(parts, 1), -LARGEST_FEATURE, LARGEST_FEATURE), tf.float32
         )
         if statistics:
             none = tf.zeros_like(features[:, :1], tf.int64)
             keys = [
-                c.keys_tensor(cells)
+                cells.read_by(c.keys_tensor)
                 if c.name in statistics.columns
                 else tf.tile(none, [1, c.num_keys])
                 for c, cells in pairs

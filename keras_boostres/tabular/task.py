@@ -57,11 +57,12 @@ class Task:
         planned = planned_steps(len(self.rows))
         return min(planned, self.max_steps or planned)
 
-    def compile_options(self, *, xla: bool | str = True) -> dict[str, Any]:
+    def compile_options(self, *, xla: bool = True) -> dict[str, Any]:
+        """XLA is for accelerators: on a CPU it compiles for longer than it saves, and leaks."""
         if self.steps <= _EAGER_STEPS and not has_strategy():
             return {"run_eagerly": True, "jit_compile": False}
         if can_chain_steps():
-            return {"jit_compile": xla, "steps_per_execution": 8}
+            return {"jit_compile": xla and "auto", "steps_per_execution": 8}
         return {}
 
     def expanded(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -40,3 +40,9 @@ def test_expansion_is_piecewise_linear_with_indicators():
     ramps = [[1, 0.5] + [0] * 46, [1] * 48, [0] * 48]
     np.testing.assert_allclose(expanded[:, 1:49] + 0.5, ramps, atol=1e-6)
     assert expanded[:, 49:].tolist() == [[0, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1]]
+
+
+def test_flags_take_no_bins_from_other_numbers():
+    flags = np.random.default_rng(0).integers(2, size=(2401, 100))
+    x = np.c_[np.arange(2401), flags].astype("float32")
+    assert FeatureExpansion.fit(x, {}, spare=0).num_ramps == 48

@@ -136,7 +136,9 @@ def test_the_export_refuses_what_python_refuses_and_folds_what_it_folds(tmp_path
         inputs = {"size": tf.constant([size] * 3, tf.float64), "day": tf.constant([day] * 3)}
         return loaded.signatures["serving_default"](shop=shops, **inputs)["prediction"]
 
-    np.testing.assert_allclose(call(), [0, 1, 2], atol=0.1)
+    as_fitted = pd.DataFrame({"size": 0.0, "shop": ["İzmir", "Köln", "Rome"], "day": "2024-01-31"})
+    np.testing.assert_allclose(call(), fitted.predict(as_fitted), atol=1e-5)
+    np.testing.assert_array_equal(np.round(call()), [0, 1, 2])
     for cell, name in [({"size": np.inf}, "size"), ({"day": "2023-02-31"}, "day")]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=name):
             call(**cell)

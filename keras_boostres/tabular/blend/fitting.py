@@ -83,14 +83,15 @@ def fit_blend(
 
     held_out = Rows.joined([rows for _, rows in splits])
     table, temperature, blended = _weigh_trials(task, trials, held_out, loss)
-    masks = np.split(table[:, 0] > 0, np.cumsum([each.scores.shape[1] for each in trials])[:-1])
-    kept = {each.member: mask for each, mask in zip(trials, masks, strict=True) if mask.any()}
-    layers, table = {each.member: each.layer for each in trials}, table[table[:, 0] > 0]
+    parts = np.split(table, np.cumsum([each.scores.shape[1] for each in trials])[:-1])
+    kept = {each.member: part for each, part in zip(trials, parts, strict=True) if part[:, 0].any()}
+    picks = {member: np.flatnonzero(part[:, 0]) for member, part in kept.items()}
+    layers = {each.member: each.layer for each in trials}
     if validation is None:
-        for member, mask in kept.items():
-            member.prepare_final_run(mask)
+        picks = {member: member.prepare_final_run(part[:, 0]) for member, part in kept.items()}
         layers |= _finished([each for each in trials if each.member in kept], budget)
-    layers = {member: member.narrowed(layers[member], mask) for member, mask in kept.items()}
+    layers = {member: member.narrowed(layers[member], picks[member]) for member in kept}
+    table = np.concatenate([_picked(part, picks[member]) for member, part in kept.items()])
     if own and validation is None:  # as much as all the others
         layers[own], table = _on_all_rows(own, budget), np.r_[table, [[1, 1]]]
 
@@ -125,6 +126,12 @@ def _finished(trials: list[Trial], budget: Budget) -> dict[Member, keras.Layer]:
         finished = for_each(networks, _on_all_rows, budget.part(1, 0.15))
         layers |= zip(networks, finished, strict=True)
     return layers
+
+
+def _picked(weighting: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """These rows of (blend weight, temperature). Copies share their original's weight."""
+    weights, temperatures = weighting[picks].T
+    return np.c_[weights / np.bincount(picks)[picks], temperatures]
 
 
 def _has_missed_much(task: Task) -> bool:

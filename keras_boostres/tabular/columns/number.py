@@ -10,6 +10,7 @@ import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.tabular.columns.column import MANY_LEVELS, Column
+from keras_boostres.tabular.columns.number_cells import WHOLE
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts
 
@@ -76,6 +77,8 @@ class Number(Scaled, NumberFormat):
         return self.scaled(values)
 
     def encode_cell(self, cell: Any, is_keyed: bool) -> tuple[list[float], list[int]] | None:
+        if isinstance(cell, str) and re.fullmatch(WHOLE, cell, re.ASCII):
+            cell = int(cell)
         if type(cell) not in (int, float) or abs(cell) > sys.float_info.max:
             return None
         keys = _keys_of(np.array([cell], float))[0].tolist() if is_keyed else []

@@ -17,6 +17,7 @@ _NEGATIVES = [(r"^(\p{Sc}?) ?\((.*)\)$", r"-\1\2"), (r"^([\d.,]*\d)-$", r"-\1")]
 _WITH_A_POINT = r"(?:[1-9]\d{0,2}(?:[,' ]\d{2,3})*[,' ]\d{3}|\d*)(?:\.\d*)?(?:e[-+]?\d+)?"
 _SWAP_MARKS = [(r"\.", "_"), (",", "."), ("_", ",")]
 _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+WHOLE = r"-?\d{1,15}"
 OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -25,7 +26,7 @@ def whole_numbers(values: pd.Series) -> np.ndarray | None:
     if types.infer_dtype(values) not in ("string", "categorical"):
         return None
     cells, indices = distinct_texts(values)
-    if not InArrays.matches(cells[:-1], r"-?\d{1,15}").all():
+    if not InArrays.matches(cells[:-1], WHOLE).all():
         return None
     return np.r_[InArrays.numbers(cells[:-1]), np.nan][indices]
 

@@ -20,6 +20,7 @@ from keras_boostres.tabular.task import Task
 
 _SHORTEST_TRIAL = 450  # steps
 _STEPS_WORTH_A_TRACE = 700  # of one network
+_EFFORT_FOR_A_LONG_RUN, _SECONDS_FOR_A_LONG_RUN = 0.75, 300
 
 
 class _Regularisation(NamedTuple):
@@ -48,25 +49,26 @@ class BankMember(Member):
     layer_type = ResNetDTBank
     goes_on = True
 
-    def __init__(self, task: Task, effort: float) -> None:
+    def __init__(self, task: Task, effort: float, is_long: bool) -> None:
         super().__init__(task)
         self.trial_steps = min(
             task.steps, max(round(task.steps * (1 + effort) / 5), _SHORTEST_TRIAL)
         )
-        self.further_steps = max(
-            round(task.steps * (0.08 + 0.6 * effort)), self.trial_steps // 3, 1
-        )
+        self.is_long = is_long
+        further = 1 if is_long else 0.08 + 0.6 * effort
+        self.further_steps = max(round(task.steps * further), self.trial_steps // 3, 1)
         bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
         bank.build((None, task.expansion.width))
         self._take(bank, np.array(_REGULARISATIONS))
         variables = [*bank.variables, *self.optimizer.variables]
         self._start = [(variable, variable.numpy().copy()) for variable in variables]
-        self._has_trained = False
+        self._can_go_on = self._has_finished = False
 
     @classmethod
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
-        joins = budget.allows(1) or not others
-        return cls(task, effort_for(task, others)) if joins else None
+        effort = effort_for(task, others)
+        is_long = effort > _EFFORT_FOR_A_LONG_RUN and budget.seconds_left > _SECONDS_FOR_A_LONG_RUN
+        return cls(task, effort, is_long) if budget.allows(1) or not others else None
 
     @classmethod
     def count_predictors(cls, layer: keras.Layer) -> int:
@@ -79,17 +81,25 @@ class BankMember(Member):
         outputs = ops.cast(layer(inputs, training=training), "float32")
         return blend.baseline + blend.score_scale * outputs
 
-    def prepare_final_run(self, is_kept: np.ndarray) -> None:
-        if self.further_steps * np.count_nonzero(~is_kept) > _STEPS_WORTH_A_TRACE:
-            self._take(self.narrowed(self.bank, is_kept), self.regularisations[is_kept])
+    def prepare_final_run(self, weights: np.ndarray) -> np.ndarray:
+        """The kept networks go on, or in a long run, all start anew with the kept settings."""
+        counts = (weights > 0).astype(int)
+        while self.is_long and counts.sum() < len(counts):
+            counts[np.argmax(weights / (2 * counts + 1))] += 1
+        picks = np.repeat(np.arange(len(counts)), counts)
+        if counts.max() > 1:  # copies of a trained network would stay alike
+            self.regularisations, self._can_go_on = self.regularisations[picks], False
+        elif self.further_steps * np.sum(counts == 0) > _STEPS_WORTH_A_TRACE:
+            self._take(self.bank.selected(picks.tolist()), self.regularisations[picks])
+        return picks
 
-    def narrowed(self, layer: keras.Layer, is_kept: np.ndarray) -> keras.Layer:
-        kept = np.flatnonzero(is_kept).tolist()
-        return layer if layer.members == len(kept) else layer.selected(kept)
+    def narrowed(self, layer: keras.Layer, picks: np.ndarray) -> keras.Layer:
+        has_them = self._has_finished and layer.members == len(picks)
+        return layer if has_them else layer.selected(picks.tolist())
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         decays, dropouts, l1s, noises, ramp_gains, focuses = self.regularisations.T
-        if validation is None and self._has_trained:
+        if validation is None and self._can_go_on:
             steps = self.further_steps
             rate = PEAK_RATE * float(np.clip(steps / self.trial_steps, 0.4, 0.8))
         else:
@@ -104,14 +114,13 @@ class BankMember(Member):
             self.bank.feature_gains.assign(feature_gains(self.task, rows, focuses, ramp_gains))
         self.optimizer.set_decays(decays * np.sqrt(4000 / max(steps, self.trial_steps, 400)))
         run_steps(self.trainer, self.task.batches(rows, steps), budget, rate)
-        self._has_trained = True
+        self._can_go_on, self._has_finished = True, validation is None
         return self.bank
 
     def _take(self, bank: ResNetDTBank, regularisations: np.ndarray) -> None:
         self.bank, self.regularisations = bank, regularisations
         self.trainer, self.optimizer = BankTrainer(bank, self.task), BankMuon(bank.members)
-        # On a CPU, XLA would take longer to compile than it saves.
-        self.trainer.compile(self.optimizer, **self.task.compile_options(xla="auto"))
+        self.trainer.compile(self.optimizer, **self.task.compile_options())
         self.optimizer.build(bank.trainable_variables)
 
 

@@ -43,11 +43,12 @@ class Member:
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         raise NotImplementedError
 
-    def prepare_final_run(self, is_kept: np.ndarray) -> None:
-        """Hear which of its predictors have earned a weight."""
+    def prepare_final_run(self, weights: np.ndarray) -> np.ndarray:
+        """Given its predictors' blend weights, pick those that go on. One may be picked twice."""
+        return np.flatnonzero(weights)
 
-    def narrowed(self, layer: keras.Layer, is_kept: np.ndarray) -> keras.Layer:
-        """Its last run's layer, with only those predictors."""
+    def narrowed(self, layer: keras.Layer, picks: np.ndarray) -> keras.Layer:
+        """A layer of its own, with just these of the trial's predictors."""
         return layer
 
     @classmethod

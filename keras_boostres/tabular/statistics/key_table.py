@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from keras_boostres._utils.backend import runs_on_tensorflow_kernels
+
 _END = np.iinfo("int64").max  # above every key, so that a search always lands in the table
 
 
@@ -63,7 +65,10 @@ def _in_tensors() -> Any:
     import tensorflow as tf
 
     def searchsorted(keys: np.ndarray, wanted: Any) -> Any:
-        """By halving, since ONNX has no such op."""
+        if runs_on_tensorflow_kernels():
+            found = tf.searchsorted(keys, tf.reshape(wanted, [-1]), out_type=tf.int64)
+            return tf.ensure_shape(tf.reshape(found, tf.shape(wanted)), wanted.shape)
+        # By halving, since ONNX has no such op.
         table, low, size = tf.constant(keys), tf.zeros_like(wanted), len(keys)
         while size > 1:
             is_later = tf.gather(table, low + (size // 2 - 1)) < wanted
