@@ -14,7 +14,7 @@ import numpy as np
 from common import add_missing, seconds
 from tables import read_table
 
-CAPS = [{"max_steps": 8}, {"time_limit": 15}, {"time_limit": 25}]
+CAPS = [{"max_steps": 8}, {"time_limit": 15}, {"time_limit": 25}, {"time_limit": 60}]
 
 
 def fit(rows, options):

@@ -4,12 +4,13 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 import keras
 
 # With less time than this, tracing a network would take most of it.
 _SECONDS_A_NETWORK = 5
+_MANY_ROWS = 50_000  # which take as long again to expand and score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,9 @@ class Budget:
     def seconds_left(self) -> float:
         return 0.0 if self.cancelled.is_set() else self.deadline - time.monotonic()
 
-    def allows(self, networks: int) -> bool:
-        return self.seconds_left > networks * _SECONDS_A_NETWORK
+    def allows(self, networks: int, rows: Sized) -> bool:
+        each = _SECONDS_A_NETWORK * (1 + min(len(rows) / _MANY_ROWS, 1))
+        return self.seconds_left > networks * each
 
     def less(self, seconds: float) -> "Budget":
         return dataclasses.replace(self, deadline=self.deadline - seconds)

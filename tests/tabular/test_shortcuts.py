@@ -1,6 +1,7 @@
 """What makes `fit` and `predict` quick changes no answer."""
 
 import dataclasses
+import functools
 import threading
 import types
 
@@ -150,3 +151,23 @@ def test_a_time_limit_of_15_seconds_has_room_for_a_network(monkeypatch):
     x = RNG.normal(size=(19, 3))
     fitted = kb.BoostResRegressor(time_limit=15, max_steps=2).fit(x, x[:, 0])
     assert "resnet_dt_bank" in [member.name for member in fitted.model_.members]
+
+
+def test_trees_fill_a_short_time_limit_without_passing_it(monkeypatch):
+    kind, clock = boosted_trees.HistGradientBoostingRegressor, [0.0]
+    fit = kind.fit
+
+    @functools.wraps(fit)
+    def slow_fit(self, *arguments, **options):
+        grown = getattr(self, "n_iter_", 0)
+        fit(self, *arguments, **options)
+        if self.warm_start:  # not the intervals' few trees
+            clock[0] += 1 + 0.05 * (self.n_iter_ - grown)  # binning, then growing
+        return self
+
+    monkeypatch.setattr(kind, "fit", slow_fit)
+    monkeypatch.setattr(budget.time, "monotonic", lambda: clock[0])
+    x = RNG.normal(size=(2400, 3))
+    fitted = kb.BoostResRegressor(time_limit=30).fit(x, np.sin(3 * x).sum(1))
+    assert fitted.model_.members[0].num_trees > 200
+    assert clock[0] <= 30

@@ -73,9 +73,10 @@ def fit_blend(
         return Fitted(_model_of(task, members, for_each(members, _on_all_rows, budget)))
 
     # Trees go first: how long they go on gaining tells the networks how much there is to learn.
-    trial, has_time = functools.partial(tried, splits), budget.allows(1)
-    trials = for_each(trees, trial, budget.part(0.25 if has_time else 0.45, 0.1))
-    for_networks = budget.less(_REFIT_TIME * sum(each.seconds for each in trials))
+    trial = functools.partial(tried, splits)
+    trials = for_each(trees, trial, budget.part(_share_for_trees(task, budget), 0.1))
+    refit = _REFIT_TIME * sum(each.seconds for each in trials)
+    for_networks = budget.less(refit if refit < budget.seconds_left else 0)
     networks = _joining(task, for_networks, trees, are_networks=True)
     trials += for_each(networks, trial, for_networks.part(1 if validation else 0.8, 0.65))
     if validation is not None:  # only an `eval_set` can judge the user's own trees
@@ -100,6 +101,13 @@ def fit_blend(
     model.member_temperatures.assign(table[:, 1])
     model.temperature.assign(temperature)
     return Fitted(model, held_out, blended)
+
+
+def _share_for_trees(task: Task, budget: Budget) -> float:
+    """Of the time. If it is short, more trees gain more than a network or the last rows would."""
+    if task.rows.roles is not None:
+        return 0.3  # so that they can be grown again, on the rows that a `cv` held out
+    return 0.6 if budget.allows(3, task.rows) else 0.85
 
 
 def _joining(

@@ -68,7 +68,7 @@ class BankMember(Member):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         effort = effort_for(task, others)
         is_long = effort > _EFFORT_FOR_A_LONG_RUN and budget.seconds_left > _SECONDS_FOR_A_LONG_RUN
-        return cls(task, effort, is_long) if budget.allows(1) or not others else None
+        return cls(task, effort, is_long) if budget.allows(1, task.rows) or not others else None
 
     @classmethod
     def count_predictors(cls, layer: keras.Layer) -> int:

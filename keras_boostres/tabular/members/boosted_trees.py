@@ -1,6 +1,7 @@
 """Boosted trees as a member."""
 
 import inspect
+import math
 import time
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 _MAX_TREES, _PATIENCE, _BINS = 2000, 20, 255
+_TREES_A_BINNING = 16  # that take about as long to grow
 _FEW_CLASSES, _CLEAR, _MANY_TARGETS = 4, 0.25, 35_000
 _SHALLOW = {
     "max_leaf_nodes": 8,
@@ -87,8 +89,9 @@ class BoostedTreesMember(ImportedMember):
         if weights is not None:
             x = _on_quantiles(x)
 
-        # Double the rounds for as long as that is likely to fit in the time, and to help.
-        target = min(rounds, 4) if np.isfinite(budget.deadline) else rounds
+        # Add rounds, at most as many again, for as long as they fit in the time and help.
+        first = -(-_TREES_A_BINNING // max((self.task.objective.num_classes or 1) - 1, 1))
+        done, target = 0, min(rounds, first) if np.isfinite(budget.deadline) else rounds
         if validation is not None and not can_stop:
             target = min(target, 3 * self.patience)
         while True:
@@ -98,13 +101,12 @@ class BoostedTreesMember(ImportedMember):
             has_stopped = fitted.n_iter_ < target or (
                 not can_stop and best <= target - self.patience
             )
-            if (
-                has_stopped
-                or target == rounds
-                or 3 * (time.monotonic() - start) > budget.seconds_left
-            ):
+            pace = (target - done) / max(time.monotonic() - start, 1e-6)
+            affordable = 0.8 * pace * budget.seconds_left
+            # Each call bins the rows again, so a few more rounds would cost as much as many.
+            if has_stopped or target == rounds or affordable < (target - done) / 2:
                 break
-            target = min(2 * target, rounds)
+            done, target = target, min(target + math.ceil(min(target, affordable)), rounds)
 
         forest = checked_forest(fitted)
         if validation is not None:
@@ -189,7 +191,7 @@ class SecondTreesMember(BoostedTreesMember):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         """A small table has a forest instead. With many classes, one booster is slow enough."""
         suits = len(task.rows) > SMALL_TABLE and (task.objective.num_classes or 1) <= _FEW_CLASSES
-        has_time = budget.allows(2)
+        has_time = budget.allows(2, task.rows)
         first = first_booster(others)
         return cls(task, first) if first and suits and has_time else None
 

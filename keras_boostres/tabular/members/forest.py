@@ -29,7 +29,7 @@ class ForestMember(ImportedMember):
         """It joins boosted trees, where the loss is least at the mean."""
         is_mean = (task.objective.tree_loss or {}).get("loss") in ("log_loss", "squared_error")
         suits = others and is_mean and len(task.rows) <= SMALL_TABLE
-        return cls(task) if suits and budget.allows(1) else None
+        return cls(task) if suits and budget.allows(1, task.rows) else None
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         fitted = _forest(self.task, with_every_class(self.task, rows), 100, max_features="sqrt")

@@ -62,7 +62,7 @@ class GrowNetMember(Member):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         """Beside a forest and the bank, it adds nothing on a small table."""
         has_forest = any(isinstance(member, ForestMember) for member in others)
-        if has_forest or not budget.allows(3):
+        if has_forest or not budget.allows(3, task.rows):
             return None
         options = {} if effort_for(task, others) > 0.5 else {"hidden_units": 64}
         return cls(task, options, is_alone=False)
