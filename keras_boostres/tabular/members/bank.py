@@ -48,6 +48,8 @@ class BankMember(Member):
     cost = 4.0
     layer_type = ResNetDTBank
     goes_on = True
+    regularisations: np.ndarray
+    optimizer: "BankMuon"
 
     def __init__(self, task: Task, effort: float, is_long: bool) -> None:
         super().__init__(task)
