@@ -34,9 +34,7 @@ class LabelledFile:
         rows = 0
         for chunk in read_chunks(self.path, header=self.header, encoding=self.encoding):
             name = self._target_in(list(chunk.columns))
-            is_empty = _is_among(chunk[name], [*missing.ALWAYS, "na"])
-            for _, values in chunk.items():
-                is_empty[is_empty] = _is_among(values[is_empty], [*missing.ALWAYS, "na"])
+            is_empty = holds_nothing(chunk)
             if (unlabelled := _is_among(chunk[name], missing.ALWAYS) & ~is_empty).any():
                 row = rows + unlabelled.argmax() + 1
                 raise ValueError(f"The target {name!r} is missing in row {row} of the table.")
@@ -146,6 +144,13 @@ def _as_classes(column: pd.Series) -> np.ndarray:
     names = Category.fit(texts).names_in(texts)
     spellings = {name: group.mode()[0] for name, group in texts.groupby(names)}
     return names.map(spellings | {"true": "true", "false": "false"}).to_numpy(object)
+
+
+def holds_nothing(table: pd.DataFrame) -> np.ndarray:
+    is_empty = np.ones(len(table), bool)
+    for _, values in table.items():
+        is_empty[is_empty] = _is_among(values[is_empty], [*missing.ALWAYS, "na"])
+    return is_empty
 
 
 def _is_among(values: pd.Series, words: list[str]) -> np.ndarray:

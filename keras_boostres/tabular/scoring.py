@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_columns
+from keras_boostres._utils.labels import find_column, find_columns
 from keras_boostres._utils.summary import summarise
+from keras_boostres.tabular.labelled_file import holds_nothing
 
 
 def scores(estimator: Any, chunks: Iterable[tuple[Any, np.ndarray]]) -> dict[str, float]:
@@ -22,7 +23,9 @@ def prediction_table(
 ) -> pd.DataFrame:
     """The kept columns, predictions, their bounds, and then contributions."""
     x = x.reset_index(drop=True)
-    parts = [x[find_columns(list(dict.fromkeys(keep)), list(x))], _predictions(estimator, x)]
+    kept = x[find_columns(list(dict.fromkeys(keep)), list(x))]
+    x = _with_empty_rows_unexposed(estimator, x)
+    parts = [kept, _predictions(estimator, x)]
     if coverage is not None:
         if not hasattr(estimator, "predict_interval"):
             raise ValueError("An interval needs a regression.")
@@ -39,6 +42,15 @@ def prediction_table(
             f"The output has a column {repeated[0]!r} of its own, so none can be kept."
         )
     return table
+
+
+def _with_empty_rows_unexposed(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
+    """A missing exposure is refused, but a spreadsheet's empty rows must not fail the file."""
+    exposure = estimator.encoder_.exposure
+    if exposure and (is_empty := holds_nothing(x)).any():
+        name, x = find_column(exposure.name, list(x)), x.copy()
+        x[name] = x[name].mask(is_empty, 0 if pd.api.types.is_numeric_dtype(x[name]) else "0")
+    return x
 
 
 def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:

@@ -138,6 +138,10 @@ def test_business_flags(boostres):
     np.testing.assert_allclose(table.iloc[:, 5:].sum(axis=1), table["prediction"], rtol=1e-5)
     boostres(f"{command} --out new.parquet")
     assert pd.read_parquet("new.parquet")["=note"].tolist() == CLAIMS["=note"][:4].tolist()
+    CLAIMS[:4].reindex(range(5)).to_csv("new.csv", index=False)
+    boostres(f"{command} --out padded.csv")
+    padded = pd.read_csv("padded.csv")
+    np.testing.assert_allclose(padded["prediction"], [*table["prediction"], 0], rtol=1e-6)
 
 
 def test_validation_by_time_or_on_a_second_table(boostres):
