@@ -15,8 +15,10 @@ app = typer.Typer(help="Train image models from recipes.", no_args_is_help=True)
 @app.command("list")
 def list_recipes() -> None:
     """List the recipes that ship with the package."""
-    for name, path in boostres_recipes.paths().items():
-        print(f"{name:<16}{tomllib.loads(path.read_text())['description']}")
+    recipes = boostres_recipes.paths()
+    width = max(map(len, recipes)) + 2
+    for name, path in recipes.items():
+        print(f"{name:<{width}}{tomllib.loads(path.read_text())['description']}")
 
 
 @app.command()

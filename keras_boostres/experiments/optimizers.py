@@ -3,6 +3,7 @@
 import keras
 from keras.optimizers import schedules
 
+from keras_boostres.experiments.convolution_muon import ConvolutionMuon
 from keras_boostres.experiments.recipe import Training
 
 # The Keras sample's drops: (fraction of the run, factor on the first rate).
@@ -22,6 +23,9 @@ def make_optimizer(training: Training, steps_per_epoch: int) -> keras.Optimizer:
         schedule = schedules.CosineDecay(
             0.0, steps - warmup, warmup_target=rate, warmup_steps=warmup
         )
+    decay = training.weight_decay or None
+    if training.optimizer == "muon":
+        return ConvolutionMuon(schedule, momentum=0.9, weight_decay=decay, adam_weight_decay=None)
     if training.optimizer == "adam":
-        return keras.optimizers.Adam(schedule)
-    return keras.optimizers.SGD(schedule, momentum=0.9, nesterov=True)
+        return keras.optimizers.Adam(schedule, weight_decay=decay)
+    return keras.optimizers.SGD(schedule, momentum=0.9, nesterov=True, weight_decay=decay)

@@ -41,16 +41,18 @@ class Training:
     precision: str = "float32"
     label_smoothing: float = 0.0
     average_epochs: int = 0
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         check_integer("epochs", self.epochs)
         check_integer("batch_size", self.batch_size)
-        check_choice("optimizer", self.optimizer, ["sgd", "adam"])
+        check_choice("optimizer", self.optimizer, ["sgd", "adam", "muon"])
         check_number("learning_rate", self.learning_rate)
         check_choice("schedule", self.schedule, ["one_cycle", "paper"])
         check_number("warmup", self.warmup, 0, 1, ends="[)")
         check_number("label_smoothing", self.label_smoothing, 0, 1, ends="[)")
         check_integer("average_epochs", self.average_epochs, 0, self.epochs)
+        check_number("weight_decay", self.weight_decay, ends="[)")
         check_choice("precision", self.precision, ["float32", "mixed_bfloat16", "mixed_float16"])
 
 

@@ -33,12 +33,41 @@ def test_paper_schedule():
         assert float(optimizer.learning_rate) == pytest.approx(rate)
 
 
+def stepped(optimizer, start, gradient, **training):
+    recipe = tiny(optimizer=optimizer, schedule="paper", learning_rate=0.5, **training)
+    variable = keras.Variable(start, dtype="float32")
+    make_optimizer(recipe.training, 10).apply([keras.ops.array(gradient, "float32")], [variable])
+    return variable.numpy()
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 4, 8), (1, 1, 4, 16)])
+def test_muon_steps_along_the_polar_factor_of_a_kernels_filters(shape):
+    gradient = np.random.default_rng(0).normal(size=shape) * np.geomspace(1, 30, shape[-1])
+    left, _, right = np.linalg.svd(gradient.reshape(-1, shape[-1]), full_matrices=False)
+    step = -stepped("muon", np.zeros(shape), gradient).reshape(-1, shape[-1])
+    unit = 0.5 * 0.2 * max(step.shape) ** 0.5
+    spectrum = left.T @ step @ right.T / unit
+    np.testing.assert_allclose(spectrum, np.diag(np.diag(spectrum)), atol=1e-3)
+    np.testing.assert_allclose(np.diag(spectrum), 0.95, atol=0.3)  # five iterations leave this band
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "muon"])
+def test_weight_decay_shrinks_by_the_rate_and_muon_spares_all_but_kernels(optimizer):
+    kernel, scale = (
+        stepped(optimizer, np.ones(shape), np.zeros(shape), weight_decay=0.2)
+        for shape in [(1, 1, 2, 2), (2,)]
+    )
+    np.testing.assert_allclose(kernel, 0.9, rtol=1e-6)
+    np.testing.assert_allclose(scale, 1 if optimizer == "muon" else 0.9, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("[training]\nepoch = 3", "key 'epoch'. Did you mean 'epochs'"),
         ("[trainng]", "Did you mean 'training'"),
         ("[training]\nepochs = '3'", "integer.*'3'"),
+        ("[training]\nweight_decay = -1", "weight_decay"),
         ("[data\n", "not TOML"),
     ],
 )
@@ -49,7 +78,8 @@ def test_wrong_recipes_name_the_cause(text, message, tmp_path):
 
 
 def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
-    unbroken = kb.experiments.run_recipe(tiny(), tmp_path / "a", verbose=0)
+    recipe = tiny(optimizer="muon", learning_rate=0.02, weight_decay=0.1)
+    unbroken = kb.experiments.run_recipe(recipe, tmp_path / "a", verbose=0)
     assert unbroken["accuracy"]["test"] > 0.3
     assert json.loads((tmp_path / "a" / "result.json").read_text()) == unbroken
 
@@ -60,10 +90,10 @@ def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "save", save_and_stop)
         with pytest.raises(KeyboardInterrupt):
-            kb.experiments.run_recipe(tiny(), tmp_path / "b", verbose=0)
+            kb.experiments.run_recipe(recipe, tmp_path / "b", verbose=0)
     with pytest.raises(ValueError, match="other settings"):
         kb.experiments.run_recipe(tiny(epochs=3), tmp_path / "b", verbose=0)
-    kb.experiments.run_recipe(tiny(), tmp_path / "b", verbose=0)
+    kb.experiments.run_recipe(recipe, tmp_path / "b", verbose=0)
     a, b = (keras.saving.load_model(tmp_path / run / "model.keras") for run in "ab")
     for left, right in zip(a.get_weights(), b.get_weights(), strict=True):
         np.testing.assert_allclose(left, right, atol=1e-5)
