@@ -1,8 +1,8 @@
 """Siu's three ResNets on CIFAR-10 and SVHN: python benchmarks/resnet_accuracy.py DATA
 
 The runs are those of `boostres zoo run`, and resume as they do. Stored results are not measured
-again. The default precision is fast on a GPU, and on a CPU that has bfloat16. The two recipes
-that go on from a `cifar10` run train in float32, as the shipped weights did.
+again. The default precision is fast on a GPU, and on a CPU that has bfloat16. The recipes
+that go on from an earlier run train in float32, as the shipped weights did.
 """
 
 import argparse
@@ -13,7 +13,12 @@ from common import add_missing
 
 import keras_boostres as kb
 
-CONTINUED = {"cifar10_shrinkage": "resnet20_shrinkage", "cifar10_shared": "resnet20_shared"}
+# Each recipe that goes on from an earlier run: that run's recipe, and the model.
+CONTINUED = {
+    "cifar10_shrinkage": ("cifar10", "resnet20_shrinkage"),
+    "cifar10_shared": ("cifar10", "resnet20_shared"),
+    "cifar10_exits": ("cifar10_shared", "resnet20_shared"),
+}
 SOURCES = dict.fromkeys(["cifar10", *CONTINUED], "images/cifar10")
 SOURCES["svhn_short"] = "images/svhn.parquet"
 MODELS = ["resnet20", "resnet20_shrinkage", "resnet20_shared"]
@@ -21,12 +26,17 @@ PAPER = {"cifar10": [0.9153, 0.9187, 0.8857], "svhn_short": [0.9463, 0.9485, 0.9
 PAPER |= dict.fromkeys(CONTINUED, PAPER["cifar10"])
 
 
+def precision_of(recipe):
+    return "float32" if recipe in CONTINUED else arguments.precision
+
+
 def measure(recipe, model, precision, seed):
     options = {"name": model}
     if recipe in CONTINUED:
-        start = arguments.out / "cifar10" / model / f"seed-{seed}" / "model.keras"
+        earlier = CONTINUED[recipe][0]
+        start = arguments.out / earlier / model / f"seed-{seed}" / "model.keras"
         if not start.exists():
-            measure("cifar10", model, arguments.precision, seed)
+            measure(earlier, model, precision_of(earlier), seed)
         options["weights"] = str(start)
     settings = kb.experiments.read_recipe(
         recipe,
@@ -47,16 +57,11 @@ parser.add_argument("--precision", default="mixed_bfloat16")
 parser.add_argument("--out", type=Path, default=Path("runs"))
 arguments = parser.parse_args()
 cases = [
-    {
-        "recipe": recipe,
-        "model": model,
-        "precision": "float32" if recipe in CONTINUED else arguments.precision,
-        "seed": seed,
-    }
+    {"recipe": recipe, "model": model, "precision": precision_of(recipe), "seed": seed}
     for seed in arguments.seeds
     for recipe in arguments.recipes
     for model in arguments.models
-    if CONTINUED.get(recipe, model) == model
+    if recipe not in CONTINUED or model == CONTINUED[recipe][1]
 ]
 rows = pd.DataFrame(add_missing("resnet_accuracy", cases, measure))
 table = rows.groupby(["recipe", "precision", "model"])["test"].agg(["mean", "std", "count"])
