@@ -3,7 +3,6 @@
 import keras
 import lightgbm as lgb
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 import xgboost as xgb
@@ -77,6 +76,7 @@ def test_a_leaf_gets_the_gradient_of_the_rows_that_reach_it():
 
 
 def test_keras_own_converter_gets_the_descent(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")  # the oldest libraries come without it
     fitted = lgb.LGBMRegressor(n_estimators=3, verbose=-1).fit(X, Y)
     model = kb.from_trees(fitted)
     model(X)
