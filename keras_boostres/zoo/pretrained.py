@@ -1,12 +1,11 @@
 """Trained weights: a user's file, or those that ship in `zoo/weights`."""
 
-import io
 import json
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import h5py
 import keras
@@ -72,28 +71,46 @@ def _load_cifar10(model: keras.Model, architecture: str) -> None:
 
 
 def _load_own(model: keras.Model, file: Path) -> None:
-    """Keras would pass over whatever the file has and the model lacks."""
-    content: Any = file
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            content = io.BytesIO(archive.read("model.weights.h5"))
-            layers = json.loads(archive.read("config.json"))["config"].get("layers", [])
+    if not zipfile.is_zipfile(file):
+        return _load_h5(model, file, file.name)
+    # Keras can skip a layer only in a file of weights alone.
+    with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
+        layers = json.loads(archive.read("config.json"))["config"].get("layers", [])
         _check_etas(model, {layer["config"].get("eta") for layer in layers} - {None})
-    with h5py.File(content, "r") as stored:
-        thetas = sum(name.startswith("shrinkage_add") for name in stored.get("layers", ()))
+        _load_h5(model, Path(archive.extract("model.weights.h5", folder)), file.name)
+
+
+def _load_h5(model: keras.Model, file: Path, name: str) -> None:
+    with h5py.File(file, "r") as stored:
+        layers = stored.get("layers", {})
+        thetas = sum(key.startswith("shrinkage_add") for key in layers)
+        # Keras files a layer under its class, and the shared variant's head has another.
+        stored_head = [
+            values[()]
+            for layer in layers.values()
+            if layer["vars"].attrs.get("name") == "head"
+            for values in layer["vars"].values()
+        ]
+    # Keras would pass over whatever the file has and the model lacks.
     if thetas > (own := len(shrinkage_additions(model))):
         raise ValueError(
-            f"{file.name} has {thetas} thetas, and {model.name} has {own}. "
+            f"{name} has {thetas} thetas, and {model.name} has {own}. "
             "Choose the variant and depth that it was trained with."
         )
-    try:
-        model.load_weights(file)
-    except ValueError:
-        heads = [layer for layer in model.layers if layer.name == "head"]
-        model.load_weights(file, objects_to_skip=heads)
-        warnings.warn(
-            f"{file.name} has another head, so {model.name} gets a new one.", stacklevel=4
-        )
+    heads = [layer for layer in model.layers if layer.name == "head"]
+    with warnings.catch_warnings():
+        # Variants differ in their graphs' depth, under which Keras stores no weight.
+        warnings.filterwarnings("ignore", "Skipping nested container at '_operations_by_depth")
+        try:
+            model.load_weights(file)
+            return
+        except ValueError:
+            model.load_weights(file, objects_to_skip=heads)
+    for head in heads:
+        if [values.shape for values in stored_head] == [w.shape for w in head.weights]:
+            head.set_weights(stored_head)
+        else:
+            warnings.warn(f"{name} has another head, so {model.name} gets a new one.", stacklevel=5)
 
 
 def _check_etas(model: keras.Model, trained: set[float]) -> None:

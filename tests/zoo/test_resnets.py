@@ -1,3 +1,5 @@
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -157,6 +159,22 @@ def test_options_of_keras_applications(variant, tmp_path):
         regressor = built(num_classes=None, num_outputs=2)
     assert regressor.output_shape == (None, 2)
     np.testing.assert_array_equal(regressor.get_weights()[0], whole.get_weights()[0])
+
+
+@pytest.mark.parametrize("suffix", ["keras", "weights.h5"])
+@pytest.mark.parametrize("variants", [("shrinkage", "shared"), ("shared", "shrinkage")])
+def test_a_checkpoint_serves_another_variant_and_other_classes(suffix, variants, tmp_path):
+    source, file = kb.zoo.resnet(8, variant=variants[0], **SMALL), tmp_path / f"own.{suffix}"
+    rng = np.random.default_rng(0)
+    source.set_weights([w + rng.uniform(0, 0.01, w.shape) for w in source.get_weights()])
+    (source.save if suffix == "keras" else source.save_weights)(file)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        same = kb.zoo.resnet(8, variant=variants[1], weights=file, **SMALL)
+    np.testing.assert_allclose(np.log(same(X)), np.log(source(X)), atol=1e-4)
+    with pytest.warns(UserWarning, match=f"own.{suffix} has another head"):
+        other = kb.zoo.resnet(8, variant=variants[1], weights=file, **SMALL | {"num_classes": 5})
+    np.testing.assert_equal(other.get_weights()[:-2], source.get_weights()[:-2])
 
 
 def test_weights_that_would_compute_something_else_say_so(tmp_path):
