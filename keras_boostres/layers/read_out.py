@@ -12,8 +12,6 @@ from keras_boostres._utils.typing import Config, Shape, Tensor
 
 ModuleWeights = str | Sequence[float]
 
-_TEMPERATURE = 3.0
-
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class ReadOut(keras.layers.Layer):
@@ -50,8 +48,9 @@ class ReadOut(keras.layers.Layer):
             logits, last = (ops.stack([z, ops.zeros_like(z)], -1) for z in (logits, last))
         elif self.activation != "softmax" and not (self.name == LOGITS and logits.shape[-1] > 1):
             return ops.mean(ops.square(logits - last), axis=-1)
-        student, teacher = (ops.log_softmax(z / _TEMPERATURE) for z in (logits, last))
-        divergences = _TEMPERATURE**2 * ops.sum(ops.exp(teacher) * (teacher - student), axis=-1)
+        # No temperature: a weak stage that learns softened answers is far too sure without it.
+        student, teacher = ops.log_softmax(logits), ops.log_softmax(last)
+        divergences = ops.sum(ops.exp(teacher) * (teacher - student), axis=-1)
         return ops.mean(divergences, axis=-1) if self.activation == "sigmoid" else divergences
 
     def call(self, inputs: Tensor) -> Tensor:

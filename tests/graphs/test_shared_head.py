@@ -4,9 +4,10 @@ import pytest
 import tensorflow as tf
 from families import IMAGES, X, Y
 from keras import layers
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 import keras_boostres as kb
+from keras_boostres.layers.read_out import ReadOut
 
 PIXELS = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
 
@@ -70,11 +71,19 @@ def test_distillation_follows_its_formula():
     boosted = kb.boostify(classifier(mlp(2)), **options)
     boosted.compile("sgd", "sparse_categorical_crossentropy")
     first, last = np.log(kb.staged_predict(boosted, X))
-    student, teacher = log_softmax(first / 3, -1), log_softmax(last / 3, -1)
-    taught = 9 * np.sum(np.exp(teacher) * (teacher - student), -1).mean()
+    taught = np.sum(np.exp(last) * (last - first), -1).mean()
     early, late = (-each[np.arange(48), Y].mean() for each in (first, last))
     expected = 0.25 * (0.6 * early + 0.4 * taught) + 0.75 * late
     assert boosted.test_on_batch(X, Y) == pytest.approx(expected, 1e-4)
+
+
+def test_distillation_makes_a_stage_only_as_sure_as_it_agrees_with_the_last():
+    # The last stage is sure of class 0 on three rows of four, and the first cannot tell them apart.
+    last = np.array([[9.0, 0], [9, 0], [9, 0], [0, 9]])
+    read_out, chances = ReadOut("softmax", [1, 1], 1.0), np.arange(1, 100) / 100
+    logits = (np.stack([np.tile(np.log([p, 1 - p]), (4, 1)), last], 1) for p in chances)
+    losses = [np.mean(read_out.divergences(keras.ops.convert_to_tensor(z))) for z in logits]
+    assert chances[np.argmin(losses)] == 0.75
 
 
 def test_a_nested_zoo_model_keeps_its_stages_and_gets_its_loss_back():
