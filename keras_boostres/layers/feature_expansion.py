@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Self
 
 import keras
@@ -10,7 +10,7 @@ from keras_boostres._utils.typing import Config, Shape, Tensor
 from keras_boostres.layers.input_scaler import soft_clip
 
 MOST_RAMPS = 600
-_MOST_BINS = 48  # for one number
+_MOST_BINS, _COARSE_BINS = 48, 6  # for one number
 _ROWS_FOR_BINS = 2000  # on fewer, networks use the bins to memorise rows
 
 
@@ -50,6 +50,7 @@ class FeatureExpansion(keras.layers.Layer):
         category_counts: dict[int, int],
         spare: int,
         most_ramps: int = MOST_RAMPS,
+        coarse: Container[int] = (),
     ) -> Self:
         numeric = [feature for feature in range(x.shape[1]) if feature not in category_counts]
         # Flags get no ramps, so they must not use up the others' share.
@@ -58,7 +59,7 @@ class FeatureExpansion(keras.layers.Layer):
         ramps = []
         for feature in binned if len(x) >= _ROWS_FOR_BINS else []:
             values = np.nan_to_num(x[:, feature])
-            edges = _bin_edges(values, bins)
+            edges = _bin_edges(values, min(bins, _COARSE_BINS) if feature in coarse else bins)
             if len(edges) > 3:
                 slopes = 1 / np.diff(edges).clip(1e-12)
                 ramps += [(feature, *ramp) for ramp in zip(edges[:-1], slopes, strict=True)]

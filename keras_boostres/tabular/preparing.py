@@ -31,8 +31,14 @@ def prepared_task(
         statistics, rows = plan.cross_fitted(rows, rng)
     coded = {f: c for f, c in enumerate(encoder.sources) if c.num_codes is not None}
     counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
-    expansion = FeatureExpansion.fit(rows.x, counts, encoder.spare_categories, most_ramps)
+    first = len(encoder.sources)
+    of_levels = range(first, first + (plan.means.num_features if plan else 0))
+    expansion = FeatureExpansion.fit(
+        rows.x, counts, encoder.spare_categories, most_ramps, coarse=of_levels
+    )
     wide = [feature for feature, column in coded.items() if column.has_many_levels]
-    added = len(plan.names) if plan else 0
-    task = Task(objective, rows, expansion, list(coded), wide, added, splits, max_steps, rng)
+    added = rows.x.shape[1] - first
+    task = Task(
+        objective, rows, expansion, list(coded), wide, added, of_levels, splits, max_steps, rng
+    )
     return task, statistics

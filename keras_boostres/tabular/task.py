@@ -27,6 +27,7 @@ class Task:
     Attributes:
         many_levelled: The `categorical` features that also have target statistics.
         num_statistics: How many of the features are target statistics.
+        level_statistics: Those of them that are levels' means and counts.
         splits: Training and validation rows, whose statistics come from the former alone.
     """
 
@@ -36,6 +37,7 @@ class Task:
     categorical: list[int]
     many_levelled: list[int]
     num_statistics: int
+    level_statistics: range
     splits: list[tuple[Rows, Rows]]
     max_steps: int | None
     rng: np.random.Generator

@@ -15,8 +15,10 @@ from sklearn.metrics import roc_auc_score
 
 import keras_boostres as kb
 from keras_boostres.tabular import pointwise
+from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns import Category, Text
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.members import BoostedTreesMember
 from keras_boostres.tabular.statistics.level_means import LevelMeans
 from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
 
@@ -181,6 +183,32 @@ def test_numbers_that_are_codes_and_many_levels_are_learnt():
     fitted = kb.BoostResClassifier(**TREES).fit(x[:8000], y[:8000])
     assert fitted.statistics_.columns == ["product", "shop"]
     assert roc_auc_score(y[8000:], fitted.predict_proba(x[8000:])[:, 1]) > 0.97
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_whole_numbers_are_codes_only_if_the_target_jumps_about(seed, task_of):
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame(rng.integers(12, size=(4000, 4)), columns=["ward", "age", "hour", "visits"])
+    x["sensor"] = rng.standard_t(1, 4000).round().clip(-60, 60)  # its extremes are rare
+    y = x["ward"] * 5 % 3 + x["age"] / 4 + np.sin(x["hour"] / 2) + (x["visits"] == 0)
+    y += 8 * (x["sensor"] > 30) + rng.normal(size=4000)
+    task = task_of(x, y)
+    mean, _ = task.rows.x[:, task.level_statistics].T
+    assert np.corrcoef(mean, x["ward"] * 5 % 3)[0, 1] > 0.95
+
+
+def test_trees_cannot_tell_a_levels_folds_apart(task_of):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"shop": rng.integers(40, size=3000)}).map("shop{}".format)
+    task = task_of(x, rng.normal(size=3000), max_steps=20)
+    trees = BoostedTreesMember(task).train(task.rows, None, Budget())
+    assert len(task.level_statistics) == 2
+    for feature in task.level_statistics:
+        rows = np.tile(task.rows.x[:1], (3000, 1))
+        rows[:, feature] = task.rows.x[:, feature]
+        assert len(np.unique(rows[:, feature])) > 20
+        assert len(np.unique(trees(rows))) <= 8
+        assert np.sum(task.expansion.sources == feature) <= 1 + 6
 
 
 def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):

@@ -14,7 +14,8 @@ from keras_boostres.objectives import Objective
 from keras_boostres.tabular.blend.calibration import log_loss
 from keras_boostres.tabular.rows import Rows
 
-_BAGS, _PICKS = 12, 8
+_BAGS, _PICKS = 24, 8
+_GAMMA_SHAPE = 0.15  # of a bag's row weights, which makes it worth about an eighth of the rows
 
 Loss = Callable[[Rows, np.ndarray], Any]  # of blended probabilities, or scores
 
@@ -35,7 +36,7 @@ def choose_weights(predictions: np.ndarray, rows: Rows, loss: Loss) -> np.ndarra
     """
     if predictions.shape[1] == 1:
         return np.ones(1)
-    draws = np.random.default_rng(0).gamma(0.5, size=(_BAGS, len(rows)))
+    draws = np.random.default_rng(0).gamma(_GAMMA_SHAPE, size=(_BAGS, len(rows)))
     bags = (dataclasses.replace(rows, weights=rows.weights * draw) for draw in draws)
     return np.mean([_greedy_selection(predictions, bag, loss) for bag in bags], axis=0)
 

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.tabular.columns.column import MANY_LEVELS, Column
+from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.number_cells import WHOLE
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts
 
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$|^Unnamed: 0$")
-_LARGEST_CODE = 2.0**52
+_FEWEST_CODES, _LARGEST_CODE = 6, 2.0**52
 
 
 @dataclasses.dataclass
@@ -52,7 +52,7 @@ class Number(Scaled, NumberFormat):
     """An export takes the numbers themselves, in the column's unit.
 
     Attributes:
-        may_be_codes: Whether it is many whole numbers that repeat, as postcodes and products do.
+        may_be_codes: Whether it is whole numbers that repeat, as postcodes and products do.
     """
 
     kind = "number"
@@ -66,7 +66,7 @@ class Number(Scaled, NumberFormat):
             return None
         numbers = written.read(values)
         distinct = pd.unique(numbers[~np.isnan(numbers)])
-        repeats = MANY_LEVELS < len(distinct) < 0.6 * len(numbers) and not (distinct % 1).any()
+        repeats = _FEWEST_CODES <= len(distinct) < 0.6 * len(numbers) and not (distinct % 1).any()
         return cls(values.name, [scaling_of(numbers)], repeats, **vars(written))
 
     def encode(self, values: pd.Series) -> list[np.ndarray]:

@@ -11,8 +11,8 @@ from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.models import StackedMuon
 from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.members.boosted_trees import effort_for
-from keras_boostres.tabular.members.forest import feature_gains
+from keras_boostres.tabular.members.boosted_trees import effort_for, first_booster
+from keras_boostres.tabular.members.forest import SMALL_TABLE, feature_gains
 from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.members.network import PEAK_RATE, run_steps, standard_loss
 from keras_boostres.tabular.rows import Rows
@@ -39,6 +39,8 @@ _REGULARISATIONS = [
     _Regularisation(decay=0.3, tree_dropout=0.15, l1=0.005, noise=0.05, ramp_gain=0.7, focus=0.5),
     _Regularisation(decay=0.6, tree_dropout=0.2, l1=0.15, noise=0.3, ramp_gain=0, focus=1.25),
 ]
+# In place of the third, which a noisy table's rows let memorise them through the ramps.
+_ADDITIVE_IN_NOISE = _REGULARISATIONS[2]._replace(l1=0.04, noise=0.8, focus=0.25)
 
 
 class BankMember(Member):
@@ -51,7 +53,7 @@ class BankMember(Member):
     regularisations: np.ndarray
     optimizer: "BankMuon"
 
-    def __init__(self, task: Task, effort: float, is_long: bool) -> None:
+    def __init__(self, task: Task, effort: float, is_long: bool, is_noisy: bool) -> None:
         super().__init__(task)
         self.trial_steps = min(
             task.steps, max(round(task.steps * (1 + effort) / 5), _SHORTEST_TRIAL)
@@ -61,7 +63,10 @@ class BankMember(Member):
         self.further_steps = max(round(task.steps * further), self.trial_steps // 3, 1)
         bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
         bank.build((None, task.expansion.width))
-        self._take(bank, np.array(_REGULARISATIONS))
+        regularisations = np.array(_REGULARISATIONS)
+        if is_noisy:
+            regularisations[2] = _ADDITIVE_IN_NOISE
+        self._take(bank, regularisations)
         variables = [*bank.variables, *self.optimizer.variables]
         self._start = [(variable, variable.numpy().copy()) for variable in variables]
         self._can_go_on = self._has_finished = False
@@ -70,7 +75,11 @@ class BankMember(Member):
     def for_auto(cls, task: Task, budget: Budget, others: list[Member]) -> Self | None:
         effort = effort_for(task, others)
         is_long = effort > _EFFORT_FOR_A_LONG_RUN and budget.seconds_left > _SECONDS_FOR_A_LONG_RUN
-        return cls(task, effort, is_long) if budget.allows(1, task.rows) or not others else None
+        if others and not budget.allows(1, task.rows):
+            return None
+        booster = first_booster(others)
+        is_noisy = booster is not None and not booster.is_clear and len(task.rows) > SMALL_TABLE
+        return cls(task, effort, is_long, is_noisy)
 
     @classmethod
     def count_predictors(cls, layer: keras.Layer) -> int:

@@ -19,6 +19,7 @@ from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 _MAX_TREES, _PATIENCE, _BINS = 2000, 20, 255
+_STATISTIC_STEPS = 8
 _TREES_A_BINNING = 16  # that take about as long to grow
 _FEW_CLASSES, _CLEAR, _MANY_TARGETS = 4, 0.25, 35_000
 _SHALLOW = {
@@ -72,6 +73,10 @@ class BoostedTreesMember(ImportedMember):
             return 1.0
         return float(np.interp(rounds / self.slowness, [100, 400], [0, 1]))
 
+    @property
+    def is_clear(self) -> bool:
+        return self.clarity > _CLEAR
+
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         rows = with_every_class(self.task, rows)
         rounds = self.most_rounds
@@ -86,6 +91,8 @@ class BoostedTreesMember(ImportedMember):
         is_hidden = np.isnan(rows.x).all(axis=0)  # scikit-learn cannot bin such a column
         is_hidden[self.hidden_features] = True
         x = np.where(is_hidden, np.float32(0), rows.x)
+        for feature in self.task.level_statistics:
+            x[:, feature] = _in_even_steps(x[:, feature])
         if weights is not None:
             x = _on_quantiles(x)
 
@@ -150,6 +157,17 @@ class BoostedTreesMember(ImportedMember):
         return kind(**settings, **objective.tree_loss or {})
 
 
+def _in_even_steps(statistic: np.ndarray) -> np.ndarray:
+    """Each value as the middle of one of a few steps.
+
+    A level's statistic is a little lower in the folds where its targets are high, since those are
+    left out of it. Finer splits would learn that, and it is untrue of new rows.
+    """
+    low, high = np.quantile(statistic, [0.002, 0.998])
+    step = (high - low) / _STATISTIC_STEPS or 1
+    return low + step * (np.clip((statistic - low) // step, 0, _STATISTIC_STEPS - 1) + 0.5)
+
+
 def _on_quantiles(x: np.ndarray) -> np.ndarray:
     """Each value as the nearest of its column's quantiles, which scikit-learn then takes as bins.
 
@@ -197,10 +215,10 @@ class SecondTreesMember(BoostedTreesMember):
 
     @property
     def most_rounds(self) -> int:
-        return -(-super().most_rounds // (3 if self.first.clarity > _CLEAR else 1))
+        return -(-super().most_rounds // (3 if self.first.is_clear else 1))
 
     def _estimator(self, rows: int, stops_early: bool) -> Any:
-        is_clear = self.first.clarity > _CLEAR
+        is_clear = self.first.is_clear
         self.name = "deep_boosted_trees" if is_clear else "shallow_boosted_trees"
         settings = _DEEP if is_clear else _SHALLOW
         return (

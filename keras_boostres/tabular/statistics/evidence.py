@@ -1,17 +1,19 @@
 """Which columns of numbers are codes, and which pairs of categories say more than both apart."""
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
+from keras_boostres.tabular.columns.column import MANY_LEVELS
 from keras_boostres.tabular.statistics.key_table import joined
 
 FEWEST_ROWS, MOST_ROWS = 1000, 50_000
 _MOST_COLUMNS, MOST_PAIRS = 16, 24
 _CODES_GAIN, _PAIR_GAIN = 4.0, 2.5  # standard errors
 _PRIOR_ROWS = 3.0
+_CODES_SWINGS, _MARGIN = 5, 1.5  # the margin is in standard errors, on each side of a mean
 
 
 class Evidence:
@@ -26,20 +28,25 @@ class Evidence:
 
     def are_codes(self, slot: int, numbers: np.ndarray) -> bool:
         """Whether a value matters beyond its place among its neighbours."""
+        values, order = np.unique(numbers, return_inverse=True)
+        if len(values) <= MANY_LEVELS:  # each would have a place of its own
+            return bool(np.mean([_swings(order, each) for each in self.targets.T]) >= _CODES_SWINGS)
         ranks = pd.Series(numbers).rank(pct=True).fillna(2).to_numpy()
         places = [(ranks * bins).astype(int) for bins in (8, 24, 72)]
+        places += [order * bins // len(values) for bins in (8, 24)]  # which part rare extremes
         return self._gain(self._codes(slot), places) > _CODES_GAIN
 
-    def helpful_pairs(self, slots: Iterable[int], wide: Container[int]) -> list[list[int]]:
-        """One of each pair is `wide`: trees and networks find the others by themselves."""
+    def helpful_pairs(self, slots: Iterable[int]) -> list[list[int]]:
+        """One of each pair has many levels: trees and networks find the others by themselves."""
         codes = {slot: self._codes(slot) for slot in slots}
         widest = sorted(codes, key=lambda slot: -codes[slot].max())[:_MOST_COLUMNS]
         gains = {}
         for a, b in itertools.combinations(sorted(widest), 2):
-            if a not in wide and b not in wide:
+            most = max(codes[a].max(), codes[b].max())
+            if most < MANY_LEVELS:
                 continue
             both = pd.factorize(joined(self.keys[:, a], self.keys[:, b]))[0]
-            if both.max() > 1.05 * max(codes[a].max(), codes[b].max()):
+            if both.max() > 1.05 * most:
                 gains[a, b] = self._gain(both, [codes[a], codes[b]])
         best = sorted(gains, key=lambda pair: -gains[pair])
         return [list(pair) for pair in best if gains[pair] > _PAIR_GAIN]
@@ -65,3 +72,17 @@ class Evidence:
 
         counts = total(np.ones(len(codes))) + _PRIOR_ROWS
         return np.column_stack([total(each) / counts for each in self.targets.T])
+
+
+def _swings(order: np.ndarray, target: np.ndarray) -> int:
+    """How many rises and falls, in turn, a centred target's mean makes from value to value."""
+    counts = np.bincount(order) + _PRIOR_ROWS
+    means, margins = np.bincount(order, target) / counts, _MARGIN * target.std() / np.sqrt(counts)
+    moves, floor, ceiling = [], -np.inf, np.inf  # of what all means since the last move could be
+    for low, high in zip(means - margins, means + margins, strict=True):
+        if low > ceiling or high < floor:
+            moves.append(low > ceiling)
+            floor, ceiling = low, high
+        else:
+            floor, ceiling = max(floor, low), min(ceiling, high)
+    return len(list(itertools.groupby(moves)))

@@ -34,6 +34,10 @@ class LevelMeans:
     def num_targets(self) -> int:
         return self.table.values.shape[1] - 2
 
+    @property
+    def num_features(self) -> int:
+        return len(self.terms) * (self.num_targets + 1)
+
     def features(self, keys: Any) -> Any:
         xp, found = operations_for(keys), self.table[term_keys(keys, self.terms)]
         means = found[..., 2:] / (found[..., 1:2] + np.array(self.priors, "float32")[:, None])

@@ -58,7 +58,7 @@ class TargetStatistics:
                 if column.num_codes is None
                 and found.are_codes(slot, sample.x[:, features[column.name]])
             ]
-            pairs = found.helpful_pairs(wide + narrow, wide)[: evidence.MOST_PAIRS // means]
+            pairs = found.helpful_pairs(wide + narrow)[: evidence.MOST_PAIRS // means]
         texts = [[slot + 1, slot + c.num_keys] for slot, c in slots.items() if c.num_keys > 1]
         if not (wide or texts):
             return None
