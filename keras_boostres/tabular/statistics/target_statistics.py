@@ -80,7 +80,7 @@ class TargetStatistics:
             names,
             targets,
             LevelMeans.empty(terms, means),
-            SparseRidge.empty([[slot, slot] for slot in singles], texts, width),
+            SparseRidge.empty([[slot, slot] for slot in singles] + pairs, texts, width),
         )
 
     @classmethod
