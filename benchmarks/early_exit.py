@@ -1,7 +1,7 @@
 """Accuracy against time under early exit: python benchmarks/early_exit.py DATA MODEL [PICTURE]
 
 MODEL is resnet20_shared, or resnet18: timm's ImageNet weights, which keras-hub downloads
-and safetensors reads.
+and safetensors reads. At confidence 1 no row stops, which shows what folding the norms saves.
 """
 
 import functools
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 import keras_boostres as kb
 
-BATCH, TIMED_BATCHES, CONFIDENCES = 250, 4, [0.6, 0.8, None, 0.97]
+BATCH, TIMED_BATCHES, CONFIDENCES = 250, 4, [0.6, 0.8, 0.9, None, 1]
 splits = kb.data.read_images(Path(sys.argv[1], "images", "cifar10"))
 
 

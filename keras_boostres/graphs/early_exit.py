@@ -14,7 +14,7 @@ from keras_boostres._utils.typing import Shape, Tensor
 from keras_boostres.graphs.segments import Segments
 from keras_boostres.models.configured_model import ConfiguredModel
 
-DEFAULT_CONFIDENCE = 0.9
+DEFAULT_CONFIDENCE = 0.95
 
 
 def early_exit(
@@ -32,7 +32,7 @@ def early_exit(
 
     Args:
         model: A classifier with a shared head: from the zoo, or `boostify(shared_head=True)`.
-        confidence: The probability of its likeliest class at which a row stops. Defaults to 0.9.
+        confidence: The probability of its likeliest class at which a row stops. Defaults to 0.95.
         validation_data: Held-out inputs and class numbers, on which to choose `confidence`.
         max_accuracy_loss: The accuracy that may be lost on them: 0.005 is half a point.
 

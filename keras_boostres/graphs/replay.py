@@ -2,11 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_boostres._utils.keras_internals import run_graph
+
+
+class Call(NamedTuple):
+    operation: Any
+    arguments: Any  # (args, kwargs)
+    outputs: Any
 
 
 def has_graph(model: Any) -> bool:

@@ -1,30 +1,25 @@
 """A shared-head model's graph, cut so that each read-out costs only what it adds."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from keras_boostres._utils.backend import gather
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.graphs.replay import has_graph, new_inputs, replay
+from keras_boostres.graphs.folding import with_norms_folded
+from keras_boostres.graphs.replay import Call, has_graph, new_inputs, replay
 from keras_boostres.graphs.residuals import symbolic_tensors
 from keras_boostres.layers.read_out import ReadOut
 
 Values = dict[int, Tensor]  # by the id of their symbolic tensors
 
 
-class _Call(NamedTuple):
-    operation: Any
-    arguments: Any  # (args, kwargs)
-    outputs: Any
-
-
 class Segments:
     def __init__(self, model: keras.Model) -> None:
-        calls: list[_Call] = []
+        calls: list[Call] = []
 
         def record(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-            calls.append(_Call(operation, (args, kwargs), operation(*args, **kwargs)))
+            calls.append(Call(operation, (args, kwargs), operation(*args, **kwargs)))
             return calls[-1].outputs
 
         if has_graph(model):
@@ -35,13 +30,15 @@ class Segments:
                 "early_exit takes a model with a shared head, such as kb.zoo.resnet20_shared() or "
                 f"kb.boostify(model, shared_head=True). Received: {model!r}."
             )
-        *body, (self.head, ((self.features,), _), _), (self.read_out, _, _) = calls
+        *body, (self.head, ((self.features,), _), _), (self.read_out, _, _) = with_norms_folded(
+            calls
+        )
         if self.read_out.activation == "sigmoid" and self.head.units > 1:
             raise ValueError("early_exit needs one class a row, and this model has several labels.")
 
-        self._segments: list[list[_Call]] = []
+        self._segments: list[list[Call]] = []
         for features in self.features:
-            needed, segment = {id(features)}, list[_Call]()
+            needed, segment = {id(features)}, list[Call]()
             for call in reversed(body):
                 if needed & _ids(call.outputs):
                     needed |= _ids(call.arguments)

@@ -6,8 +6,8 @@ from keras import layers
 from keras_boostres._utils.outputs import LOGITS
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
+from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 from keras_boostres.models.tasks import output_layout
-from keras_boostres.zoo.batch_norm import FusedBatchNorm
 from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.resnet_options import ResNetOptions
 

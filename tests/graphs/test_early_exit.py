@@ -1,8 +1,11 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from families import FIXTURES, IMAGES, X, Y, inputs_of
+from keras import layers
 
 import keras_boostres as kb
 
@@ -32,6 +35,33 @@ def test_each_row_gets_its_first_confident_stage_whatever_its_batch(name):
     np.testing.assert_array_equal(quick.exit_stages(x), exits)
     for size in (1, 8):
         np.testing.assert_allclose(quick.predict(x, size, verbose=0), expected, atol=1e-5)
+
+
+class NormThenTanh(keras.layers.BatchNormalization):
+    def call(self, inputs, training=None):
+        return keras.ops.tanh(super().call(inputs, training=training))
+
+
+@pytest.mark.backends
+def test_folding_norms_into_convolutions_changes_no_answer(monkeypatch):
+    conv, norm = functools.partial(layers.Conv2D, 2, 3, padding="same"), layers.BatchNormalization
+    images, rng = keras.Input((4, 4, 1)), np.random.default_rng(0)
+    x = norm(name="folded")(conv()(images))
+    x = x + norm(center=False, scale=False, name="folded_too")(conv(use_bias=False)(x))
+    x = x + norm()(conv(activation="relu")(x))
+    x = x + norm(axis=1)(conv()(x))
+    x = x + NormThenTanh()(conv()(x))
+    read_twice = conv()(x)
+    x = x + norm()(read_twice) * read_twice
+    outputs = layers.Dense(3, "softmax")(layers.GlobalAveragePooling2D()(x))
+    model = kb.boostify(keras.Model(images, outputs), shared_head=True)
+    quick = kb.early_exit(model, 1)
+    model.set_weights([rng.uniform(0.05, 0.3, w.shape) for w in model.get_weights()])
+    pixels = rng.normal(0, 0.1, (5, 4, 4, 1)).astype("float32")
+    expected = model.predict_on_batch(pixels)
+    for name in ("folded", "folded_too"):
+        monkeypatch.setattr(model.get_layer(name), "call", None)
+    np.testing.assert_allclose(quick.predict_on_batch(pixels), expected, rtol=1e-4)
 
 
 def test_later_blocks_see_only_the_rows_that_are_left(monkeypatch):

@@ -7,7 +7,7 @@ from keras import ops
 from scipy.special import log_softmax
 
 import keras_boostres as kb
-from keras_boostres.zoo.batch_norm import FusedBatchNorm
+from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 
 SMALL = {"input_shape": (8, 8, 1), "num_classes": 3}
 X = np.random.default_rng(0).uniform(0, 255, (6, 8, 8, 1)).astype("float32")
