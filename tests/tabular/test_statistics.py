@@ -197,6 +197,14 @@ def test_a_few_whole_numbers_are_codes_only_if_the_target_jumps_about(seed, task
     assert np.corrcoef(mean, x["ward"] * 5 % 3)[0, 1] > 0.95
 
 
+def test_classes_that_a_few_cuts_separate_get_no_codes():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"setting": rng.integers(12, size=2000)})
+    y = x["setting"] % 2 == 0
+    assert kb.BoostResClassifier(**TREES).fit(x, y).statistics_ is None
+    assert kb.BoostResClassifier(**TREES).fit(x, y ^ (rng.random(2000) < 0.1)).statistics_
+
+
 def test_trees_cannot_tell_a_levels_folds_apart(task_of):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"shop": rng.integers(40, size=3000)}).map("shop{}".format)

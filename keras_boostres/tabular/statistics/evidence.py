@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+from sklearn.tree import DecisionTreeRegressor
 
 from keras_boostres.tabular.columns.column import MANY_LEVELS
 from keras_boostres.tabular.statistics.key_table import joined
@@ -12,7 +13,7 @@ from keras_boostres.tabular.statistics.key_table import joined
 FEWEST_ROWS, MOST_ROWS = 1000, 50_000
 _MOST_COLUMNS, MOST_PAIRS = 16, 24
 _CODES_GAIN, _PAIR_GAIN = 4.0, 2.5  # standard errors
-_PRIOR_ROWS = 3.0
+_PRIOR_ROWS, _ROWS_FOR_A_TREE = 3.0, 10_000
 _CODES_SWINGS, _MARGIN = 5, 1.5  # the margin is in standard errors, on each side of a mean
 
 
@@ -72,6 +73,14 @@ class Evidence:
 
         counts = total(np.ones(len(codes))) + _PRIOR_ROWS
         return np.column_stack([total(each) / counts for each in self.targets.T])
+
+
+def are_plain_classes(x: np.ndarray, indicators: np.ndarray) -> bool:
+    """Whether one small tree all but separates them. Statistics would then only blur its cuts."""
+    x, indicators = (each[:: len(x) // _ROWS_FOR_A_TREE + 1] for each in (x, indicators))
+    tree = DecisionTreeRegressor(max_leaf_nodes=32, random_state=0).fit(x, indicators)
+    left = tree.predict(x).reshape(indicators.shape) - indicators
+    return bool(left.var(axis=0).sum() < 0.02 * indicators.var(axis=0).sum())
 
 
 def _swings(order: np.ndarray, target: np.ndarray) -> int:

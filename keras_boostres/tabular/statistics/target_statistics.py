@@ -52,12 +52,14 @@ class TargetStatistics:
             owners = np.arange(len(sample)) if sample.groups is None else sample.groups
             labels = StandardTargets.of(sample, targets.classes)(sample)[:, :means]
             found, features = evidence.Evidence(sample.keys, labels, owners), encoder.first_features
-            wide += [
+            codes = [
                 slot
                 for slot, column in slots.items()
                 if column.num_codes is None
                 and found.are_codes(slot, sample.x[:, features[column.name]])
             ]
+            if codes and not (num_classes and evidence.are_plain_classes(sample.x, labels)):
+                wide += codes
             pairs = found.helpful_pairs(wide + narrow)[: evidence.MOST_PAIRS // means]
         texts = [[slot + 1, slot + c.num_keys] for slot, c in slots.items() if c.num_keys > 1]
         if not (wide or texts):
