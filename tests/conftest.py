@@ -23,7 +23,7 @@ def trees_alone_under_a_time_limit():
 class Python(subprocess.Popen):
     def __init__(self, arguments, folder, env):
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        command = [sys.executable, *map(str, arguments)]
+        command = [sys.executable, "-u", "-X", "faulthandler", *map(str, arguments)]
         streams = {"stdout": self.log, "stderr": self.log}
         super().__init__(command, cwd=folder, env=os.environ | env, **streams)
 
