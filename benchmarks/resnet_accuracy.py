@@ -13,11 +13,11 @@ from common import add_missing
 
 import keras_boostres as kb
 
-# Each recipe that goes on from an earlier run: that run's recipe, and the model.
+# Each recipe that goes on from an earlier run of START: that run's recipe, and its own model.
+START = "resnet20_shrinkage"
 CONTINUED = {
     "cifar10_shrinkage": ("cifar10", "resnet20_shrinkage"),
-    "cifar10_shared": ("cifar10", "resnet20_shared"),
-    "cifar10_exits": ("cifar10_shared", "resnet20_shared"),
+    "cifar10_shared": ("cifar10_shrinkage", "resnet20_shared"),
 }
 SOURCES = dict.fromkeys(["cifar10", *CONTINUED], "images/cifar10")
 SOURCES["svhn_short"] = "images/svhn.parquet"
@@ -34,9 +34,9 @@ def measure(recipe, model, precision, seed):
     options = {"name": model}
     if recipe in CONTINUED:
         earlier = CONTINUED[recipe][0]
-        start = arguments.out / earlier / model / f"seed-{seed}" / "model.keras"
+        start = arguments.out / earlier / START / f"seed-{seed}" / "model.keras"
         if not start.exists():
-            measure(earlier, model, precision_of(earlier), seed)
+            measure(earlier, START, precision_of(earlier), seed)
         options["weights"] = str(start)
     settings = kb.experiments.read_recipe(
         recipe,
