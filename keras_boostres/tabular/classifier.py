@@ -32,7 +32,7 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
             `learning_rate` and `weight_decay`. A ResNet-DT also takes `emphasis=False`, to treat
             all features alike.
         boosted_trees: Whether "auto" has its imported members: boosted trees, and on a small
-            table a random forest.
+            table extra trees.
         init_model: Your own fitted trees, in their place: anything that `kb.from_trees` takes,
             fitted on the same columns. Wrap it in `FrozenEstimator` if this will be cloned.
         time_limit: Seconds that `fit` may take. Results then vary with the machine's speed.

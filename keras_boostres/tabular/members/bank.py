@@ -20,6 +20,7 @@ from keras_boostres.tabular.task import Task
 
 _SHORTEST_TRIAL = 450  # steps
 _STEPS_WORTH_A_TRACE = 700  # of one network
+_STEPS_A_WEIGHT = 1.25  # trials' worth of further steps, for a bank that is the whole blend
 _EFFORT_FOR_A_LONG_RUN, _SECONDS_FOR_A_LONG_RUN = 0.75, 300
 
 
@@ -59,6 +60,8 @@ class BankMember(Member):
             task.steps, max(round(task.steps * (1 + effort) / 5), _SHORTEST_TRIAL)
         )
         self.is_long = is_long
+        # Updates that are nearer orthogonal repay their time where there is much to learn.
+        self.ns_steps = 3 + round(2 * effort)
         further = 1 if is_long else 0.08 + 0.6 * effort
         self.further_steps = max(round(task.steps * further), self.trial_steps // 3, 1)
         bank = ResNetDTBank(4, task.objective.num_outputs, num_trees=6, depth=5, width=64)
@@ -94,11 +97,13 @@ class BankMember(Member):
 
     def prepare_final_run(self, weights: np.ndarray) -> np.ndarray:
         """The kept networks go on, or in a long run, all start anew with the kept settings."""
+        relied_on = round(_STEPS_A_WEIGHT * weights.sum() * self.trial_steps)
+        self.further_steps = max(self.further_steps, relied_on)
         counts = (weights > 0).astype(int)
         while self.is_long and counts.sum() < len(counts):
             counts[np.argmax(weights / (2 * counts + 1))] += 1
         picks = np.repeat(np.arange(len(counts)), counts)
-        if counts.max() > 1:  # copies of a trained network would stay alike
+        if self.is_long:  # copies of a trained network would stay alike
             self.regularisations, self._can_go_on = self.regularisations[picks], False
         elif self.further_steps * np.sum(counts == 0) > _STEPS_WORTH_A_TRACE:
             self._take(self.bank.selected(picks.tolist()), self.regularisations[picks])
@@ -130,7 +135,8 @@ class BankMember(Member):
 
     def _take(self, bank: ResNetDTBank, regularisations: np.ndarray) -> None:
         self.bank, self.regularisations = bank, regularisations
-        self.trainer, self.optimizer = BankTrainer(bank, self.task), BankMuon(bank.members)
+        self.trainer = BankTrainer(bank, self.task)
+        self.optimizer = BankMuon(bank.members, self.ns_steps)
         self.trainer.compile(self.optimizer, **self.task.compile_options())
         self.optimizer.build(bank.trainable_variables)
 
@@ -161,9 +167,11 @@ class BankTrainer(keras.Model):
 class BankMuon(StackedMuon):
     """Muon with one weight decay a member, on the bank's matrices alone."""
 
-    def __init__(self, members: int) -> None:
+    def __init__(self, members: int, ns_steps: int) -> None:
         no_decay = {"weight_decay": None, "adam_weight_decay": None}
-        super().__init__(adam_beta_2=0.95, momentum=0.9, ns_steps=3, rms_rate=0.4, **no_decay)
+        super().__init__(
+            adam_beta_2=0.95, momentum=0.9, ns_steps=ns_steps, rms_rate=0.4, **no_decay
+        )
         self.decays = self.add_variable((members, 1, 1), name="decays")
 
     def set_decays(self, decays: np.ndarray) -> None:

@@ -66,16 +66,15 @@ class BoostedTreesMember(ImportedMember):
         return min(most, self.task.max_steps or _MAX_TREES)
 
     @property
-    def clarity(self) -> float:
+    def is_clear(self) -> bool:
+        return self.clarity() > _CLEAR
+
+    def clarity(self, trees_a_round: int = 1) -> float:
         """0 if its trials soon fitted noise, and 1 if they went on gaining for long."""
         rounds = np.mean(self.best_rounds or [self.most_rounds])
         if rounds > self.most_rounds - self.patience:
             return 1.0
-        return float(np.interp(rounds / self.slowness, [100, 400], [0, 1]))
-
-    @property
-    def is_clear(self) -> bool:
-        return self.clarity > _CLEAR
+        return float(np.interp(trees_a_round * rounds / self.slowness, [100, 400], [0, 1]))
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         rows = with_every_class(self.task, rows)
@@ -233,7 +232,10 @@ def first_booster(members: list[Member]) -> BoostedTreesMember | None:
 
 
 def effort_for(task: Task, others: list[Member]) -> float:
-    """From 0 to 1, how much of a long training pays: it takes many rows, and little noise."""
-    targets = len(task.rows) * max(task.objective.num_outputs - 1, 1)
-    booster = first_booster(others)
-    return min(targets / _MANY_TARGETS, 1) * (booster.clarity if booster else 1)
+    """From 0 to 1, how much of a long training pays: it takes many rows, and little noise.
+
+    A booster has trees for each class, where a network must learn them all in the same steps.
+    """
+    outputs, booster = max(task.objective.num_outputs - 1, 1), first_booster(others)
+    clarity = booster.clarity(trees_a_round=outputs) if booster else 1
+    return min(len(task.rows) * outputs / _MANY_TARGETS, 1) * clarity

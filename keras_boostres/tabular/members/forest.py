@@ -1,10 +1,10 @@
-"""Random forests: a member for small tables, and a first look at which features matter."""
+"""Forests: a member for small tables, and a first look at which features matter."""
 
 from typing import Any, Self
 
 import keras
 import numpy as np
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn import ensemble
 
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members.imported import ImportedMember, with_every_class
@@ -14,14 +14,20 @@ from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
+_MOST_TREES, _MOST_LEAVES = 100, 150_000  # a tree has a leaf for each row at most
 # (focus, ramp gain): with few rows for each feature, attend more to what a forest finds relevant.
 _EMPHASIS, _WIDE_EMPHASIS, _ROWS_A_FEATURE = (0.5, 0.5), (1.25, 0.25), 15
+_EXTRA_TREES = (ensemble.ExtraTreesRegressor, ensemble.ExtraTreesClassifier)
+_RANDOM_FOREST = (ensemble.RandomForestRegressor, ensemble.RandomForestClassifier)
 
 
 class ForestMember(ImportedMember):
-    """On few rows, averaging deep trees is often steadier than boosting shallow ones."""
+    """On few rows, averaging deep trees is often steadier than boosting shallow ones.
 
-    name = "random_forest"
+    Random thresholds make it smoother than a random forest, and less like the boosted trees.
+    """
+
+    name = "extra_trees"
     cost = 0.5
 
     @classmethod
@@ -32,7 +38,9 @@ class ForestMember(ImportedMember):
         return cls(task) if suits and budget.allows(1, task.rows) else None
 
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
-        fitted = _forest(self.task, with_every_class(self.task, rows), 100, max_features="sqrt")
+        rows = with_every_class(self.task, rows)
+        trees = min(_MOST_TREES, _MOST_LEAVES // len(self.task.rows))
+        fitted = _forest(_EXTRA_TREES, self.task, rows, trees, max_features="sqrt")
         budget.advance(1)
         return self.as_layer(checked_forest(fitted))
 
@@ -55,12 +63,14 @@ def feature_gains(
 def _relevance(task: Task, rows: Rows) -> np.ndarray:
     """Each encoded feature's importance to a quick forest, from 0 to 1."""
     sample = rows[task.rng.permutation(len(rows))[:SMALL_TABLE]]
-    importances = _forest(task, sample, 30, max_features=0.3, max_depth=8).feature_importances_
+    forest = _forest(_RANDOM_FOREST, task, sample, 30, max_features=0.3, max_depth=8)
+    importances = forest.feature_importances_
     return (importances + 1e-9) / (importances + 1e-9).max()
 
 
-def _forest(task: Task, rows: Rows, trees: int, **settings: Any) -> Any:
-    kind = RandomForestClassifier if task.objective.num_classes else RandomForestRegressor
+def _forest(kinds: tuple[Any, Any], task: Task, rows: Rows, trees: int, **settings: Any) -> Any:
+    regressor, classifier = kinds
+    kind = classifier if task.objective.num_classes else regressor
     trees, seed = min(trees, task.max_steps or trees), int(task.rng.integers(2**31))
     targets = rows.y[:, 0] if rows.y.shape[1] == 1 else rows.y
     return kind(trees, random_state=seed, **settings).fit(rows.x, targets, rows.weights)
