@@ -37,7 +37,7 @@ def bank_runs(monkeypatch):
     return runs
 
 
-@pytest.mark.parametrize(("weight", "further"), [(0.1, 40), (0.8, 120)])
+@pytest.mark.parametrize(("weight", "further"), [(0.1, 40), (0.6, 90), (1, 120)])
 def test_the_bank_goes_on_longer_the_more_weight_it_earns(weight, further, bank_runs, monkeypatch):
     give_weights(monkeypatch, [1 - weight, 0, weight, 0, 0, 0])
     x = RNG.normal(size=(2100, 3))

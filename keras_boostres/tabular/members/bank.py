@@ -98,6 +98,7 @@ class BankMember(Member):
     def prepare_final_run(self, weights: np.ndarray) -> np.ndarray:
         """The kept networks go on, or in a long run, all start anew with the kept settings."""
         relied_on = round(_STEPS_A_WEIGHT * weights.sum() * self.trial_steps)
+        relied_on = min(relied_on, self.task.max_steps or relied_on)
         self.further_steps = max(self.further_steps, relied_on)
         counts = (weights > 0).astype(int)
         while self.is_long and counts.sum() < len(counts):
