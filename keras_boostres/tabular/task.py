@@ -56,8 +56,11 @@ class Task:
 
     @property
     def steps(self) -> int:
-        planned = planned_steps(len(self.rows))
-        return min(planned, self.max_steps or planned)
+        return self.capped(planned_steps(len(self.rows)))
+
+    def capped(self, count: int) -> int:
+        """So many steps or trees, or `max_steps` if that is fewer."""
+        return min(count, self.max_steps or count)
 
     def compile_options(self, *, xla: bool = True) -> dict[str, Any]:
         """XLA is for accelerators: on a CPU it compiles for longer than it saves, and leaks."""

@@ -80,3 +80,29 @@ def test_extra_trees_learn_from_gaps_within_a_bounded_size(rows, trees, monkeypa
     assert (forest.name, forest.num_trees) == ("extra_trees", trees)
     assert forest.num_leaves <= 150_000
     assert fitted.score(x[rows:], y[rows:]) > 0.9
+
+
+def test_a_long_run_gives_the_best_settings_several_different_networks(monkeypatch):
+    give_weights(monkeypatch, [0.6, 0, 0.2, 0, 0.2])  # the bank's four, and GrowNet
+    monkeypatch.setattr(bank, "_EFFORT_FOR_A_LONG_RUN", 0)
+    x = RNG.normal(size=(2100, 3))
+    fitted = kb.BoostResRegressor(boosted_trees=False, max_steps=3).fit(x, x[:, 0])
+    np.testing.assert_allclose(fitted.model_.blend_weights, [0.2] * 5, rtol=1e-6)
+    scores = fitted.model_.member_scores(fitted.encode(x[:1]))
+    assert len(np.unique(scores)) == 5
+
+
+@pytest.mark.parametrize(("noise", "second"), [(0, "deep"), (30, "shallow")])
+def test_the_second_booster_suits_the_tables_noise(noise, second, monkeypatch):
+    leave_out(monkeypatch, BankMember, GrowNetMember)
+    names, tried = [], fitting.tried
+
+    def noting(splits, member, budget):
+        trial = tried(splits, member, budget)
+        names.append(member.name)
+        return trial
+
+    monkeypatch.setattr(fitting, "tried", noting)
+    x = RNG.normal(size=(3100, 3))
+    kb.BoostResRegressor(max_steps=50).fit(x, x.sum(1) + noise * RNG.normal(size=3100))
+    assert names == ["boosted_trees", f"{second}_boosted_trees"]

@@ -78,43 +78,12 @@ def test_a_banks_selected_networks_predict_as_they_did():
     np.testing.assert_allclose(actual, expected[:, [1, 3]], rtol=1e-5)
 
 
-def test_a_long_run_gives_the_best_settings_several_different_networks(monkeypatch):
-    def weigh(task, trials, rows, loss):
-        weights = [0.6, 0, 0.2, 0, 0.2]  # the bank's four, and GrowNet
-        return np.c_[weights, np.ones(5)], 1.0, np.zeros((len(rows), 1))
-
-    monkeypatch.setattr("keras_boostres.tabular.blend.fitting._weigh_trials", weigh)
-    monkeypatch.setattr("keras_boostres.tabular.members.bank._EFFORT_FOR_A_LONG_RUN", 0)
-    x = RNG.normal(size=(2100, 3))
-    fitted = kb.BoostResRegressor(boosted_trees=False, max_steps=3).fit(x, x[:, 0])
-    np.testing.assert_allclose(fitted.model_.blend_weights, [0.2] * 5, rtol=1e-6)
-    scores = fitted.model_.member_scores(fitted.encode(x[:1]))
-    assert len(np.unique(scores)) == 5
-
-
 def test_weighted_rows_are_split_where_their_raw_values_are():
     x = RNG.lognormal(size=(4000, 1)).astype("float32")
     y, weights = x[:, 0] > 1, RNG.random(4000)
     assert len(np.unique(boosted_trees._on_quantiles(x))) == 255
     fitted = kb.BoostResClassifier(max_steps=10, time_limit=40).fit(x, y, weights)
     assert fitted.score(x, y) > 0.995
-
-
-@pytest.mark.parametrize(("noise", "second"), [(0, "deep"), (30, "shallow")])
-def test_the_second_booster_suits_the_tables_noise(noise, second, monkeypatch):
-    for kind in (kb.tabular.members.BankMember, kb.tabular.members.GrowNetMember):
-        monkeypatch.setattr(kind, "for_auto", lambda *_: None)
-    names, tried = [], runs.tried
-
-    def noting(splits, member, budget):
-        trial = tried(splits, member, budget)
-        names.append(member.name)
-        return trial
-
-    monkeypatch.setattr("keras_boostres.tabular.blend.fitting.tried", noting)
-    x = RNG.normal(size=(3100, 3))
-    kb.BoostResRegressor(max_steps=50).fit(x, x.sum(1) + noise * RNG.normal(size=3100))
-    assert names == ["boosted_trees", f"{second}_boosted_trees"]
 
 
 def test_networks_give_the_same_model_side_by_side_as_in_turn(monkeypatch):

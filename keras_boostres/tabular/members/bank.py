@@ -98,15 +98,16 @@ class BankMember(Member):
     def prepare_final_run(self, weights: np.ndarray) -> np.ndarray:
         """The kept networks go on, or in a long run, all start anew with the kept settings."""
         relied_on = round(_STEPS_A_WEIGHT * weights.sum() * self.trial_steps)
-        relied_on = min(relied_on, self.task.max_steps or relied_on)
-        self.further_steps = max(self.further_steps, relied_on)
+        self.further_steps = max(self.further_steps, self.task.capped(relied_on))
         counts = (weights > 0).astype(int)
-        while self.is_long and counts.sum() < len(counts):
-            counts[np.argmax(weights / (2 * counts + 1))] += 1
-        picks = np.repeat(np.arange(len(counts)), counts)
         if self.is_long:  # copies of a trained network would stay alike
+            while counts.sum() < len(counts):
+                counts[np.argmax(weights / (2 * counts + 1))] += 1
+            picks = np.repeat(np.arange(len(counts)), counts)
             self.regularisations, self._can_go_on = self.regularisations[picks], False
-        elif self.further_steps * np.sum(counts == 0) > _STEPS_WORTH_A_TRACE:
+            return picks
+        picks = np.flatnonzero(counts)
+        if self.further_steps * np.sum(counts == 0) > _STEPS_WORTH_A_TRACE:
             self._take(self.bank.selected(picks.tolist()), self.regularisations[picks])
         return picks
 

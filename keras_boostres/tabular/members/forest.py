@@ -71,6 +71,6 @@ def _relevance(task: Task, rows: Rows) -> np.ndarray:
 def _forest(kinds: tuple[Any, Any], task: Task, rows: Rows, trees: int, **settings: Any) -> Any:
     regressor, classifier = kinds
     kind = classifier if task.objective.num_classes else regressor
-    trees, seed = min(trees, task.max_steps or trees), int(task.rng.integers(2**31))
+    trees, seed = task.capped(trees), int(task.rng.integers(2**31))
     targets = rows.y[:, 0] if rows.y.shape[1] == 1 else rows.y
     return kind(trees, random_state=seed, **settings).fit(rows.x, targets, rows.weights)
