@@ -1,8 +1,9 @@
-"""A tiny trained model of each family. Run this file to write any fixture that is missing.
+"""A tiny trained model of each family. Run this file to write missing fixtures, or the named ones.
 
 Never rewrite a fixture: each stands for files that users have already saved.
 """
 
+import sys
 from pathlib import Path
 
 import keras
@@ -106,6 +107,19 @@ FORMAT_3 = {
     ).fit(TABLE.join(NOTES), Y),
     "early_exit": lambda: kb.early_exit(trained("boostified")[0], 0.6),
 }
+# One estimator, written by the code of formats 1, 3 and 4. Its last five cities are rare.
+NAMES = ["İzmir", "ΟΔΟΣ", "Straße", "서울", "São Paulo", "Diyarbakır", "Łódź"]  # noqa: RUF001
+CITY = np.repeat(np.arange(7), [16, 12, 4, 4, 4, 4, 4])
+CITIES = pd.DataFrame({"şehir": np.array(NAMES)[CITY], "size": X[:, 0]})
+RESPELT = pd.concat(
+    [CITIES, *(CITIES.replace({n: f(n) for n in NAMES}) for f in (str.upper, str.lower))]
+)
+NON_ASCII = {
+    f"cities_{version}": lambda: kb.BoostResRegressor(**TINY | {"max_steps": 30}).fit(
+        CITIES, CITY % 3 * (1 + X[:, 1])
+    )
+    for version in (1, 3)
+}
 
 
 def inputs_of(name):
@@ -123,17 +137,21 @@ def trained(name, batch_size=48, **compile_options):
 def predictions(name, model):
     if isinstance(model, keras.Model):
         return keras.ops.convert_to_numpy(model(inputs_of(name)))
+    if name == "cities_1":
+        return model.predict(RESPELT)
+    if name in NON_ASCII:
+        return np.c_[model.predict_interval(RESPELT, 0.7), model.explain(RESPELT)]
     if name == "regressor_3":
         rows = TABLE.join(NOTES)
         return np.c_[model.predict_interval(rows, 0.5), model.explain(rows).sum(axis=1)]
     return getattr(model, "predict_proba", model.predict)(TABLE)
 
 
+BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | NON_ASCII
+
 if __name__ == "__main__":
-    for name in [*MODELS, *ESTIMATORS, *FORMAT_2, *FORMAT_3]:
+    for name in sys.argv[1:] or [*MODELS, *BUILT]:
         if not (FIXTURES / f"{name}.keras").exists():
-            model = (
-                trained(name)[0] if name in MODELS else (ESTIMATORS | FORMAT_2 | FORMAT_3)[name]()
-            )
+            model = trained(name)[0] if name in MODELS else BUILT[name]()
             model.save(FIXTURES / f"{name}.keras")
             np.save(FIXTURES / f"{name}.npy", predictions(name, model))

@@ -7,19 +7,28 @@ import families
 import joblib
 import numpy as np
 import pytest
+import tensorflow as tf
 from families import FIXTURES, MODELS, predictions
 
 import keras_boostres as kb
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize(
-    "name", [*MODELS, *families.ESTIMATORS, *families.FORMAT_2, *families.FORMAT_3]
-)
+@pytest.mark.parametrize("name", [*MODELS, *families.BUILT])
 def test_fixture_predicts_as_when_it_was_saved_and_saves_again(name, tmp_path):
     kb.load(FIXTURES / f"{name}.keras").save(tmp_path / "again.keras")
     actual = predictions(name, kb.load(tmp_path / "again.keras"))
     np.testing.assert_allclose(actual, np.load(FIXTURES / f"{name}.npy"), rtol=0, atol=1e-4)
+
+
+def test_an_export_of_format_1_lowers_letters_as_python_did():
+    column, cells = (
+        kb.load(FIXTURES / "cities_1.keras").encoder_.columns[0],
+        families.RESPELT["şehir"],
+    )
+    assert "izmir" in column.categories
+    served = column.encode_tensor(tf.constant(cells.tolist()))
+    np.testing.assert_array_equal(served, column.encode(cells))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import pandas as pd
 
+from keras_boostres._legacy.records import migrate
 from keras_boostres._utils import paths
 from keras_boostres._utils.archives import for_this_keras, load_edited
 from keras_boostres._utils.files import local_copy
@@ -28,7 +29,14 @@ from keras_boostres.tabular.rows import Encoded
 from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.target_scale import TargetScale
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+_VALUES = [
+    "n_features_in_",
+    "target_name_",
+    "column_labels_",
+    "weight_unit_",
+    "validation_scores_",
+]
 _ARRAYS = ["classes_", "class_weights_", "feature_names_in_", "feature_importances_"]
 _PARTS: dict[str, Callable[..., Any]] = {
     "statistics_": TargetStatistics.from_dict,
@@ -57,13 +65,9 @@ def _write(estimator: Any, file: Path) -> None:
         "parameters": _plain_parameters(estimator),
         "encoder": estimator.encoder_.to_dict(),
         "arrays": {name: [array.dtype.str, array.tolist()] for name, array in arrays.items()},
-        "n_features_in_": estimator.n_features_in_,
-        "target_name_": estimator.target_name_,
-        "column_labels_": estimator.column_labels_,
-        "weight_unit_": estimator.weight_unit_,
         "target_format_": vars(estimator.target_format_),
         "target_scale_": vars(estimator.target_scale_),
-        "validation_scores_": estimator.validation_scores_,
+        **{name: getattr(estimator, name) for name in _VALUES},
         **{name: records.packed(getattr(estimator, name)) for name in _PARTS},
     }
     estimator.model_.record = json.dumps(record, default=_plain)
@@ -96,13 +100,14 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
             f"{FORMAT_VERSION}. Upgrade keras_boostres."
         )
 
+    record = migrate(record)
     model: TableModel = load_edited(file, for_this_keras, safe_mode=safe_mode)
     parameters = record["parameters"]
     if isinstance(parameters.get("class_weight"), list):
         parameters["class_weight"] = dict(parameters["class_weight"])
     if "cv" in parameters:
         parameters["cv"] = records.splitter_from(parameters["cv"])
-    scale = TargetScale(**record.get("target_scale_", {}))
+    scale = TargetScale(**record["target_scale_"])
     if parameters.get("objective", "") is None:
         parameters["objective"] = model.objective.in_units_of(1 / scale.unit) or model.objective
     kind = _class_of(record)
@@ -110,17 +115,11 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
     estimator = kind(**{name: value for name, value in parameters.items() if name in accepted})
     estimator.model_, estimator.encoder_ = model, ColumnEncoder.from_dict(record["encoder"])
     estimator.target_scale_ = scale
-    estimator.target_format_ = NumberFormat(**record.get("target_format_", {}))
-    for name in record.keys() & {
-        "n_features_in_",
-        "target_name_",
-        "column_labels_",
-        "weight_unit_",
-        "validation_scores_",
-    }:
+    estimator.target_format_ = NumberFormat(**record["target_format_"])
+    for name in _VALUES:
         setattr(estimator, name, record[name])
     for name, restored in _PARTS.items():
-        setattr(estimator, name, record.get(name) and restored(records.unpacked(record[name])))
+        setattr(estimator, name, record[name] and restored(records.unpacked(record[name])))
     for name, (dtype, values) in record["arrays"].items():
         setattr(estimator, name, np.array(values, dtype))
     return estimator
@@ -161,10 +160,7 @@ def _class_of(record: dict[str, Any]) -> type:
     """A user's subclass if it is defined, since a file must not make us import anything."""
     from keras_boostres import tabular
 
-    name, subclass = record["estimator"], record.get("subclass")
-    if name not in tabular.__all__:  # format 1 names the subclass alone
-        others = "BoostResRanker" if "eval_at" in record["parameters"] else "BoostResRegressor"
-        name, subclass = "BoostResClassifier" if "classes_" in record["arrays"] else others, name
+    name, subclass = record["estimator"], record["subclass"]
     kinds = [getattr(tabular, name)]
     for kind in kinds if subclass else ():
         if subclass in (_full_name(kind), kind.__name__):

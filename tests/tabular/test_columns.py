@@ -10,10 +10,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keras_boostres._legacy.columns import Category1, Date1, Number1
 from keras_boostres.data.table_files import SEPARATOR
 from keras_boostres.tabular.columns import KINDS
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.columns.format_1 import Category1, Date1, Number1
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column")
 

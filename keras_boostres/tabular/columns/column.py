@@ -24,8 +24,12 @@ class Column:
 
     kind: ClassVar[str]
     served_dtype: ClassVar[str] = "string"
+    _classes: ClassVar[dict[str, type["Column"]]] = {}
 
     name: str
+
+    def __init_subclass__(cls) -> None:
+        Column._classes[cls.__name__] = cls
 
     @classmethod
     def fit(cls, values: pd.Series) -> Self | None:
@@ -92,3 +96,10 @@ class Column:
 
     def to_dict(self) -> dict[str, Any]:
         return {"class": type(self).__name__, **dataclasses.asdict(self)}
+
+    @staticmethod
+    def from_dict(stored: dict[str, Any]) -> Any:
+        """Restore what `to_dict` gave. A field that is absent keeps its default."""
+        kind = Column._classes[stored["class"]]
+        names = stored.keys() & {field.name for field in dataclasses.fields(kind)}
+        return kind(**{name: stored[name] for name in names})

@@ -11,7 +11,6 @@ import pandas as pd
 
 from keras_boostres._utils.labels import find_column, find_columns
 from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
-from keras_boostres.tabular.columns.format_1 import KINDS_1
 from keras_boostres.tabular.columns.texts import InArrays, Texts
 from keras_boostres.tabular.rows import Encoded
 
@@ -84,18 +83,9 @@ class ColumnEncoder:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        # Format 1 names a column's kind, and not its class.
-        kinds = {k.__name__: k for k in KINDS + KINDS_1} | {k.kind: k for k in KINDS_1}
-
-        def column(fields: dict[str, Any]) -> Any:
-            kind = kinds[fields.get("class") or fields["kind"]]
-            return kind(
-                **{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.name in fields}
-            )
-
         encoder = cls(**stored)
-        encoder.columns = list(map(column, stored["columns"]))
-        encoder.exposure = column(stored["exposure"]) if stored.get("exposure") else None
+        encoder.columns = list(map(Column.from_dict, stored["columns"]))
+        encoder.exposure = Column.from_dict(stored["exposure"]) if stored.get("exposure") else None
         return encoder
 
     def to_dict(self) -> dict[str, Any]:

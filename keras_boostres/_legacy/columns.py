@@ -6,20 +6,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
+from pyarrow import compute
 
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.data.table_files import SEPARATOR
 from keras_boostres.tabular.columns.category import Coded
-from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.date import Timeline
 from keras_boostres.tabular.columns.number import Scaled
+from keras_boostres.tabular.columns.texts import InTensors
 
 _ISO_DATE = (
     r"^(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:\.\d+)?)?)?"
     r"(?:Z|([+-]\d\d):?(\d\d))?$"
 )
+_AS_ARROW_LOWERS = [("İ", "i"), ("Σ", "\N{GREEK SMALL LETTER SIGMA}")]
 _BLANKS = " \t\r\n"
 _MISSING_IN_FILES = [
     "?",
@@ -69,7 +72,11 @@ class Category1(Coded):
 
     def names_in(self, values: pd.Series) -> pd.Series:
         names = _as_names(_as_read(values))
-        return names.str.lower() if self.ignores_case else names
+        if not self.ignores_case:
+            return names
+        # Format 1 ran on pandas 3, whose text is Arrow's. Python would lower İ and Σ otherwise.
+        lowered = compute.utf8_lower(pyarrow.array(names, pyarrow.large_string()))
+        return pd.Series(lowered.to_pylist(), dtype=object)
 
     def encode(self, values: pd.Series) -> list[np.ndarray]:
         names = self.names_in(values)
@@ -79,7 +86,7 @@ class Category1(Coded):
         import tensorflow as tf
 
         names = tf.strings.strip(values)
-        lowered = tf.strings.lower(names, "utf-8")
+        lowered = tf.strings.lower(InTensors.rewrite(names, _AS_ARROW_LOWERS), "utf-8")
         if self.ignores_case:
             names = lowered
         else:
@@ -87,9 +94,6 @@ class Category1(Coded):
         matches = tf.cast(names[:, None] == tf.constant(["", *self.categories]), tf.float64)
         code = tf.linalg.matvec(matches, np.r_[-1.0, np.arange(len(self.categories)) + 1])
         return [tf.where(code < 0, tf.constant(np.nan, tf.float64), code)]
-
-
-KINDS_1: list[type[Column]] = [Number1, Date1, Category1]
 
 
 def _as_read(values: pd.Series) -> pd.Series:
