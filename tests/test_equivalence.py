@@ -1,0 +1,68 @@
+"""The checker notices each kind of difference, and forgives what no conversion could repeat."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_boostres._utils.equivalence import ConversionError, check_equivalent
+
+TABLE = [keras.Input((4,), name="x")]
+
+
+def check(source, result, inputs=TABLE):
+    def named(function):
+        return lambda rows: {"y": function(rows["x"])}
+
+    check_equivalent(named(source), named(result), inputs, subject="It", advice="Do this.")
+
+
+def imputed(x):
+    return np.nan_to_num(x, nan=3.0)
+
+
+@pytest.mark.parametrize(
+    ("result", "where"),
+    [
+        (lambda x: imputed(x) * 1.001, "one row alone"),
+        (lambda x: imputed(x).squeeze(), r"one row alone: 'y' has the shape \(4,\)"),
+        (lambda x: np.abs(imputed(x)), "negatives"),
+        (lambda x: np.where(x == 0, 1, imputed(x)), "padding, zeros"),
+        (np.nan_to_num, "NaN: 'y' is 0.0 where it should be 3.0"),
+        (lambda x: x, "NaN: 'y' is nan"),
+        (lambda x: imputed(x).reshape(1, 4), "fails on a batch"),
+    ],
+)
+def test_a_difference_is_named(result, where):
+    check(imputed, imputed)
+    with pytest.raises(ConversionError, match=f"{where}.* Do this."):
+        check(imputed, result)
+
+
+def test_a_missing_output_is_named():
+    with pytest.raises(ConversionError, match="no output 'b'"):
+        check_equivalent(
+            lambda rows: {"a": rows["x"], "b": rows["x"]},
+            lambda rows: {"a": rows["x"]},
+            TABLE,
+            subject="It",
+            advice="",
+        )
+
+
+def test_rows_are_found_for_a_small_vocabulary_and_a_long_window():
+    def source(tokens):
+        return np.array([0.5, 2.0])[tokens][:, 100]
+
+    with pytest.raises(ConversionError, match="one row alone"):
+        check(source, lambda x: -source(x), [keras.Input((None,), dtype="int32", name="x")])
+
+
+def test_chance_and_a_swallowed_nan_are_forgiven():
+    rng, kernel = np.random.default_rng(0), np.ones((4, 2))
+    check(lambda x: rng.normal(size=x.shape), lambda x: rng.normal(size=x.shape))
+    check(lambda x: np.fmax(x @ kernel, 0), lambda x: np.maximum(x @ kernel, 0))
+
+
+def test_a_source_that_accepts_nothing_is_reported():
+    with pytest.warns(UserWarning, match="could not be compared"):
+        check(lambda x: x[:, 9], imputed)
