@@ -11,16 +11,26 @@ class FusedBatchNorm(keras.layers.BatchNormalization):
 
     One replica uses TensorFlow's fused kernel, which Keras does not. Several replicas pool their
     statistics; deciding that here, not in the config, lets the saved model train on any backend.
+    A call with `use_moving_statistics=True` is an inference, even while the model trains.
     """
 
-    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+    def call(
+        self,
+        inputs: Tensor,
+        training: bool | None = None,
+        mask: Tensor = None,
+        use_moving_statistics: bool = False,
+    ) -> Tensor:
+        training = training and not use_moving_statistics
         if not (training and self.trainable and keras.backend.backend() == "tensorflow"):
             return super().call(inputs, training=training, mask=mask)
         import tensorflow as tf
 
         gamma, beta = ops.convert_to_tensor(self.gamma), ops.convert_to_tensor(self.beta)
-        if replica_count() > 1:
-            wide = ops.cast(inputs, "float32")
+        # The fused kernel takes only float32 weights.
+        if replica_count() > 1 or self.variable_dtype != "float32":
+            dtype = "float64" if self.variable_dtype == "float64" else "float32"
+            wide, gamma, beta = (ops.cast(each, dtype) for each in (inputs, gamma, beta))
             mean, variance = ops.moments(wide, [0, 1, 2], synchronized=True)
             outputs = ops.batch_normalization(wide, mean, variance, -1, beta, gamma, self.epsilon)
         else:
@@ -30,5 +40,6 @@ class FusedBatchNorm(keras.layers.BatchNormalization):
             count = ops.cast(ops.size(inputs) // inputs.shape[-1], "float32")
             variance = unbiased * (count - 1) / count  # Keras tracks the biased estimate
         for moving, batch in [(self.moving_mean, mean), (self.moving_variance, variance)]:
-            moving.assign(moving * self.momentum + batch * (1 - self.momentum))
+            previous = ops.cast(moving, batch.dtype)
+            moving.assign(previous * self.momentum + batch * (1 - self.momentum))
         return ops.cast(outputs, self.compute_dtype)

@@ -2,7 +2,18 @@
 
 from keras_boostres.zoo.grownets import grownet
 from keras_boostres.zoo.registry import create, list_models, register
-from keras_boostres.zoo.resnets import resnet, resnet20, resnet20_shared, resnet20_shrinkage
+from keras_boostres.zoo.resnets import (
+    resnet,
+    resnet18,
+    resnet18_shared,
+    resnet18_shrinkage,
+    resnet20,
+    resnet20_shared,
+    resnet20_shrinkage,
+    resnet50,
+    resnet50_shared,
+    resnet50_shrinkage,
+)
 from keras_boostres.zoo.tree_networks import adanet_dt, dndf, resnet_dt, resnet_dt_shared
 
 __all__ = [
@@ -13,9 +24,15 @@ __all__ = [
     "list_models",
     "register",
     "resnet",
+    "resnet18",
+    "resnet18_shared",
+    "resnet18_shrinkage",
     "resnet20",
     "resnet20_shared",
     "resnet20_shrinkage",
+    "resnet50",
+    "resnet50_shared",
+    "resnet50_shrinkage",
     "resnet_dt",
     "resnet_dt_shared",
 ]

@@ -1,42 +1,81 @@
-"""The graph of the Keras CIFAR sample's ResNets, with boosting at their additions."""
+"""The graphs of the CIFAR and ImageNet ResNets, with boosting at their additions."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
+from keras_boostres._utils.checks import check_integer
 from keras_boostres._utils.outputs import LOGITS
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
+from keras_boostres.layers.image_input import ImageInput
 from keras_boostres.models.tasks import output_layout
 from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.resnet_options import ResNetOptions
 
-# Each stack's (inner, output) width, by version.
-_STACKS = {1: [(16, 16), (32, 32), (64, 64)], 2: [(16, 64), (64, 128), (128, 256)]}
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
+_IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225])
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """A run of blocks with `width` output channels, which are bottlenecks if `inner` is less."""
+
+    blocks: int
+    inner: int
+    width: int
 
 
 class ResNetGraph:
-    """Maps a symbolic batch of images to outputs. Layer names are alike in all variants."""
+    """Maps a symbolic batch of images to outputs. Layer names are alike in all variants.
 
-    def __init__(self, version: int, variant: str, options: ResNetOptions) -> None:
-        self.version, self.variant, self.options = version, variant, options
+    A family of ResNets supplies the scaling of its pixels, its stem and its residual branch.
+    """
 
-    def __call__(self, images: Tensor, blocks_per_stack: int) -> Tensor:
-        x = layers.Rescaling(1 / 127.5, -1, name="rescaling")(images)
-        x = self._norm_relu(self._conv(16, 3, 1, "stem_conv")(x), "stem")
+    is_preactivated = False
+    has_bias = True
+    epsilon = 1e-3
+
+    def __init__(self, stacks: Sequence[Stack], variant: str, options: ResNetOptions) -> None:
+        check_integer("frozen_stacks", options["frozen_stacks"], 0, len(stacks))
+        self.stacks, self.variant, self.options = stacks, variant, options
+
+    def image_input(self) -> ImageInput:
+        raise NotImplementedError
+
+    def stem(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def branch(self, x: Tensor, stack: Stack, strides: int, name: str) -> Tensor:
+        raise NotImplementedError
+
+    def shortcut(
+        self, x: Tensor, read_outs: list[Tensor], width: int, strides: int, name: str
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Project a block's input, and the earlier blocks' pooled outputs, to a new width."""
+        convolution = self._conv(width, 1, strides, f"{name}_shortcut")
+        return convolution(x), [convolution(pooled) for pooled in read_outs]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        x = self.stem(pixels)
         read_outs: list[Tensor] = []
-        for stack, (inner, width) in enumerate(_STACKS[self.version], 1):
-            for index in range(1, blocks_per_stack + 1):
-                name = f"stack{stack}_block{index}"
-                strides = 2 if stack > 1 and index == 1 else 1
-                skip, branch = x, self._module(x, inner, width, strides, name)
-                if x.shape[-1] != width:
-                    shortcut = self._conv(width, 1, strides, f"{name}_shortcut")
-                    skip = shortcut(x)
-                    read_outs = [shortcut(pooled) for pooled in read_outs]
+        for number, stack in enumerate(self.stacks, 1):
+            for index in range(1, stack.blocks + 1):
+                name = f"stack{number}_block{index}"
+                strides = 2 if number > 1 and index == 1 else 1
+                skip, branch = x, self._module(x, stack, strides, name)
+                if x.shape[-1] != stack.width:
+                    skip, read_outs = self.shortcut(x, read_outs, stack.width, strides, name)
                 x = self._add(skip, branch, name)
                 read_outs.append(layers.GlobalAveragePooling2D(keepdims=True)(x))
-        if self.version == 2:
+            if number == self.options["frozen_stacks"]:
+                keras.Model(pixels, x).trainable = False
+        if self.is_preactivated:
             x = self._norm_relu(x, "final")
         if self.options["include_top"]:
             return self._top(layers.GlobalAveragePooling2D(name="pool")(x), read_outs[:-1])
@@ -62,25 +101,17 @@ class ResNetGraph:
             name=name or "read_out",
         )
 
-    def _module(self, x: Tensor, inner: int, width: int, strides: int, name: str) -> Tensor:
-        if self.options["max_norm"] is None:
-            return self._branch(x, inner, width, strides, name)
-        inputs = keras.Input(x.shape[1:], dtype=x.dtype)
-        branch = self._branch(inputs, inner, width, strides, name)
-        module = keras.Model(inputs, branch, name=f"{name}_branch")
-        return MaxNormResidual(module, self.options["max_norm"], name=f"{name}_max_norm")(x)
+    def _module(self, x: Tensor, stack: Stack, strides: int, name: str) -> Tensor:
+        def residual(inputs: Tensor) -> Tensor:
+            if self.options["block"] is not None:
+                return self.options["block"](inputs, stack.width, strides)
+            return self.branch(inputs, stack, strides, name)
 
-    def _branch(self, x: Tensor, inner: int, width: int, strides: int, name: str) -> Tensor:
-        if self.options["block"] is not None:
-            return self.options["block"](x, width, strides)
-        if self.version == 1:
-            x = self._norm_relu(self._conv(width, 3, strides, f"{name}_conv1")(x), f"{name}_1")
-            return self._norm(self._conv(width, 3, 1, f"{name}_conv2")(x), f"{name}_2")
-        if name != "stack1_block1":  # the stem has just activated it
-            x = self._norm_relu(x, f"{name}_0")
-        x = self._norm_relu(self._conv(inner, 1, strides, f"{name}_conv1")(x), f"{name}_1")
-        x = self._norm_relu(self._conv(inner, 3, 1, f"{name}_conv2")(x), f"{name}_2")
-        return self._conv(width, 1, 1, f"{name}_conv3")(x)
+        if self.options["max_norm"] is None:
+            return residual(x)
+        inputs = keras.Input(x.shape[1:], dtype=x.dtype)
+        module = keras.Model(inputs, residual(inputs), name=f"{name}_branch")
+        return MaxNormResidual(module, self.options["max_norm"], name=f"{name}_max_norm")(x)
 
     def _add(self, skip: Tensor, branch: Tensor, name: str) -> Tensor:
         if skip.shape != branch.shape:
@@ -94,24 +125,99 @@ class ResNetGraph:
             eta, bounds = self.options["eta"], self.options["theta_bounds"]
             add = ShrinkageAdd(eta, theta_bounds=bounds, name=f"{name}_add")
         x = add([skip, branch])
-        return layers.ReLU(name=f"{name}_relu")(x) if self.version == 1 else x
+        return x if self.is_preactivated else layers.ReLU(name=f"{name}_relu")(x)
 
-    def _conv(self, filters: int, size: int, strides: int, name: str) -> layers.Layer:
+    def _conv(self, filters: int, size: int, strides: int, name: str, padding: str = "same") -> Any:
         l2, bound = self.options["l2"], self.options["kernel_max_norm"]
         return layers.Conv2D(
             filters,
             size,
             strides,
-            padding="same",
+            padding=padding,
             data_format="channels_last",
+            use_bias=self.has_bias,
             kernel_initializer="he_normal",
             kernel_regularizer=keras.regularizers.L2(l2) if l2 else None,
             kernel_constraint=keras.constraints.MaxNorm(bound, axis=[0, 1, 2]) if bound else None,
             name=name,
         )
 
-    def _norm(self, x: Tensor, name: str) -> Tensor:
-        return FusedBatchNorm(momentum=self.options["batch_norm_momentum"], name=f"{name}_norm")(x)
+    def _norm(self, name: str) -> FusedBatchNorm:
+        momentum = self.options["batch_norm_momentum"]
+        return FusedBatchNorm(momentum=momentum, epsilon=self.epsilon, name=f"{name}_norm")
 
     def _norm_relu(self, x: Tensor, name: str) -> Tensor:
-        return layers.ReLU(name=f"{name}_relu")(self._norm(x, name))
+        return layers.ReLU(name=f"{name}_relu")(self._norm(name)(x))
+
+
+class CifarGraph(ResNetGraph):
+    """Version 1 of the Keras CIFAR sample, with two convolutions in a block."""
+
+    def image_input(self) -> ImageInput:
+        return ImageInput(1 / 127.5, -1, name="rescaling")
+
+    def stem(self, x: Tensor) -> Tensor:
+        return self._norm_relu(self._conv(16, 3, 1, "stem_conv")(x), "stem")
+
+    def branch(self, x: Tensor, stack: Stack, strides: int, name: str) -> Tensor:
+        x = self._norm_relu(self._conv(stack.width, 3, strides, f"{name}_conv1")(x), f"{name}_1")
+        x = self._conv(stack.width, 3, 1, f"{name}_conv2")(x)
+        return self._norm(f"{name}_2")(x)
+
+
+class PreactivatedCifarGraph(CifarGraph):
+    """Version 2 of the Keras CIFAR sample, with pre-activation bottlenecks."""
+
+    is_preactivated = True
+
+    def branch(self, x: Tensor, stack: Stack, strides: int, name: str) -> Tensor:
+        if name != "stack1_block1":  # the stem has just activated it
+            x = self._norm_relu(x, f"{name}_0")
+        x = self._norm_relu(self._conv(stack.inner, 1, strides, f"{name}_conv1")(x), f"{name}_1")
+        x = self._norm_relu(self._conv(stack.inner, 3, 1, f"{name}_conv2")(x), f"{name}_2")
+        return self._conv(stack.width, 1, 1, f"{name}_conv3")(x)
+
+
+class ImageNetGraph(ResNetGraph):
+    """The ImageNet ResNet as timm builds it, in which a bottleneck strides in its 3x3 layer."""
+
+    has_bias = False
+    epsilon = 1e-5
+
+    def image_input(self) -> ImageInput:
+        if self.options["input_shape"][-1] not in (1, 3):
+            return ImageInput(1 / 127.5, -1, name="rescaling")
+        # A grey image is broadcast to three channels, so it suits the pretrained stem too.
+        scale, offset = 1 / (255 * _IMAGENET_DEVIATION), -_IMAGENET_MEAN / _IMAGENET_DEVIATION
+        return ImageInput(scale.tolist(), offset.tolist(), name="rescaling")
+
+    def stem(self, x: Tensor) -> Tensor:
+        x = self._norm_relu(self._centred_conv(x, self.stacks[0].inner, 7, 2, "stem_conv"), "stem")
+        x = layers.ZeroPadding2D(1, "channels_last", name="stem_pool_pad")(x)
+        return layers.MaxPooling2D(3, 2, data_format="channels_last", name="stem_pool")(x)
+
+    def branch(self, x: Tensor, stack: Stack, strides: int, name: str) -> Tensor:
+        inner, width = stack.inner, stack.width
+        basic = [(width, 3, strides), (width, 3, 1)]
+        bottleneck = [(inner, 1, 1), (inner, 3, strides), (width, 1, 1)]
+        *hidden, last = basic if inner == width else bottleneck
+        for number, convolution in enumerate(hidden, 1):
+            x = self._centred_conv(x, *convolution, f"{name}_conv{number}")
+            x = self._norm_relu(x, f"{name}_{number}")
+        x = self._centred_conv(x, *last, f"{name}_conv{len(hidden) + 1}")
+        return self._norm(f"{name}_{len(hidden) + 1}")(x)
+
+    def shortcut(
+        self, x: Tensor, read_outs: list[Tensor], width: int, strides: int, name: str
+    ) -> tuple[Tensor, list[Tensor]]:
+        x, read_outs = super().shortcut(x, read_outs, width, strides, name)
+        norm = self._norm(f"{name}_shortcut")
+        # Pooled features vary far less than feature maps, and must not move their statistics.
+        return norm(x), [norm(pooled, use_moving_statistics=True) for pooled in read_outs]
+
+    def _centred_conv(self, x: Tensor, filters: int, size: int, strides: int, name: str) -> Tensor:
+        """Pad both sides alike, as PyTorch does. With a stride, "same" pads the far side more."""
+        if strides == 1:
+            return self._conv(filters, size, 1, name)(x)
+        x = layers.ZeroPadding2D(size // 2, "channels_last", name=f"{name}_pad")(x)
+        return self._conv(filters, size, strides, name, "valid")(x)

@@ -29,6 +29,7 @@ class ResNetOptions(TypedDict, total=False):
     module_weights: ModuleWeights
     distillation: float
     frozen_head: bool
+    frozen_stacks: int
     l2: float
     batch_norm_momentum: float
 
@@ -50,8 +51,14 @@ _DEFAULTS = ResNetOptions(
     module_weights="rising",
     distillation=0.0,
     frozen_head=False,
+    frozen_stacks=0,
     l2=1e-4,
     batch_norm_momentum=0.99,
+)
+
+# Where the ImageNet ResNets' defaults differ from those above.
+IMAGENET_DEFAULTS = ResNetOptions(
+    input_shape=(224, 224, 3), num_classes=1000, l2=0.0, batch_norm_momentum=0.9
 )
 
 _VARIANTS_WITH = {
