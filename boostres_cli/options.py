@@ -24,7 +24,7 @@ Header = Annotated[
     bool, typer.Option(help="Without a header row, columns are column_1, column_2 and so on.")
 ]
 TaskOption = Annotated[
-    Task, typer.Option(help="auto: regression for fractions, or for more than 20 numbers.")
+    Task, typer.Option(help="auto asks for this if a few whole numbers could be counts or classes.")
 ]
 Categorical = Annotated[
     list[str] | None, typer.Option(help="A column to read as categories. May be repeated.")

@@ -15,17 +15,18 @@ def has_labels(table: pd.DataFrame) -> bool:
 
 def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
     """For each wanted name: itself, or else the only other one of `names` that is spelt alike."""
-    present, alike = set(names), collections.defaultdict(list)
-    for name in present - set(wanted) if not present.issuperset(wanted) else ():
-        alike[_loosely(name)].append(name)
-    found = []
-    for name in wanted:
-        candidates = [name] if name in present else alike.pop(_loosely(name), [])
-        if len(candidates) != 1:
-            shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-            raise ValueError(f"The table has no column {name!r}. Its columns are: {shown}.")
-        found += candidates
-    return found
+    found = dict.fromkeys(set(wanted) & set(names), "")
+    for spelling in (_loosely, _squeezed) if len(found) < len(set(wanted)) else ():
+        alike = collections.defaultdict(list)
+        for name in set(names) - {*found, *found.values()}:
+            alike[spelling(name)].append(name)
+        for name in wanted:
+            if name not in found and len(candidates := alike.pop(spelling(name), [])) == 1:
+                found[name] = candidates[0]
+    if absent := [name for name in wanted if name not in found]:
+        shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+        raise ValueError(f"The table has no column {absent[0]!r}. Its columns are: {shown}.")
+    return [found[name] or name for name in wanted]
 
 
 def find_column(name: str, names: Sequence[str]) -> str:
@@ -35,3 +36,8 @@ def find_column(name: str, names: Sequence[str]) -> str:
 def _loosely(name: str) -> str:
     """LightGBM writes a blank as an underscore, and R as a dot."""
     return re.sub(r"[\s_.]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def _squeezed(name: str) -> str:
+    """Run the words together, as in SeniorCitizen. Neither 1_1 nor t-1 loses its meaning."""
+    return re.sub(r"(?<!\d) | (?!\d)|-(?=[^\W\d])", "", _loosely(name))

@@ -2,15 +2,19 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
 from keras_boostres._utils import paths
-from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.checks import check_choice, check_integer
 from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.data.table_files import open_text
+
+MAX_FEATURES = 100_000
+MAX_DENSE_CELLS = 500_000_000
 
 
 def read_letor(
@@ -24,21 +28,22 @@ def read_letor(
     Args:
         path: Lines of `grade [qid:N] index:value ...`.
         num_features: Pad to this many columns, for a sparse file that never uses its last ones.
-        zero_based: Whether indices start at 0. "auto" says so if a 0 occurs, which may differ
-            between a training file and a sparse test file: give both the same value.
+        zero_based: Whether indices start at 0. "auto" says so if a 0 occurs. A sparse file may
+            lack it by chance, so with `num_features` "auto" takes only a file that uses both
+            the first and the last column.
 
     Returns:
         Dense float32 features, grades, and each row's query.
     """
     check_choice("zero_based", zero_based, [True, False, "auto"])
+    if num_features is not None:
+        check_integer("num_features", num_features)
     try:
         features, grades, queries = load_svmlight_file(
-            _content(path),
-            n_features=num_features,
-            dtype="float32",
-            zero_based=zero_based,
-            query_id=True,
+            _content(path), dtype="float32", zero_based=zero_based is not False, query_id=True
         )
+    except OverflowError as error:
+        raise ValueError(f"{path} has an index past the limit of {MAX_FEATURES:,}.") from error
     except (ValueError, EOFError) as error:
         raise ValueError(
             f"{path} is not plain `grade [qid:N] index:value ...` text: {error}"
@@ -47,7 +52,32 @@ def read_letor(
         raise ValueError(f"{path} has no rows.")
     if 0 < len(queries) < len(grades):
         raise ValueError(f"{path} has `qid:` on {len(queries)} of its {len(grades)} rows.")
-    return features.toarray(), grades, queries if len(queries) else _queries_beside(path, grades)
+    dense = _dense(path, features, num_features, zero_based)
+    return dense, grades, queries if len(queries) else _queries_beside(path, grades)
+
+
+def _dense(
+    path: PathLike, features: Any, num_features: int | None, zero_based: bool | str
+) -> np.ndarray:
+    """Return the columns of a sparse matrix, less an unused column 0 if `zero_based` is "auto"."""
+    rows, stop = features.shape
+    first = int(zero_based == "auto" and features.nnz > 0 and features.indices.min() > 0)
+    width = stop - first if num_features is None else num_features
+    if width > MAX_FEATURES or rows * width > MAX_DENSE_CELLS:
+        raise ValueError(
+            f"{path} has {rows:,} rows of {width:,} features. The limits are {MAX_FEATURES:,} "
+            f"features and {MAX_DENSE_CELLS:,} cells."
+        )
+    if stop - first > width:
+        raise ValueError(f"{path} has {stop - first} features, and num_features is {width}.")
+    if zero_based == "auto" and stop - first < width:
+        raise ValueError(
+            f"{path} does not use all of the {width} features, so it cannot show whether their "
+            "indices start at 0 or at 1. Pass the same `zero_based` for every file."
+        )
+    dense = features[:, first:]
+    dense.resize(rows, width)
+    return dense.toarray()
 
 
 def _content(path: PathLike) -> io.BytesIO:

@@ -1,26 +1,36 @@
 """Text, Excel and Parquet files as chunks of a DataFrame."""
 
 import codecs
+import contextlib
 import csv
 import io
 import itertools
-import warnings
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
 from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.data import table_layout
+from keras_boostres.data.long_integers import from_arrow
 from keras_boostres.data.table_layout import Record
 
 CHUNK_ROWS = 50_000
-SEPARATOR = "separator"  # its key in the `attrs` of a text file's chunks
+# Keys in the `attrs` of a chunk.
+SEPARATOR = "separator"
+DECIMAL_MARK = "decimal_mark"  # the one that a text file's numbers show, if they agree
+
 _HEAD_ROWS = 100  # the layout follows from these
+
+
+class Percentage(float):
+    """A workbook's cell that shows a percentage. It holds the fraction: 0.5 for 50%."""
 
 
 def read_chunks(
@@ -29,7 +39,8 @@ def read_chunks(
     """Read Parquet, an .xlsx file's first sheet, or delimited text, which may be compressed.
 
     Text cells stay as they are written, for the columns to interpret. Titles above the table and
-    blank lines are skipped. With `header=False` the columns are column_1, column_2 and so on.
+    blank lines are skipped. With `header=False` the columns are column_1, column_2 and so on. The
+    index holds each row's number in the file, and is named "line" or "row".
     """
     suffix, rows = Path(path).suffix.lower(), 0
     try:
@@ -66,17 +77,38 @@ def open_text(file: Path, encoding: str = "utf-8", newline: str | None = None) -
 
 def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
+        first = 1
         for batch in file.iter_batches(CHUNK_ROWS):
-            yield batch.to_pandas()
+            rows = pd.RangeIndex(first, first + len(batch), name="row")
+            yield from_arrow(batch).set_axis(rows)
+            first = rows.stop
 
 
 def _sheet_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
-    sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    sheet = sheet.fillna("")  # cells that hold an error
-    filled = (sheet != "").to_numpy()
+    import openpyxl
+
+    with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        book.worksheets[0].reset_dimensions()  # some writers state them wrongly
+        rows = [list(map(_sheet_value, row)) for row in book.worksheets[0].rows]
+    width = max(map(len, rows), default=0)
+    sheet = np.array([row + [""] * (width - len(row)) for row in rows], object)
+    filled = sheet != ""
     if filled.any():
-        table = sheet.iloc[filled.any(axis=1).argmax() :, filled.any(axis=0).argmax() :]
-        yield from _chunks(zip(table.index + 1, table.to_numpy().tolist(), strict=True), header)
+        used_rows, used_columns = (np.flatnonzero(filled.any(axis)) for axis in (1, 0))
+        cells = sheet[:, used_columns[0] : used_columns[-1] + 1].tolist()
+        records = (Record(n + 1, cells[n]) for n in range(used_rows[0], used_rows[-1] + 1))
+        yield from (chunk.rename_axis("row") for chunk in _chunks(records, header))
+
+
+def _sheet_value(cell: Any) -> Any:
+    if cell.value is None or cell.data_type == "e":  # an error, such as #DIV/0!
+        return ""
+    if cell.data_type != "n":
+        return cell.value
+    # A quoted or escaped percent sign is only shown, and does not scale the number.
+    if "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):
+        return Percentage(cell.value)
+    return int(cell.value) if cell.value % 1 == 0 else cell.value
 
 
 def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFrame]:
@@ -85,8 +117,11 @@ def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFra
         if any("\0" in line for line in head):
             raise UnicodeError
         separator = table_layout.find_separator(head)
+        attrs = {SEPARATOR: separator}
+        if mark := table_layout.find_decimal_mark(head, separator):
+            attrs[DECIMAL_MARK] = mark
         for chunk in _chunks(_records(itertools.chain(head, file), separator), header):
-            chunk.attrs[SEPARATOR] = separator
+            chunk.attrs = attrs
             yield chunk
 
 
@@ -94,7 +129,8 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
     taken: list[str] = []
 
     def noted() -> Iterator[str]:
-        for line in lines:
+        # One more line shows up a quote that the last one leaves open.
+        for line in itertools.chain(lines, ["\n"]):
             taken.append(line)
             yield line
 
@@ -108,21 +144,17 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
             except csv.Error:
                 raise csv.Error(f"line {number} opens a quote that it does not close.") from None
         if len(cells) > 1 or taken[0].strip():
-            yield number, cells
+            yield Record(number, cells, taken[-1].endswith(("\n", "\r")))
         taken.clear()
 
 
 def _chunks(records: Iterator[Record], header: bool) -> Iterator[pd.DataFrame]:
     head = list(itertools.islice(records, _HEAD_ROWS))
-    if not any(table_layout.count_filled(cells) for _, cells in head):
+    if not any(table_layout.count_filled(record.cells) for record in head):
         return
     layout = table_layout.find_layout(head, header)
     rows = itertools.chain(head[layout.rows_above :], records)
     while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
-        if short := [number for number, cells in chunk if len(cells) < len(layout.names)]:
-            warnings.warn(
-                f"Line {short[0]} has fewer cells than the table's {len(layout.names)} columns, so "
-                f"its last ones count as missing. Such lines: {len(short)}.",
-                stacklevel=2,
-            )
-        yield pd.DataFrame(list(map(layout.cells_of, chunk)), columns=layout.names, dtype=object)
+        layout.check_short_lines(chunk)
+        lines = pd.Index([record.number for record in chunk], name="line")
+        yield pd.DataFrame(list(map(layout.cells_of, chunk)), lines, layout.names, object)

@@ -2,23 +2,44 @@
 
 import csv
 import dataclasses
+import re
 import statistics
-from typing import Any
-
-Record = tuple[int, list[Any]]  # a line's number, and its cells
+import warnings
+from typing import Any, NamedTuple
 
 _SEPARATORS = ",;\t|"
+_FEWEST_RAGGED_LINES = 3
+# A number whose last mark cannot separate thousands.
+_DECIMAL = re.compile(
+    r"[-+(]*\W? ?(?:\d{1,3}(?:([.,])\d{3})+(?!\1)|0(?=[.,])|\d+(?![.,]\d{3}\b))([.,])\d+ ?\W?\)?"
+)
+
+
+class Record(NamedTuple):
+    """A line of a file."""
+
+    number: int
+    cells: list[Any]
+    has_line_end: bool = True
 
 
 @dataclasses.dataclass
 class Layout:
+    """The table's columns, and where its rows start.
+
+    Attributes:
+        rows_above: How many records are titles, or the header.
+        is_ragged: Whether the file has shown that it leaves off the empty cells at a line's end.
+    """
+
     names: list[str]
-    rows_above: int  # titles, and the header
+    rows_above: int
     header: list[Any] | None
+    is_ragged: bool = False
 
     def cells_of(self, record: Record) -> list[Any]:
-        """One cell a column."""
-        (number, cells), width = record, len(self.names)
+        """Return one cell for each column."""
+        (number, cells, _), width = record, len(self.names)
         if cells == self.header and width > 1:
             raise csv.Error(f"line {number} repeats the header. Delete that line.")
         if len(cells) == width:
@@ -27,20 +48,72 @@ class Layout:
             raise csv.Error(f"line {number} has more cells than the table's {width} columns.")
         return cells[:width] + [""] * (width - len(cells))
 
+    def check_short_lines(self, records: list[Record]) -> None:
+        """Refuse a line that may have been cut off, perhaps in the middle of a number."""
+        width = len(self.names)
+        short = [each for each in records if len(each.cells) < width and count_filled(each.cells)]
+        if not short:
+            return
+        # Short lines at the very end may be footnotes, so only those above a full one count.
+        last_full = max((each.number for each in records if len(each.cells) >= width), default=0)
+        self.is_ragged |= sum(each.number < last_full for each in short) >= _FEWEST_RAGGED_LINES
+        if not (self.is_ragged and short[-1].has_line_end):
+            line = short[-1 if self.is_ragged else 0]
+            raise csv.Error(
+                f"line {line.number} has {len(line.cells)} of the table's {width} cells, and may "
+                "be cut off. Delete that line, or add the separators of its empty cells."
+            )
+        warnings.warn(
+            f"Line {short[0].number} has fewer cells than the table's {width} columns, so its "
+            f"last ones count as missing. Such lines: {len(short)}.",
+            stacklevel=2,
+        )
+
 
 def find_separator(lines: list[str]) -> str:
+    """Return the separator that gives the most lines one number of cells."""
+
     def fit(separator: str) -> tuple[bool, int, bool, int]:
-        rows = list(filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
-        widths = [len(row) for row in rows] or [1]
+        widths = [len(row) for row in _split(lines, separator)] or [1]
         width = max(statistics.multimode(widths))
         # Commas in every line of a file that semicolons fit as well are decimal marks.
         return width > 1, widths.count(width), separator in ";\t", width
 
+    _refuse_padding(_split(lines, ","))
     return max(_SEPARATORS, key=fit)
 
 
+def find_decimal_mark(lines: list[str], separator: str) -> str | None:
+    """Return the decimal mark of the numbers that leave no doubt, if they all have one mark."""
+    cells = (cell.strip() for row in _split(lines, separator) for cell in row)
+    marks = {found[2] for cell in cells if (found := _DECIMAL.fullmatch(cell))}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _split(lines: list[str], separator: str) -> list[list[str]]:
+    return list(filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
+
+
+def _refuse_padding(rows: list[list[str]]) -> None:
+    """A spreadsheet that expects commas fills every line of another file up to as many commas."""
+    if len(set(map(len, rows))) != 1 or len(rows[0]) == 1:
+        return
+    texts = [",".join(row) for row in rows]
+    for index, row in enumerate(rows[:-1]):
+        if count_filled(row[1:]):
+            return
+        for separator in _SEPARATORS[1:]:
+            count = row[0].count(separator)
+            below = [text.count(separator) for text in texts[index + 1 :] if text.strip(",")]
+            if count and below and min(below) >= count:
+                raise csv.Error(
+                    f"its cells are separated by {separator!r}, but its lines have been filled up "
+                    "with commas. Delete the commas at the ends of the lines."
+                )
+
+
 def find_layout(head: list[Record], header: bool) -> Layout:
-    rows = [cells for _, cells in head]
+    rows = [record.cells for record in head]
     width = max(statistics.multimode(map(len, rows)))
     if not header:  # a half-empty row is data, so only a line without separators is a title
         first = next(index for index, row in enumerate(rows) if len(row) > 1 or width == 1)

@@ -1,5 +1,6 @@
 """Any table as a pandas DataFrame."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from sklearn.utils import check_array
 
 from keras_boostres._utils.checks import check_integer
 from keras_boostres._utils.labels import find_column, find_columns
+from keras_boostres.data.long_integers import from_arrow, with_exact_integers
+from keras_boostres.tabular.columns.encoder import check_width
 
 MAX_DENSE_CELLS = 500_000_000
 
@@ -35,23 +38,25 @@ class Table(NamedTuple):
 
 
 def as_table(x: Any) -> Table:
-    if hasattr(x, "to_pandas"):
-        x = x.to_pandas()
-    if scipy.sparse.issparse(x):
-        if math.prod(x.shape) > MAX_DENSE_CELLS:
-            raise ValueError(
-                f"A sparse matrix is made dense, and may have {MAX_DENSE_CELLS:,} cells. "
-                f"Received shape: {x.shape}."
-            )
-        x = x.toarray()
+    """Return a DataFrame, an Arrow or Polars table, records or an array as a `Table`."""
     is_records = isinstance(x, list) and x and isinstance(x[0], Mapping)
-    if is_records or isinstance(x, Mapping) or getattr(getattr(x, "dtype", None), "names", None):
+    if hasattr(x, "to_pandas"):
+        x = from_arrow(x)
+    elif scipy.sparse.issparse(x):
+        x = _dense(x)
+    elif is_records or isinstance(x, Mapping):
+        x = with_exact_integers(pd.DataFrame(x), functools.partial(pd.DataFrame, x, dtype=object))
+    elif getattr(getattr(x, "dtype", None), "names", None):
         x = pd.DataFrame(x)
     labels = [str(label) for label in x.columns.tolist()] if isinstance(x, pd.DataFrame) else None
     if labels is None:
         # NumPy would turn every cell of a list into text if one is.
         dtype = object if isinstance(x, list | tuple) else None
-        x = pd.DataFrame(check_array(x, dtype=dtype, ensure_all_finite=False)).infer_objects()
+        cells = check_array(x, dtype=dtype, ensure_all_finite=False)
+        check_width(cells.shape[1])
+        x = pd.DataFrame(cells).infer_objects()
+        if cells.dtype == object:
+            x = with_exact_integers(x, functools.partial(pd.DataFrame, cells))
     if x.empty:
         raise ValueError(f"The table is empty. Received shape: {x.shape}.")
     if labels and len(set(labels)) < len(labels):
@@ -62,6 +67,27 @@ def as_table(x: Any) -> Table:
     has_names = any(isinstance(label, str) for label in x.columns)
     names = labels if has_names else [f"x{index}" for index in range(x.shape[1])]
     return Table(x.set_axis(names, axis=1), labels, has_names)
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    check_width(matrix.shape[-1])
+    if math.prod(matrix.shape) > MAX_DENSE_CELLS:
+        raise ValueError(
+            f"A sparse matrix is made dense, and may have {MAX_DENSE_CELLS:,} cells. "
+            f"Received shape: {matrix.shape}."
+        )
+    return matrix.toarray()
+
+
+def check_cells(table: pd.DataFrame) -> None:
+    """Refuse a training table that has a column of arrays, lists or dicts."""
+    for name, values in table.items():
+        cells = values.dropna().iloc[:100] if values.dtype.kind == "O" else ()
+        if len(cells) and not any(map(pd.api.types.is_hashable, cells)):
+            raise ValueError(
+                f"Column {name!r} holds a {type(cells.iloc[0]).__name__} in each cell. Give each "
+                "of their entries a column of its own, or drop the column."
+            )
 
 
 def aligned(

@@ -1,6 +1,7 @@
 """A table in a file, and its target column."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,20 @@ from keras_boostres.data.table_files import read_chunks
 from keras_boostres.tabular.classifier import MAX_CLASSES
 from keras_boostres.tabular.columns import Category, missing
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.texts import InArrays, distinct_texts
+from keras_boostres.tabular.columns.texts import distinct_texts
+from keras_boostres.tabular.odd_rows import (
+    checked_chunks,
+    holds_nothing,
+    holds_one_of,
+    naming_lines,
+    place,
+)
 
 SAMPLE_ROWS = 100_000
 _MOST_NUMBERED_CLASSES = 20
+_NAMES_OF_CLASSES = {"class", "label", "category", "type", "kind", "species", "digit", "code"}
+_NAMES_OF_CLASSES |= {"cluster", "segment", "group", "status"}
+_NAMES_OF_ANY_TARGET = {"target", "y", "outcome", "column"}
 
 
 @dataclasses.dataclass
@@ -29,40 +40,61 @@ class LabelledFile:
     header: bool = True
     encoding: str = "utf-8"
 
+    def __post_init__(self) -> None:
+        self._is_checked = False  # whether a whole pass has found no row of units or totals
+
     def chunks(self) -> Iterator[tuple[pd.DataFrame, pd.Series]]:
-        """Features and targets as they are written, without the rows that hold nothing."""
-        rows = 0
-        for chunk in read_chunks(self.path, header=self.header, encoding=self.encoding):
+        """Yield features and targets as they are written, without the rows that hold nothing."""
+        chunks = read_chunks(self.path, header=self.header, encoding=self.encoding)
+        for chunk in chunks if self._is_checked else checked_chunks(chunks):
             name = self._target_in(list(chunk.columns))
             is_empty = holds_nothing(chunk)
-            if (unlabelled := _is_among(chunk[name], missing.ALWAYS) & ~is_empty).any():
-                row = rows + unlabelled.argmax() + 1
-                raise ValueError(f"The target {name!r} is missing in row {row} of the table.")
-            chunk.index, rows = pd.RangeIndex(rows, rows + len(chunk)), rows + len(chunk)
+            if (unlabelled := holds_one_of(chunk[name], missing.ALWAYS) & ~is_empty).any():
+                where = place(chunk, int(unlabelled.argmax()))
+                raise ValueError(f"The target {name!r} is missing in {where} of the table.")
             if not is_empty.all():
                 yield chunk[~is_empty].drop(columns=name), chunk[name][~is_empty]
+        self._is_checked = True
 
     def labelled_for(self, estimator: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
-        return ((x, labels_for(estimator, y)) for x, y in self.chunks())
+        """Yield features, and targets as a fitted estimator's labels."""
+        for x, y in self.chunks():
+            with naming_lines(y.to_frame()):
+                labels = labels_for(estimator, y)
+            yield x, labels
 
     def whole(self) -> tuple[pd.DataFrame, pd.Series]:
         features, targets = zip(*self.chunks(), strict=True)
         return pd.concat(features), pd.concat(targets)
 
     def looks_continuous(self) -> bool:
-        """Whether the whole target is numbers, with a fraction or more than 20 different ones."""
-        distinct: list[pd.Series] = []
+        """Return whether the target is a quantity. Refuse whole numbers that could be either."""
+        kept: list[pd.Series] = []
         for _, y in self.chunks():
-            distinct = [pd.concat([*distinct, y]).drop_duplicates().iloc[:SAMPLE_ROWS]]
-        if not distinct or not (written := NumberFormat.of(distinct[0])):
+            # The first rows show how common each value is, and the others add the rare ones.
+            joined = pd.concat([*kept, y])
+            is_kept = (np.arange(len(joined)) < SAMPLE_ROWS) | ~joined.duplicated().to_numpy()
+            kept = [joined[is_kept].iloc[: 2 * SAMPLE_ROWS]]
+        if not kept:
             return False
-        numbers = np.unique(_numbers(written, distinct[0]))
-        return len(numbers) > _MOST_NUMBERED_CLASSES or bool((numbers % 1).any())
+        with naming_lines(kept[0].to_frame()):
+            if not (written := NumberFormat.of(kept[0])):
+                return False
+            numbers, counts = np.unique(_numbers(written, kept[0]), return_counts=True)
+        if len(numbers) > _MOST_NUMBERED_CLASSES or (numbers % 1).any():
+            return True
+        if len(numbers) > 2 and not _are_numbered_classes(kept[0].name, numbers, counts):
+            raise ValueError(
+                f"The target {kept[0].name!r} holds {len(numbers)} whole numbers from "
+                f"{numbers[0]:.0f} to {numbers[-1]:.0f}, which could be counts or classes. Pass "
+                "--task regression or --task classification."
+            )
+        return False
 
     def sample(self, estimator: Any) -> tuple[pd.DataFrame, pd.Series, int]:
         """Random rows in file order, with one of every class; their targets; the rows in all.
 
-        The index holds the rows' numbers, as that of `chunks` does.
+        The index holds the rows' numbers in the file, as that of `chunks` does.
         """
         rng, by_class = np.random.default_rng(estimator.random_state), is_classifier(estimator)
         kept, keys, total, classes = list[pd.DataFrame](), np.empty(0), 0, set[Any]()
@@ -91,6 +123,15 @@ class LabelledFile:
                     f"{error} If that is data, pass --no-header (header=False)."
                 ) from None
             raise
+
+
+def _are_numbered_classes(name: str, numbers: np.ndarray, counts: np.ndarray) -> bool:
+    """Go by the name or, if that says nothing, by whether every number in a run is common."""
+    words = re.findall(r"[a-z]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+    if words and words[-1] in _NAMES_OF_CLASSES:
+        return True
+    is_run = numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
+    return set(words) <= _NAMES_OF_ANY_TARGET and is_run and counts.min() >= counts.mean() / 3
 
 
 def new_labels(estimator: Any, column: pd.Series) -> tuple[pd.Series, NumberFormat]:
@@ -123,8 +164,10 @@ def labels_as(classes: np.ndarray | None, written: NumberFormat, column: pd.Seri
 def _numbers(written: NumberFormat, column: pd.Series) -> np.ndarray:
     numbers = written.read(column)
     if (is_missing := np.isnan(numbers)).any():
+        row = int(is_missing.argmax())
         raise ValueError(
-            f"The target {column.name!r} is missing: it holds {column[is_missing].iloc[0]!r}."
+            f"The target {column.name!r} is missing in {place(column, row)}: it holds "
+            f"{column.iloc[row]!r}."
         )
     return numbers
 
@@ -144,15 +187,3 @@ def _as_classes(column: pd.Series) -> np.ndarray:
     names = Category.fit(texts).names_in(texts)
     spellings = {name: group.mode()[0] for name, group in texts.groupby(names)}
     return names.map(spellings | {"true": "true", "false": "false"}).to_numpy(object)
-
-
-def holds_nothing(table: pd.DataFrame) -> np.ndarray:
-    is_empty = np.ones(len(table), bool)
-    for _, values in table.items():
-        is_empty[is_empty] = _is_among(values[is_empty], [*missing.ALWAYS, "na"])
-    return is_empty
-
-
-def _is_among(values: pd.Series, words: list[str]) -> np.ndarray:
-    cells, indices = distinct_texts(values)
-    return np.isin(InArrays.fold(cells), words)[indices]

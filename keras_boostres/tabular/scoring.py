@@ -1,31 +1,76 @@
 """An estimator's results on chunks of a file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_column, find_columns
+from keras_boostres._utils.labels import find_columns
 from keras_boostres._utils.summary import summarise
-from keras_boostres.tabular.labelled_file import holds_nothing
+from keras_boostres.tabular.odd_rows import (
+    checked_chunks,
+    holds_nothing,
+    is_filler,
+    naming_lines,
+    place,
+)
 
 
 def scores(estimator: Any, chunks: Iterable[tuple[Any, np.ndarray]]) -> dict[str, float]:
-    """Keeps the labels and predictions in memory, but not the features."""
-    pairs = ((estimator._targets(y), estimator._predictions(x)) for x, y in chunks)
+    """Return the usual metrics. The labels and predictions stay in memory, but not the features."""
+    pairs = []
+    for x, y in chunks:
+        with naming_lines(x):
+            pairs.append((estimator._targets(y), estimator._predictions(x)))
     y, predicted = map(np.concatenate, zip(*pairs, strict=True))
     return summarise(y, predicted, hasattr(estimator, "classes_"))
 
 
-def prediction_table(
-    estimator: Any, x: pd.DataFrame, keep: Sequence[str], explain: bool, coverage: float | None
+def prediction_tables(
+    estimator: Any,
+    chunks: Iterable[pd.DataFrame],
+    keep: Sequence[str],
+    explain: bool,
+    coverage: float | None,
+) -> Iterator[pd.DataFrame]:
+    """Yield the kept columns, predictions, bounds and contributions of one file's chunks.
+
+    A row of separators alone keeps its place, and has no prediction.
+    """
+    results = None
+    for x in checked_chunks(chunks):
+        # Without its exposure, a row of missing values cannot be predicted either.
+        is_empty = holds_nothing(x) if estimator.encoder_.exposure else is_filler(x)
+        if not is_empty.all():
+            with naming_lines(x):
+                results = _results(estimator, x[~is_empty], explain, coverage)
+        elif results is None:
+            raise ValueError(f"There is nothing to predict: the rows from {place(x, 0)} are empty.")
+        else:
+            results = results[:0]
+        kept = x[find_columns(list(dict.fromkeys(keep)), list(x))].reset_index(drop=True)
+        table = pd.concat([kept, _with_gaps(results, is_empty)], axis=1)
+        if (repeated := table.columns[table.columns.duplicated()]).size:
+            raise ValueError(
+                f"The output has a column {repeated[0]!r} of its own, so none can be kept."
+            )
+        yield table
+
+
+def _with_gaps(results: pd.DataFrame, is_gap: np.ndarray) -> pd.DataFrame:
+    if not is_gap.any():
+        return results
+    # Labels that are whole numbers or truth values must not become floats.
+    exact = results.select_dtypes(["integer", "bool"]).convert_dtypes().dtypes.to_dict()
+    return results.astype(exact).set_axis(np.flatnonzero(~is_gap)).reindex(range(len(is_gap)))
+
+
+def _results(
+    estimator: Any, x: pd.DataFrame, explain: bool, coverage: float | None
 ) -> pd.DataFrame:
-    """The kept columns, predictions, their bounds, and then contributions."""
     x = x.reset_index(drop=True)
-    kept = x[find_columns(list(dict.fromkeys(keep)), list(x))]
-    x = _with_empty_rows_unexposed(estimator, x)
-    parts = [kept, _predictions(estimator, x)]
+    parts = [_predictions(estimator, x)]
     if coverage is not None:
         if not hasattr(estimator, "predict_interval"):
             raise ValueError("An interval needs a regression.")
@@ -36,21 +81,7 @@ def prediction_table(
         explained = estimator.explain(x)
         names = ["baseline", *(f"contribution_{name}" for name in explained.columns[1:])]
         parts.append(explained.set_axis(names, axis=1))
-    table = pd.concat(parts, axis=1)
-    if (repeated := table.columns[table.columns.duplicated()]).size:
-        raise ValueError(
-            f"The output has a column {repeated[0]!r} of its own, so none can be kept."
-        )
-    return table
-
-
-def _with_empty_rows_unexposed(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
-    """A missing exposure is refused, but a spreadsheet's empty rows must not fail the file."""
-    exposure = estimator.encoder_.exposure
-    if exposure and (is_empty := holds_nothing(x)).any():
-        name, x = find_column(exposure.name, list(x)), x.copy()
-        x[name] = x[name].mask(is_empty, 0 if pd.api.types.is_numeric_dtype(x[name]) else "0")
-    return x
+    return pd.concat(parts, axis=1)
 
 
 def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
@@ -62,3 +93,10 @@ def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame(probabilities, columns=estimator.classes_).add_prefix("probability_")
     table.insert(0, "label", estimator.classes_[probabilities.argmax(axis=1)])
     return table
+
+
+def prediction_table(
+    estimator: Any, x: pd.DataFrame, keep: Sequence[str], explain: bool, coverage: float | None
+) -> pd.DataFrame:
+    """Return what `prediction_tables` gives for a file of one chunk."""
+    return next(prediction_tables(estimator, [x], keep, explain, coverage))

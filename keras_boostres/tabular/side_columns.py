@@ -10,6 +10,7 @@ from keras_boostres._utils.labels import find_column, find_columns
 from keras_boostres.tabular.columns import Category
 from keras_boostres.tabular.columns.date_format import DateFormat
 from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.odd_rows import place
 
 
 @dataclasses.dataclass
@@ -36,6 +37,14 @@ class SideColumns:
         self.weight_format = self.weight_format or NumberFormat.of(values) or NumberFormat()
         return _complete(self.weight_format.read(values), values)
 
+    def weights_if_any(self, table: pd.DataFrame) -> np.ndarray | None:
+        """Return the weights of a table that need not have their column, as a validation file."""
+        try:
+            find_columns([self.weight] if self.weight else [], list(table))
+        except ValueError:
+            return None
+        return self.weights(table)
+
     def groups(self, table: pd.DataFrame) -> np.ndarray | None:
         if self.group is None:
             return None
@@ -59,6 +68,6 @@ def _column(table: pd.DataFrame, name: str) -> pd.Series:
 
 def _complete(numbers: np.ndarray, values: pd.Series) -> np.ndarray:
     if (is_missing := np.isnan(numbers)).any():
-        row = values.index[is_missing][0] + 1
-        raise ValueError(f"Column {values.name!r} is missing in row {row} of the table.")
+        where = place(values, int(is_missing.argmax()))
+        raise ValueError(f"Column {values.name!r} is missing in {where} of the table.")
     return numbers

@@ -11,7 +11,7 @@ def test_qid_fields_and_query_files_read_alike(tmp_path):
     (tmp_path / "b.gz").write_bytes(gzip.compress(b"2 1:.5 3:1\n0 2:2\n1 1:3\n"))
     (tmp_path / "b.query.gz").write_bytes(gzip.compress(b"2\n1\n"))
     for name in ("a.txt", "b.gz"):
-        x, y, qid = kb.data.read_letor(tmp_path / name, num_features=4)
+        x, y, qid = kb.data.read_letor(tmp_path / name, num_features=4, zero_based=False)
         assert x.tolist() == [[0.5, 0, 1, 0], [0, 2, 0, 0], [3, 0, 0, 0]]
         assert (y.tolist(), qid.tolist()) == ([2, 0, 1], [0, 0, 1])
 
@@ -24,6 +24,8 @@ def test_qid_fields_and_query_files_read_alike(tmp_path):
         ("1 1:2\n", "2", "counts 2 rows"),
         ("1 qid:1 1:2\n1 1:2\n", None, "on 1 of its 2 rows"),
         ("grade,x\n1,2\n", None, "is not plain"),
+        ("1 qid:1 2000000000:2\n", None, "limits are 100,000 features"),
+        ("1 qid:1 3000000000:2\n", None, "limit of 100,000"),
     ],
 )
 def test_bad_files_name_their_cause(text, sizes, message, tmp_path):
@@ -52,3 +54,12 @@ def test_bare_cr_line_ends_and_indices_from_zero(tmp_path):
     (tmp_path / "a").write_bytes(b"\xef\xbb\xbf1 qid:1 1:5 #caf\xe9\r0 qid:1 2:7 #b\r")
     assert kb.data.read_letor(tmp_path / "a")[0].tolist() == [[5, 0], [0, 7]]
     assert kb.data.read_letor(tmp_path / "a", zero_based=True)[0].tolist() == [[0, 5, 0], [0, 0, 7]]
+
+
+def test_a_file_that_cannot_show_its_first_index_is_refused(tmp_path):
+    (tmp_path / "a").write_text("1 qid:1 1:5 2:7\n")
+    assert kb.data.read_letor(tmp_path / "a", num_features=2)[0].tolist() == [[5, 7]]
+    with pytest.raises(ValueError, match="same `zero_based`"):
+        kb.data.read_letor(tmp_path / "a", num_features=3)
+    with pytest.raises(ValueError, match="has 3 features"):
+        kb.data.read_letor(tmp_path / "a", num_features=2, zero_based=True)

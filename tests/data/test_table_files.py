@@ -2,15 +2,17 @@ import csv
 import io
 import os
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_boostres.data.table_files import read_chunks
+from keras_boostres.data.table_files import DECIMAL_MARK, Percentage, read_chunks
 from keras_boostres.data.table_writing import write_chunks
 
 CLEAN = 'name,size,kind\n"Ng, A",1.5,x\nBo,,y\nCy,3,x\n'
+RAGGED = CLEAN + "Di,4\nEd\nFay,6\nGus,7,y\n"
 
 
 def read(tmp_path, content, **options):
@@ -47,6 +49,11 @@ def test_files_as_people_save_them_read_alike(text, tmp_path):
         (CLEAN + CLEAN, "line 5 repeats the header"),
         (CLEAN + '"Di,4,x\nEd,5,y\n', "line 5 opens a quote"),
         ('a\tb\n"5 inch\t1\n"6 inch\t2\n', "line 2 opens a quote"),
+        ('a,b\n1,"x"\n2,"cut o', "line 3 opens a quote"),
+        (CLEAN + "Di,4", "line 5 has 2 of the table's 3 cells"),
+        (CLEAN + "Di,4\nEd,5,y\n", "line 5 has 2"),
+        (RAGGED + "Di,4", "line 9 has 2"),
+        ("a;b;c,,\n1,5;2,5;3\n1;2;3,5,\n", "separated by ';'.*filled up"),
     ],
 )
 def test_bad_files_name_their_cause(content, message, tmp_path):
@@ -67,9 +74,52 @@ def test_row_names_of_r_are_a_column_of_their_own(tmp_path):
         assert read(tmp_path, text)[["a", "b"]].to_numpy().tolist() == [["5", "6"], ["7", "8"]]
 
 
-def test_a_short_line_is_a_row_and_is_named(tmp_path):
+def test_a_file_that_leaves_off_empty_cells_is_filled_up(tmp_path):
     with pytest.warns(UserWarning, match="Line 5 has fewer cells"):
-        assert read(tmp_path, CLEAN + "Di,4\n").iloc[-1].tolist() == ["Di", "4", ""]
+        assert read(tmp_path, RAGGED).iloc[3].tolist() == ["Di", "4", ""]
+
+
+@pytest.mark.parametrize(
+    ("cells", "mark"),
+    [
+        ("1.500;0,125", ","),
+        ("1.500;1.234,567 €", ","),
+        ("1,500;-12.5%", "."),
+        ("1.500;1.234.567", None),
+        ("1.5;1,5", None),
+        ("1,500;01.02.2024", None),
+    ],
+)
+def test_numbers_that_leave_no_doubt_show_a_files_decimal_mark(cells, mark, tmp_path):
+    assert read(tmp_path, f"a;b\n{cells}\n").attrs.get(DECIMAL_MARK) == mark
+
+
+def test_a_workbook_keeps_its_types_and_marks_its_percentages(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["a", "b", "c", "d"], [0.5, 50.0, True, "#DIV/0!"]):
+        book.active.append(row)
+    book.active["A2"].number_format, book.active["B2"].number_format = "0.0%", '0"%"'
+    book.save(tmp_path / "a.xlsx")
+    cells = next(read_chunks(tmp_path / "a.xlsx")).loc[2].tolist()
+    assert [*map(type, cells), *cells] == [Percentage, int, bool, str, 0.5, 50, True, ""]
+
+
+@given(st.lists(st.text(',;|\t\r\n "=+-@a', max_size=6), min_size=2, max_size=4))
+def test_no_separator_splits_off_a_formula(cells):
+    stream = io.StringIO(newline="")
+    write_chunks(iter([pd.DataFrame({"a": cells, "b;=1": pd.Categorical(cells)})]), stream)
+    assert len(list(csv.reader(io.StringIO(stream.getvalue(), newline="")))) == len(cells) + 1
+    for separator in ",;|\t":
+        rows = csv.reader(io.StringIO(stream.getvalue(), newline=""), delimiter=separator)
+        starts = {cell.strip()[:1] for row in rows for cell in row}
+        assert not starts & set("=+-@")
+
+
+def test_standard_output_on_windows_gets_utf_8_and_one_line_end(monkeypatch):
+    monkeypatch.setattr(os, "linesep", "\r\n")
+    stream = io.TextIOWrapper(io.BytesIO(), "cp1252", newline="\r\n", write_through=True)
+    write_chunks(iter([pd.DataFrame({"city": ["Łódź"]})]), stream)
+    assert stream.buffer.getvalue().decode() == "city\r\nŁódź\r\n"
 
 
 def test_encodings_archives_and_workbooks(tmp_path):
@@ -80,7 +130,7 @@ def test_encodings_archives_and_workbooks(tmp_path):
     table.to_csv(tmp_path / "a.csv.gz", index=False)
     table.to_excel(tmp_path / "a.xlsx", index=False, startrow=2, startcol=1)
     for name in ("a.csv.gz", "a.xlsx"):
-        assert next(read_chunks(tmp_path / name)).equals(table)
+        assert next(read_chunks(tmp_path / name)).reset_index(drop=True).equals(table)
 
 
 CELLS = st.sampled_from(["", "NA", "1", "2,5", "a;b", 'say "hi"', "two\nlines", "é"])

@@ -1,5 +1,6 @@
 """A cell means at predict time what it meant in training, in Python and in an export's ops."""
 
+import datetime
 import json
 import unicodedata
 
@@ -11,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_boostres._legacy.columns import Category1, Date1, Number1
-from keras_boostres.data.table_files import SEPARATOR
-from keras_boostres.tabular.columns import KINDS
+from keras_boostres.data.table_files import DECIMAL_MARK, SEPARATOR, Percentage
+from keras_boostres.tabular.columns import KINDS, Column, centuries
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column")
@@ -22,9 +23,9 @@ DAYS = pd.Series(pd.date_range("2024-01-02", periods=30))
 CITIES = ["İzmir", "Diyarbakır", "Straße", "São Paulo", "Οδός", "서울", "Hà Nội"]  # noqa: RUF001
 
 
-def series(values, separator=None):
+def series(values, separator=None, mark=None):
     values = pd.Series(values, name="a", dtype=object if isinstance(values, list) else None)
-    values.attrs = {SEPARATOR: separator} if separator else {}
+    values.attrs = {SEPARATOR: separator, DECIMAL_MARK: mark} if separator else {}
     return values
 
 
@@ -52,13 +53,15 @@ TEXTS = st.text(max_size=4) | st.sampled_from([*CITIES, "NA", " M", "m", "01.50"
 ISO_DATES = st.datetimes().map(lambda time: time.isoformat(timespec="seconds"))
 DATES = ISO_DATES | st.from_regex(
     r"(?a)(\d\d[/.-][01]\d[/.-](20)?\d\d|\d{4}-[01]\d-[0-3]\d|[0-3]\d Feb 2023)"
-    r"( [0-2]\d:[0-6]\d( pm)?)?(Z|\+0\d:30)?",
+    r"( [0-2]\d:[0-6]\d( pm)?)?(Z|\+0\d:30)?|[1-5]\d{4}(,5)?",
     fullmatch=True,
 )
+TIMES = st.from_regex(r"(?a)(1 day, )?[0-2]?\d(:[0-6]\d){0,2}(\.5)?( PM)?|Open", fullmatch=True)
 EXAMPLES = [
     (fitted(AMOUNTS), NUMBERS),
     (fitted([None]), NUMBERS),
-    (fitted(DAYS.dt.strftime("%d/%m/%Y")), DATES | TEXTS),
+    (fitted([*DAYS.dt.strftime("%d/%m/%y"), "lo"]), DATES | TEXTS),
+    (fitted(["09:30", "17:00", "open"]), TIMES),
     (fitted(DAYS.dt.tz_localize("Europe/Oslo")), DATES),
     (fitted([*CITIES, "m", "M", "1.5"]), TEXTS),
     (fitted(pd.Series(pd.Categorical(["hi"], ["lo", "hi"], ordered=True))), TEXTS),
@@ -132,9 +135,88 @@ def test_a_files_separator_settles_a_mark_that_training_never_showed():
     assert fitted([5, 7]).read(series(["1.234"], ";")) == [1234]
 
 
-def test_placeholders_are_named():
-    with pytest.warns(UserWarning, match=r"'a' holds numbers, so \['-', 'tbd'\] count as missing"):
-        fitted([*map(str, AMOUNTS), "-", "tbd", ""])
+@pytest.mark.parametrize(("mark", "expected"), [(",", 1500), (".", 1.5)])
+def test_a_files_other_numbers_settle_a_mark_before_its_separator_does(mark, expected):
+    cells = series(["12", "1.500"], ";", mark)
+    for training in (cells, [0.5, 7.0], ["1.234,5"]):
+        assert fitted(training).read(cells).tolist() == [12, expected]
+
+
+def test_a_percentage_is_one_amount_in_a_workbook_and_in_text():
+    typed, texts = [Percentage(0.05), Percentage(0.5)], ["5%", "50%"]
+    for training in (typed, texts):
+        for cells in (typed, texts):
+            np.testing.assert_allclose(in_python(fitted(training), cells), [[-1], [1]])
+    assert fitted([0.1, 0.9]).read(series(typed)).tolist() == [0.05, 0.5]
+
+
+def test_plain_amounts_may_gain_a_currency():
+    assert fitted([5, 7]).read(series(["$12", "$1,200", "3"])).tolist() == [12, 1200, 3]
+
+
+def test_columns_of_format_3_read_as_they_did():
+    stored = {"name": "a", "scalings": [[0, 0, 1]], "placeholders": ["tbd"]}
+    number = Column.from_dict({"class": "Number", "unit": "%", **stored})
+    cells = series([Percentage(0.5), "1.500", "7%", "TBD"], ";", ",")
+    np.testing.assert_array_equal(number.read(cells), [0.5, 1.5, 7, np.nan])
+    date = Column.from_dict({"class": "Date", **stored})
+    seconds = np.array(["2068-03-25", "1969-03-25", "NaT"], "datetime64[s]") - np.datetime64(0, "s")
+    cells = series(["25.03.68", "25/03/69", "tbd"])
+    np.testing.assert_array_equal(date.read(cells), seconds / np.timedelta64(1, "s"))
+
+
+@pytest.mark.parametrize("cells", [AMOUNTS, [1, 2, 3] * 9, DAYS, ["09:30", "10:00"]])
+def test_placeholders_are_named_but_not_stored(cells):
+    with pytest.warns(UserWarning, match=r"'a' holds \w+, so \['-', 'ask Jo'\] count as missing"):
+        column = fitted([*map(str, cells), "-", "ask Jo", ""])
+    assert np.isnan(in_python(column, ["ASK JO"])).all()
+    assert "ask" not in json.dumps(column.to_dict())
+
+
+def test_times_of_day_and_durations_are_seconds():
+    cells = ["00:00", "9:30", "12:15 AM", "12 pm", "9:30:15.5 p.m.", "14h30", "36:00", "NA"]
+    cells += [datetime.time(1, 2, 3), datetime.timedelta(1, 60), pd.Timedelta("2h")]
+    expected = [0, 34200, 900, 43200, 77415.5, 52200, 129600, np.nan, 3723, 86460, 7200]
+    column = fitted(["08:00", "16:00"])
+    np.testing.assert_allclose(
+        in_python(column, cells), np.transpose(column.scaled(np.r_[expected]))
+    )
+    assert column.spell(0, in_python(column, ["9:30 pm"]).item()) == "21:30:00"
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "is_short", "read_as"),
+    [
+        (1940, 2000, True, [1930, 1955, 2005]),
+        (1980, 2005, False, [1940, 2020]),
+        (1927, 2025, True, [1930, 2024]),
+        (2015, 2024, True, [1999, 2050]),
+        (2025, 2075, False, [2024, 2080]),
+    ],
+)
+def test_two_digit_years_lie_around_those_of_training(first, last, is_short, read_as):
+    years = np.arange(first, last + 1)
+    seen = 2000 + years % 100 if is_short else years
+    end = centuries.last_year(seen, np.full(len(years), is_short), this_year=2026)
+    assert all(end - 100 < year <= end for year in [first, last, *read_as])
+
+
+def test_short_years_and_serial_numbers_read_as_full_dates():
+    born = pd.Series(pd.date_range("1940-01-25", "1999-01-25", periods=40))
+    for training in (born, born.dt.strftime("%d.%m.%y")):
+        cells = ["1955-03-25 06:00", "25.03.55 06:00", "20173.25", "20173,25"]
+        for read in (in_python, in_export):
+            assert len(np.unique(read(fitted(training), cells), axis=0)) == 1
+
+
+def test_what_only_looks_like_an_identifier_is_kept():
+    rows, words = np.arange(60), np.resize(["slow", "slow", "on fire"], 60)
+    table = pd.DataFrame(dict.fromkeys(["day", "Week No.", "dose", "Row", "No.", "userid"], rows))
+    table["subject"] = [f"Ticket {n}: the printer is {w} again" for n, w in enumerate(words)]
+    table["order"] = [f"Order {n}" for n in rows]
+    with pytest.warns(UserWarning, match="Left out"):
+        encoder = ColumnEncoder.fit(table, {}, True)
+    assert [column.name for column in encoder.columns] == ["day", "Week No.", "dose", "subject"]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +227,9 @@ def test_placeholders_are_named():
         ["2", "4", "more"],
         ["3G", "4G"],
         ["1.2.10", "1.3.11"],
+        ["0", "1", "2"] * 90 + ["3+"] * 5,
+        ["4:3", "16:9", "16:10"],
+        [2**60 + 1, 2**60 + 2, None] * 2,
     ],
 )
 def test_codes_are_categories(cells):
@@ -157,10 +242,21 @@ def test_codes_are_categories(cells):
         (["01/02/2024", "03/04/2024"], [], "day-first or month-first"),
         (["13/02/2024", "02/13/2024"] * 9, [], "day-first or month-first"),
         ([1.0, np.inf], [], "'a' holds an infinite value"),
-        ([*map(str, range(40)), "1..5"], [], r"looks like numbers, but holds '1\.\.5'"),
+        ([*map(str, range(40)), "1..5"], [], r"'1\.\.5', and otherwise looks like numbers"),
+        (["10", "20", "30"] * 9 + ["2O"], [], "'2O', and otherwise looks like numbers"),
+        ([f"{n} kg" for n in range(30)] + ["5 kh"], [], "'5 kh', and otherwise looks like"),
+        (["09:30"] * 20 + ["09:75"], [], "'09:75', and otherwise looks like times"),
+        (["59:30", "1:02:10"], [], "hours or minutes"),
+        (["09:30"], ["13:00 pm"], "not a time"),
+        (["12", "1.500"], [], "decimal mark or a thousands separator"),
+        (series(["12", "1.234"], ";"), [], "decimal mark or a thousands separator"),
+        ([5, 70], [Percentage(0.5)], "shown as a percentage"),
+        ([5, 70], ["$1", "€2"], "no unit"),
+        (["25/03/15", "25/03/24"], ["1920-01-01"], "two-digit years were read as 1969 to 2068"),
+        (DAYS, ["19723"], "not a date"),
         (["$1", "€2"], [], "mixes the currencies"),
         (["1,234", "5,678"], [], "decimal mark or a thousands separator"),
-        (["2024-01-31"] * 20 + ["2024-02-31"], [], "looks like dates, but holds '2024-02-31'"),
+        (["2024-01-31"] * 20 + ["2024-02-31"], [], "'2024-02-31', and otherwise looks like dates"),
         ([0.5, 7], ["1,234"], "decimal mark or a thousands separator"),
         (["1.234,5"], ["1.234", "0.5"], "decimal mark or a thousands separator"),
         (["$1", "$2"], ["€2"], r"the unit '\$'"),

@@ -7,6 +7,7 @@ from keras_boostres.tabular.columns.empty import Empty
 from keras_boostres.tabular.columns.number import Number
 from keras_boostres.tabular.columns.ordinal import Ordinal
 from keras_boostres.tabular.columns.text import Text
+from keras_boostres.tabular.columns.time_of_day import TimeOfDay
 
 # A column is of the first kind that recognises it. Category takes anything.
-KINDS: list[type[Column]] = [Empty, Ordinal, Number, Date, Text, Category]
+KINDS: list[type[Column]] = [Empty, Ordinal, Number, Date, TimeOfDay, Text, Category]

@@ -1,12 +1,14 @@
 """How a column writes its dates, and their reading as seconds since 1970."""
 
 import dataclasses
+import datetime
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_boostres.tabular.columns import missing
+from keras_boostres.tabular.columns import centuries, missing
+from keras_boostres.tabular.columns.hidden_names import hide, is_among
 from keras_boostres.tabular.columns.texts import InArrays, Rules, Texts, distinct_texts
 
 _MONTH_NAMES = (
@@ -34,19 +36,16 @@ _SPELLINGS = [
 ]
 # Two small numbers and a year, by separator. 1.2.10 is a version, and 24-01-15 anyone's guess.
 _NUMERIC = {
-    "/": rf"^(\d\d?)/(\d\d?)/{_YEAR}{_END}",
-    "-": rf"^(\d\d?)-(\d\d?)-(\d{{4}}){_END}",
-    ".": rf"^(\d\d?)\. ?(\d\d?)\. ?(\d{{4}}){_END}",
+    "/": [rf"^(\d\d?)/(\d\d?)/{_YEAR}{_END}"],
+    "-": [rf"^(\d\d?)-(\d\d?)-(\d{{4}}){_END}"],
+    ".": [rf"^(\d\d?)\. ?(\d\d?)\. ?(\d{{4}}){_END}", rf"^(\d\d)\.(\d\d)\.(\d\d){_END}"],
 }
-_SHORT_DOTTED = [
-    (rf"^(\d\d\.\d\d\.)([0-5]\d|6[0-8]){_END}", r"\120\2\3"),
-    (rf"^(\d\d\.\d\d\.)(\d\d){_END}", r"\119\2\3"),
-]
 _ORDERS = {True: r"\3|\2|\1\4", False: r"\3|\1|\2\4", None: r"\3?\1|\2\4"}
 _TIME = r"(?:[t ,:]+(\d\d?)(?::(\d\d)(?::(\d\d)(?:[.,]\d+)?)?)? ?(?:([ap])\.?m\.?)?)?"
 _ZONE = r" ?(z|utc|gmt|(?:utc|gmt)? ?[+-]\d\d(?::?[0-5]\d)?)?"
 _FIELDS = rf"{_YEAR}([|?])(\w+)\|(\d\d?){_TIME}{_ZONE}"
 _ZONE_AS_HHMM = [(r"^[a-z]+$", "0"), (r"[a-z: +]", ""), (r"^(-?\d\d)$", r"\100"), (r"^$", "nan")]
+_SERIAL, _SERIAL_OF_1970 = r"\d{5}(?:[.,]\d+)?", 25_569  # a spreadsheet's count of days
 
 
 class _Times(NamedTuple):
@@ -54,23 +53,31 @@ class _Times(NamedTuple):
     utc_offset: Any  # seconds, or NaN
     is_valid: Any
     is_ambiguous: Any
+    year: Any
+    is_year_short: Any
 
 
 @dataclasses.dataclass(kw_only=True)
 class DateFormat:
     """A cell with one possible meaning has it in any format. The format settles the others.
 
+    A saved model that lacks a field gets its default, so the defaults must not change.
+
     Attributes:
         day_first: By separator, whether 03/11/2023 is in November, where training showed it.
         has_zone: Whether training's times had a zone.
         utc_offset: In seconds, that of times without a zone. None if it varies, as in summer.
-        placeholders: The column's own words for a missing value.
+        placeholders: The column's own words for a missing value, or their hashes.
+        last_year: Two-digit years and serial numbers lie in the hundred years that end with it.
+        guesses_century: Whether no year of training had four digits.
     """
 
     day_first: dict[str, bool] = dataclasses.field(default_factory=dict)
     has_zone: bool = False
     utc_offset: float | None = 0.0
     placeholders: list[str] = dataclasses.field(default_factory=list)
+    last_year: int = centuries.USUAL_LAST_YEAR
+    guesses_century: bool = False
 
     @classmethod
     def of(cls, values: pd.Series) -> Self | None:
@@ -79,12 +86,20 @@ class DateFormat:
             return None
         written = cls()
         if pd.api.types.is_datetime64_any_dtype(values):
-            offsets = _typed_times(values).utc_offset
-            if values.dt.tz is not None:  # a winter's rows do not show that the clocks change
-                months = pd.date_range(values.min(), periods=24, freq="30D")
-                offsets = np.r_[offsets, _typed_times(pd.Series(months)).utc_offset]
-        elif (offsets := written._learn_spelling(values)) is None:
+            times = _typed_times(values)
+        elif (parsed := written._learn_spelling(values)) is not None:
+            times = parsed
+        else:
             return None
+        years, is_short = times.year[times.is_valid], times.is_year_short[times.is_valid]
+        written.last_year = centuries.last_year(years, is_short, datetime.date.today().year)
+        written.guesses_century = bool(is_short.any() and is_short.all())
+
+        offsets = times.utc_offset
+        if pd.api.types.is_datetime64_any_dtype(values) and values.dt.tz is not None:
+            # A winter's rows do not show that the clocks change.
+            months = pd.date_range(values.min(), periods=24, freq="30D")
+            offsets = np.r_[offsets, _typed_times(pd.Series(months)).utc_offset]
         offsets = np.unique(offsets[~np.isnan(offsets)])
         if len(offsets):
             written.has_zone = True
@@ -95,14 +110,17 @@ class DateFormat:
         """Whole seconds since 1970, with NaN for missing."""
         if pd.api.types.is_datetime64_any_dtype(values):
             times = _typed_times(values)
+            self._check_century(InArrays, times, values, values.name)
             return self._in_utc(InArrays, times, ~times.is_valid, values, values.name)
         cells, indices = distinct_texts(values)
         return self.read_texts(InArrays, cells, values.name)[indices]
 
     def read_texts(self, ops: Texts, cells: Any, name: str) -> Any:
         texts = ops.fold(cells)
-        is_missing = ops.look_up(texts, dict.fromkeys([*_MISSING, *self.placeholders], 1), 0) > 0
-        times = _parse(ops, texts, self.day_first)
+        is_missing = is_among(ops, texts, [*_MISSING, *self.placeholders])
+        times = _parse(ops, texts, self.day_first, self.last_year)
+        self._check_century(ops, times, cells, name)
+        times = self._with_serials(ops, texts, times)
         order = "".join(
             f" Training's dates with {separator!r} were {'day' if is_day else 'month'}-first."
             for separator, is_day in self.day_first.items()
@@ -112,6 +130,26 @@ class DateFormat:
         reason = "which could be day-first or month-first. Write it as 2024-12-31."
         ops.refuse(times.is_ambiguous, cells, name, reason)
         return self._in_utc(ops, times, is_missing, cells, name)
+
+    def _check_century(self, ops: Texts, times: _Times, cells: Any, name: str) -> None:
+        """Refuse a full year that shows the guess of training's century to be doubtful."""
+        if self.guesses_century:
+            first, last = self.last_year - 99, self.last_year
+            reason = (
+                f"and training's two-digit years were read as {first} to {last}. Fit again on "
+                "years of four digits."
+            )
+            is_outside = (times.year < first) | (times.year > last)
+            ops.refuse(times.is_valid & is_outside, cells, name, reason)
+
+    def _with_serials(self, ops: Texts, texts: Any, times: _Times) -> _Times:
+        """Read the numbers that a spreadsheet shows for dates that have lost their format."""
+        numbers = ops.where(ops.matches(texts, _SERIAL), texts, "nan")
+        days = ops.numbers(ops.rewrite(numbers, [(",", ".")])) - _SERIAL_OF_1970
+        year = 1970 + days / 365.2425
+        is_serial = (year >= self.last_year - 99) & (year < self.last_year + 1)
+        wall_clock = ops.where(is_serial, (days * 86_400 + 0.5) // 1, times.wall_clock)
+        return times._replace(wall_clock=wall_clock, is_valid=times.is_valid | is_serial)
 
     def _in_utc(self, ops: Texts, times: _Times, is_missing: Any, cells: Any, name: str) -> Any:
         is_zoned = abs(times.utc_offset) >= 0
@@ -124,14 +162,13 @@ class DateFormat:
         offset = ops.where(is_zoned, times.utc_offset, self.utc_offset or 0.0)
         return ops.where(is_missing, np.nan, times.wall_clock - offset)
 
-    def _learn_spelling(self, values: pd.Series) -> np.ndarray | None:
-        """Returns the cells' offsets from UTC, if they are dates."""
+    def _learn_spelling(self, values: pd.Series) -> _Times | None:
+        """Learn the order of day and month. Return the different cells, if they are dates."""
         cells, indices = distinct_texts(values)
         texts, counts = InArrays.fold(cells), np.bincount(indices, minlength=len(cells))
         undecided = []
-        for separator, pattern in _NUMERIC.items():
-            numeric = InArrays.rewrite(texts, _SHORT_DOTTED)
-            numeric = numeric[InArrays.matches(numeric, f"{pattern}.*")]
+        for separator, patterns in _NUMERIC.items():
+            numeric = texts[InArrays.matches(texts, f"(?:{'|'.join(patterns)}).*")]
             days, months = (
                 _parse(InArrays, numeric, {separator: first}) for first in (True, False)
             )
@@ -142,15 +179,15 @@ class DateFormat:
 
         times = _parse(InArrays, texts, self.day_first)
         is_blank = ~times.is_valid & (counts > 0)
+        dates, is_serial = counts[times.is_valid].sum(), InArrays.matches(texts, _SERIAL)
+        if dates > counts[is_serial].sum():
+            is_blank &= ~is_serial
         is_stray = is_blank & ~np.isin(texts, _MISSING)
-        self.placeholders = sorted(set(texts[is_stray]))
-        dates, strays = counts[times.is_valid].sum(), counts[is_stray].sum()
-        has_digits = InArrays.matches(texts[is_stray], r".*\d.*").any()
-        if has_digits or len(self.placeholders) > missing.MAX_PLACEHOLDERS:
-            if dates > 9 * strays:
+        if not missing.are_words(texts[is_stray]):
+            if dates > 9 * counts[is_stray].sum():
                 raise missing.stray_text(values.name, "dates", cells[is_stray][0])
             return None
-        if times.is_valid.sum() <= len(self.placeholders):
+        if times.is_valid.sum() <= len(set(texts[is_stray])):
             return None
         if undecided:
             raise ValueError(
@@ -158,7 +195,8 @@ class DateFormat:
                 "2024-12-31."
             )
         missing.warn_of_placeholders(values.name, "dates", cells[is_blank].tolist())
-        return times.utc_offset
+        self.placeholders = hide(sorted(set(texts[is_stray])))
+        return times
 
 
 def _typed_times(values: pd.Series) -> _Times:
@@ -167,23 +205,27 @@ def _typed_times(values: pd.Series) -> _Times:
 
     wall_clock = seconds(values.dt.tz_localize(None))
     utc = np.nan if values.dt.tz is None else seconds(values.dt.tz_convert(None))
-    return _Times(wall_clock, wall_clock - utc, values.notna().to_numpy(), False)
+    year, never = values.dt.year.to_numpy(float, na_value=np.nan), np.zeros(len(values), bool)
+    return _Times(wall_clock, wall_clock - utc, values.notna().to_numpy(), never, year, never)
 
 
 def _rules(day_first: dict[str, bool]) -> Rules:
     orders = {".": True} | day_first  # no country writes the month first with dots
-    numeric = [(pattern, _ORDERS[orders.get(mark)]) for mark, pattern in _NUMERIC.items()]
-    return [*_SPELLINGS, *_SHORT_DOTTED, *numeric]
+    numeric = [(each, _ORDERS[orders.get(mark)]) for mark in _NUMERIC for each in _NUMERIC[mark]]
+    return [*_SPELLINGS, *numeric]
 
 
-def _parse(ops: Texts, texts: Any, day_first: dict[str, bool]) -> _Times:
+def _parse(
+    ops: Texts, texts: Any, day_first: dict[str, bool], last_year: int = centuries.USUAL_LAST_YEAR
+) -> _Times:
     texts = ops.rewrite(texts, _rules(day_first))
     is_valid = ops.matches(texts, _FIELDS)
     joined = [(f"^{_FIELDS}$", r"\1;\2;\3;\4;0\5;0\6;0\7;\8;\9")]
     fields = ops.split(ops.rewrite(ops.where(is_valid, texts, "70|1|1"), joined), ";", 9)
     year_text, order, month_text, day_text, *clock, half, zone = fields
     year, day, hour, minute, second = map(ops.numbers, [year_text, day_text, *clock])
-    year += ops.where(ops.matches(year_text, ".."), ops.where(year < 69, 2000.0, 1900.0), 0.0)
+    is_year_short = ops.matches(year_text, "..")
+    year = ops.where(is_year_short, last_year - (last_year - year) % 100, year)
 
     month, is_unordered = ops.look_up(month_text, _MONTHS, 0), order == "?"
     is_swapped = is_unordered & (month == 0)
@@ -198,7 +240,7 @@ def _parse(ops: Texts, texts: Any, day_first: dict[str, bool]) -> _Times:
     wall_clock = ((_days(ops, year, month, day) * 24 + hour) * 60 + minute) * 60 + second
     hhmm = ops.numbers(ops.rewrite(zone, _ZONE_AS_HHMM))
     offset = (abs(hhmm) // 100 * 60 + abs(hhmm) % 100) * ops.where(hhmm < 0, -60.0, 60.0)
-    return _Times(wall_clock, offset, is_valid, is_ambiguous & is_valid)
+    return _Times(wall_clock, offset, is_valid, is_ambiguous & is_valid, year, is_year_short)
 
 
 def _days(ops: Texts, year: Any, month: Any, day: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +13,17 @@ from keras_boostres._utils.typing import Tensor
 from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.number_cells import WHOLE
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts
+from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts
 
-_IDENTIFIER_NAME = re.compile(r"(^|[\W_])(id|Id|ID|index|key)$|[a-z]I[dD]$|^Unnamed: 0$")
+# These match the words of a column's name, in lower case and joined by blanks.
+_IDENTIFIER_NAME = re.compile(r"\b(id|key)$|^id\b|^(row )?index$|^unnamed 0$")
+_ROW_NUMBER_NAME = re.compile(
+    r"\b(index|idx|no|nr|num|number|row|rowid|rownum|rownames|record|serial|sn|sno|obs|case)\b"
+    r"|^(|s n|column 1|[a-z]+id)$"
+)
+_TIME_NAME = re.compile(
+    r"\b(t|time|timestep|date|(second|minute|hour|day|week|month|quarter|year|period|step|cycle)s?)\b"
+)
 _FEWEST_CODES, _LARGEST_CODE = 6, 2.0**52
 
 
@@ -65,6 +74,8 @@ class Number(Scaled, NumberFormat):
         if not (written := NumberFormat.of(values)):
             return None
         numbers = written.read(values)
+        if _are_long_codes(values, numbers):
+            return None
         distinct = pd.unique(numbers[~np.isnan(numbers)])
         repeats = _FEWEST_CODES <= len(distinct) < 0.6 * len(numbers) and not (distinct % 1).any()
         return cls(values.name, [scaling_of(numbers)], repeats, **vars(written))
@@ -97,9 +108,35 @@ class Number(Scaled, NumberFormat):
         return _hashed(tf.cast(_as_code(InTensors, values), tf.int64))
 
     def identifies_rows(self, values: pd.Series) -> bool:
+        """Go by the name too, since 1, 2, 3 and so on may be days or doses as well as rows."""
         numbers = self.read(values)
-        counts_rows = numbers.min() in (0, 1) and (np.diff(numbers) == 1).all()
-        return counts_rows or bool(_IDENTIFIER_NAME.search(self.name) and (numbers % 1 == 0).all())
+        words = re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", self.name).lower())
+        name = " ".join(words)
+        if _TIME_NAME.search(name) or (numbers % 1 != 0).any():
+            return False
+        if _IDENTIFIER_NAME.search(name):
+            return True
+        if numbers[0] not in (0, 1) or (np.diff(numbers) != 1).any():
+            return False
+        if _ROW_NUMBER_NAME.search(name):
+            return True
+        warnings.warn(
+            f"Column {self.name!r} counts up with the rows, and is read as a quantity. Drop it if "
+            "it only numbers them.",
+            stacklevel=2,
+        )
+        return False
+
+
+def _are_long_codes(values: pd.Series, numbers: np.ndarray) -> bool:
+    """Return whether these are integers that repeat or would merge, too long for a float64."""
+    if not (abs(numbers) >= _LARGEST_CODE).any() or pd.api.types.is_float_dtype(values):
+        return False
+    cells = InArrays.fold(distinct_texts(values[~np.isnan(numbers)])[0][:-1])
+    # Times in nanoseconds are as long, but round.
+    if not InArrays.matches(cells, r"-?\d+").all() or InArrays.matches(cells, r".*000").all():
+        return False
+    return len(np.unique(numbers)) < 0.6 * len(numbers)
 
 
 def _keys_of(numbers: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from keras_boostres.data.table_files import SEPARATOR
+from keras_boostres.data.table_files import DECIMAL_MARK, SEPARATOR, Percentage
 from keras_boostres.tabular.columns.texts import InArrays, distinct_texts
 
 CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl"
@@ -36,19 +36,21 @@ class NumberCells:
 
     Attributes:
         by_mark: The number under each decimal mark, or NaN where that mark makes no sense.
-        file_mark: The decimal mark that the separator of the column's file suggests.
+        file_mark: The decimal mark that the numbers of the column's file show, if they agree.
+        separator_mark: The decimal mark that the file's separator suggests.
+        typed: The cells that are numbers already, as a workbook's are.
+        is_percentage: Which of those a workbook shows as percentages.
     """
 
     def __init__(self, values: pd.Series) -> None:
-        self.name, self.file_mark = (
-            values.name,
-            {";": ",", ",": "."}.get(values.attrs.get(SEPARATOR)),
-        )
-        # A spreadsheet's numbers are numbers already, whatever its text cells look like.
+        self.name, self.file_mark = values.name, values.attrs.get(DECIMAL_MARK)
+        self.separator_mark = {";": ",", ",": "."}.get(values.attrs.get(SEPARATOR))
         self.is_typed = np.zeros(len(values), bool)
         if values.dtype == object and types.infer_dtype(values) != "string":
             self.is_typed = np.array([isinstance(value, numbers.Number) for value in values])
-        self.typed = values[self.is_typed].to_numpy(float, na_value=np.nan)
+        typed = values[self.is_typed]
+        self.typed = typed.to_numpy(float, na_value=np.nan)
+        self.is_percentage = np.array([isinstance(cell, Percentage) for cell in typed], bool)
         self.raw, self.indices = distinct_texts(values[~self.is_typed])
         self.counts = np.bincount(self.indices, minlength=len(self.raw))
         self.texts = InArrays.fold(self.raw)

@@ -9,13 +9,14 @@ import pandas as pd
 from pandas.api import types
 
 from keras_boostres.tabular.columns import missing
+from keras_boostres.tabular.columns.hidden_names import hide, is_among
 from keras_boostres.tabular.columns.number_cells import (
     CURRENCY,
     OTHER_MARK,
     NumberCells,
     whole_numbers,
 )
-from keras_boostres.tabular.columns.texts import InArrays
+from keras_boostres.tabular.columns.texts import CellError, InArrays
 
 _CODE = r"\pL+[-. ]?\d[\w.-]*|\d[\d.]*[- ]?\pL[\w.]*|\d+(?:[-/]\w+)+"
 _WORDS = {"true": 1.0, "false": 0.0} | {
@@ -25,6 +26,7 @@ _AMBIGUOUS = (
     "whose mark could be a decimal mark or a thousands separator. Write plain numbers, such as "
     "1234.5."
 )
+_WRITTEN_WITH_A_POINT = ["$", "£"]
 _FEW_VALUES = 10  # so few lose nothing as categories
 
 
@@ -32,21 +34,30 @@ _FEW_VALUES = 10  # so few lose nothing as categories
 class NumberFormat:
     """A cell with one possible meaning has it in any format. The format settles the others.
 
+    A saved model that lacks a field gets its default, so the defaults must not change.
+
     Attributes:
         decimal_mark: "." or ",", or None if all numbers were whole and plain.
         groups_digits: Whether the other mark separates thousands.
+        follows_file: Whether the decimal mark that a file's other numbers show comes first.
         unit: The unit or currency sign that a number may carry.
-        placeholders: The column's own words for a missing value.
+        unit_size: What a number that carries it is multiplied by: 0.01 where training's
+            percentages came from a workbook, which holds them as fractions.
+        percentage_factor: What such a fraction is multiplied by, or None to refuse it.
+        placeholders: The column's own words for a missing value, or their hashes.
     """
 
     decimal_mark: str | None = "."
     groups_digits: bool = False
+    follows_file: bool = False
     unit: str = ""
+    unit_size: float = 1.0
+    percentage_factor: float | None = 1.0
     placeholders: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, values: pd.Series) -> Self | None:
-        """The format, or None if the values are not numbers."""
+        """Return the format, or None if the values are not numbers."""
         if isinstance(values.dtype, pd.CategoricalDtype) or types.is_datetime64_any_dtype(values):
             return None
         if types.infer_dtype(values) == "boolean":
@@ -54,30 +65,41 @@ class NumberFormat:
         if types.is_timedelta64_dtype(values):
             return cls()
         if types.is_numeric_dtype(values):
-            return cls(decimal_mark="." if (cls().read(values) % 1 > 0).any() else None)
+            numbers = cls().read(values)
+            return cls(
+                decimal_mark="." if (numbers % 1 > 0).any() else None,
+                follows_file=True,
+                percentage_factor=1.0 if _are_fractions(numbers) else None,
+            )
         cells = NumberCells(values)
-        unit = _unit_of(cells)
-        is_number = cells.is_number & np.isin(cells.units, ["", unit])
+        unit, is_number = _unit_of(cells)
         is_blank = (
             ~is_number & (cells.counts > 0) & ~np.isinf(InArrays.look_up(cells.texts, _WORDS, 0))
         )
         is_stray = is_blank & ~np.isin(cells.texts, missing.AMONG_NUMBERS)
         if not _are_measurements(cells, is_number, is_stray):
             return None
-        placeholders = sorted(set(cells.texts[is_stray]))
         missing.warn_of_placeholders(cells.name, "numbers", cells.raw[is_blank].tolist())
         mark = _decimal_mark_of(cells, unit)
         has_marks = cells.holds(".,").any() or (cells.typed % 1 > 0).any()
         groups = cells.holds(OTHER_MARK[mark]) & ~cells.proves(OTHER_MARK[mark])
-        return cls(
+        written = cls(
             decimal_mark=mark if has_marks else None,
             groups_digits=bool(groups.any()),
+            follows_file=not has_marks or cells.file_mark in (None, mark),
             unit=unit,
-            placeholders=placeholders,
+            placeholders=hide(sorted(set(cells.texts[is_stray]))),
         )
+        if unit == "%":
+            written.percentage_factor = 100.0
+        elif cells.is_percentage.any() and not unit:
+            written.unit, written.unit_size = "%", 0.01
+        elif unit or not _are_fractions(np.r_[cells.typed, cells.by_mark[mark]]):
+            written.percentage_factor = None
+        return written
 
     def read(self, values: pd.Series) -> np.ndarray:
-        """float64 numbers, with NaN for missing."""
+        """Return float64 numbers, with NaN for missing."""
         if types.is_timedelta64_dtype(values):
             read = values.dt.total_seconds().to_numpy("float64", na_value=np.nan)
         elif types.is_numeric_dtype(values):
@@ -86,76 +108,112 @@ class NumberFormat:
             read = whole
         else:
             cells, read = NumberCells(values), np.empty(len(values))
-            read[cells.is_typed], read[~cells.is_typed] = (
-                cells.typed,
-                self._read(cells)[cells.indices],
-            )
+            read[cells.is_typed] = self._read_typed(cells)
+            read[~cells.is_typed] = self._read_texts(cells)[cells.indices]
         if np.isinf(read).any():
             raise ValueError(f"Column {values.name!r} holds an infinite value. Make it missing.")
         return read
 
-    def _read(self, cells: NumberCells) -> np.ndarray:
-        mark = self.decimal_mark or "."
-        other = OTHER_MARK[mark]
-        read = np.where(cells.proves(other), cells.by_mark[other], cells.by_mark[mark])
-        if cells.is_ambiguous.any():
-            is_open = cells.is_ambiguous & (cells.holds(other) | (self.decimal_mark is None))
-            is_open &= not self.groups_digits
-            if cells.file_mark:
-                read = np.where(is_open, cells.by_mark[cells.file_mark], read)
-            # A cell that contradicts the reading of the doubtful ones shows it to be unsafe.
-            is_unsafe = is_open & (not cells.file_mark)
-            for each in OTHER_MARK:
-                if cells.proves(each).any():
-                    is_unsafe |= cells.is_ambiguous & (read != cells.by_mark[each])
-            InArrays.refuse(is_unsafe, cells.raw, cells.name, _AMBIGUOUS)
+    def _read_typed(self, cells: NumberCells) -> np.ndarray:
+        if self.percentage_factor is None:
+            reason = "shown as a percentage, and its numbers were no percentages in training."
+            InArrays.refuse(cells.is_percentage, cells.typed, cells.name, reason)
+            return cells.typed
+        return cells.typed * np.where(cells.is_percentage, self.percentage_factor, 1)
 
-        is_missing = np.isin(cells.texts, [*missing.AMONG_NUMBERS, *self.placeholders])
-        read = np.where(cells.is_number, read, InArrays.look_up(cells.texts, _WORDS, np.nan))
+    def _read_texts(self, cells: NumberCells) -> np.ndarray:
+        words = InArrays.look_up(cells.texts, _WORDS, np.nan)
+        read = np.where(cells.is_number, self._settled(cells), words)
+        is_missing = is_among(InArrays, cells.texts, [*missing.AMONG_NUMBERS, *self.placeholders])
         InArrays.refuse(
             np.isnan(read) & ~is_missing, cells.raw, cells.name, "and must hold numbers."
         )
-        has_other_unit = ~np.isin(cells.units, ["", self.unit]) & ~is_missing
+        self._check_units(cells, (cells.units != "") & ~is_missing)
+        return np.where(is_missing, np.nan, np.where(cells.units == "", 1, self.unit_size) * read)
+
+    def _settled(self, cells: NumberCells) -> np.ndarray:
+        """Return each cell's number, having decided what the mark in 1.234 or 1,234 means."""
+        mark = self.decimal_mark or "."
+        other = OTHER_MARK[mark]
+        read = np.where(cells.proves(other), cells.by_mark[other], cells.by_mark[mark])
+        if not cells.is_ambiguous.any():
+            return read
+        is_open = cells.is_ambiguous & (cells.holds(other) | (self.decimal_mark is None))
+        is_open &= not self.groups_digits
+        hint = cells.separator_mark
+        if self.follows_file and cells.file_mark:
+            is_open, hint = cells.is_ambiguous, cells.file_mark
+        if not self.unit and np.isin(cells.units, _WRITTEN_WITH_A_POINT).any():
+            hint = "."
+        if hint:
+            read = np.where(is_open, cells.by_mark[hint], read)
+        # A cell that contradicts the reading of the doubtful ones shows it to be unsafe.
+        is_unsafe = is_open & (not hint)
+        for each in OTHER_MARK:
+            if cells.proves(each).any():
+                is_unsafe |= cells.is_ambiguous & (read != cells.by_mark[each])
+        InArrays.refuse(is_unsafe, cells.raw, cells.name, _AMBIGUOUS)
+        return read
+
+    def _check_units(self, cells: NumberCells, has_unit: np.ndarray) -> None:
+        """Refuse other units than training's. Amounts that had none may gain one currency."""
+        units = np.unique(cells.units[has_unit])
+        is_one_currency = len(units) == 1 and InArrays.matches(units, CURRENCY)[0]
+        if is_one_currency and not self.unit and units[0] != "¢":
+            return
         unit = f"the unit {self.unit!r}" if self.unit else "no unit"
         reason = f"and its numbers had {unit} in training."
-        InArrays.refuse(has_other_unit, cells.raw, cells.name, reason)
-        return np.where(is_missing, np.nan, read)
+        InArrays.refuse(has_unit & (cells.units != self.unit), cells.raw, cells.name, reason)
 
 
-def _unit_of(cells: NumberCells) -> str:
-    """A currency may be left off some numbers. Any other unit must be on all: 5k is not 5."""
+def _are_fractions(numbers: np.ndarray) -> bool:
+    """Return whether the numbers could be what a workbook holds for percentages."""
+    sizes = abs(numbers[np.isfinite(numbers)])
+    return bool(len(sizes)) and np.quantile(sizes, 0.9) <= 1
+
+
+def _unit_of(cells: NumberCells) -> tuple[str, np.ndarray]:
+    """Return the column's unit, and which cells are numbers in it.
+
+    A currency may be left off some numbers. Any other unit must be on all: 5k is not 5.
+    """
     is_amount = cells.is_number & (cells.by_mark["."] != 0)
-    units = np.unique(cells.units[is_amount])
+    rows = pd.Series(cells.counts[is_amount]).groupby(cells.units[is_amount]).sum()
+    units = rows.index.to_numpy(object)
     currencies = units[InArrays.matches(units, CURRENCY)]
     if len(currencies) > 1:
         raise ValueError(
             f"Column {cells.name!r} mixes the currencies {currencies.tolist()}. Convert them to "
             "one, or list the column as categorical."
         )
-    if len(currencies):
-        return currencies[0]
-    is_unit = len(units) == 1 and (units[0] == "%" or is_amount.sum() > _FEW_VALUES)
-    return units[0] if is_unit else ""
+    if len(rows) and not len(currencies):
+        unit = rows.idxmax()
+        is_odd = is_amount & (cells.units != unit)
+        is_on_all = not is_odd.any() or missing.are_slips(cells.counts[is_odd], rows.max())
+        if is_on_all and (unit == "%" or is_amount.sum() > _FEW_VALUES):
+            return unit, cells.is_number & np.isin(cells.units, ["", unit]) & ~is_odd
+    unit = currencies[0] if len(currencies) else ""
+    return unit, cells.is_number & np.isin(cells.units, ["", unit])
 
 
 def _are_measurements(cells: NumberCells, is_number: np.ndarray, is_stray: np.ndarray) -> bool:
-    """Rather than codes, or words with some numbers among them. Raises if they are neither."""
+    """Return whether the cells are neither codes nor words. Garbled numbers raise an error."""
     distinct = is_number.sum() + len(np.unique(cells.typed[~np.isnan(cells.typed)]))
     rows = cells.counts[is_number].sum() + np.count_nonzero(~np.isnan(cells.typed))
     if not distinct or _are_padded(cells.texts[is_number], cells.counts[is_number]):
         return False
     if not is_stray.any():
         return True
-    strays = cells.texts[is_stray]
-    are_words = not InArrays.matches(strays, r".*\d.*").any()
-    if are_words and len(set(strays)) <= missing.MAX_PLACEHOLDERS:
-        return distinct > _FEW_VALUES
-    stray_rows, example = cells.counts[is_stray].sum(), cells.raw[is_stray][0]
+    strays, example = cells.texts[is_stray], cells.raw[is_stray][0]
+    are_slips = distinct > 2 and missing.are_slips(cells.counts[is_stray], rows)
+    if missing.are_words(strays):
+        return distinct > _FEW_VALUES or are_slips
+    if are_slips:
+        raise missing.stray_text(cells.name, "numbers", example)
+    stray_rows = cells.counts[is_stray].sum()
     if distinct <= 2 * _FEW_VALUES or stray_rows > rows:
         return False
-    is_code = InArrays.matches(strays, _CODE)
-    is_typo = len(strays) == 1 and stray_rows == 1 and distinct > rows / 2
-    if rows > 19 * stray_rows and (is_typo or not is_code.any()):
+    if rows > 19 * stray_rows and not InArrays.matches(strays, _CODE).any():
         raise missing.stray_text(cells.name, "numbers", example)
     warnings.warn(
         f"Column {cells.name!r} is mostly digits, but holds {example!r}, so it is read as "
@@ -182,15 +240,18 @@ def _decimal_mark_of(cells: NumberCells, unit: str) -> str:
     marks = [mark for mark in OTHER_MARK if (cells.is_ambiguous & cells.holds(mark)).any()]
     if not proven and len(marks) == 1:
         # Among decimals, whole numbers would come with tenths and hundredths.
-        if (
-            cells.is_ambiguous.sum() >= _FEW_VALUES
-            and (cells.is_number & ~cells.is_ambiguous).sum() > 2
-        ):
+        is_whole = cells.is_number & ~cells.is_ambiguous
+        if cells.is_ambiguous.sum() >= _FEW_VALUES and is_whole.sum() > 2:
             return OTHER_MARK[marks[0]]
-        if marks == ["."] or unit in ("$", "£"):
+        if unit in _WRITTEN_WITH_A_POINT:
             return "."
         if cells.file_mark:
             return cells.file_mark
-    raise ValueError(
-        f"Column {cells.name!r} holds {cells.raw[cells.is_ambiguous][0]!r}, {_AMBIGUOUS}"
-    )
+        if marks == [","] and cells.separator_mark:
+            return cells.separator_mark
+        # Whoever writes 12 for twelve would hardly write 1.500 for one and a half.
+        ends_in_zero = InArrays.matches(cells.digits[cells.is_ambiguous], ".*0").any()
+        is_doubtful = ends_in_zero and cells.by_mark["."][is_whole].any()
+        if marks == ["."] and cells.separator_mark != "," and not is_doubtful:
+            return "."
+    raise CellError.of(cells.name, cells.raw[cells.is_ambiguous][0], _AMBIGUOUS)

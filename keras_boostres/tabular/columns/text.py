@@ -32,15 +32,19 @@ class Text(Category):
 
     @classmethod
     def fit(cls, values: pd.Series, levels: Sequence[Any] = ()) -> Self | None:  # type: ignore[override]
-        """Many different phrases, made of words that recur."""
+        """Return the column if it holds many different phrases, made of words that recur."""
         cells = distinct_texts(values.iloc[:: len(values) // 50_000 + 1])[0][:-1][:_SAMPLE]
         has_blank = pd.Series(cells, dtype=object).str.contains(r"\S\s+\S|[^\x00-\u0dff]{2}")
         if len(cells) <= _FEWEST_TEXTS or has_blank.mean() < 0.3:
             return None
         words = _words(cells).explode().dropna()
-        is_word = words.str.contains(r"[^\W\d]").astype(bool)
-        recurs = words[is_word].map(words.value_counts()).between(3, 0.95 * len(cells))
-        return cls.of_words(values) if recurs.sum() > 0.3 * len(words) else None
+        counts = words.map(words.value_counts())
+        recurs = words.str.contains(r"[^\W\d]").astype(bool) & (counts >= 3)
+        # Reference numbers, and the wording that all cells share, say nothing either way.
+        is_shared = counts > 0.95 * len(cells)
+        is_telling = ~is_shared & ~words.str.contains(r"\d").astype(bool)
+        is_text = (recurs & ~is_shared).mean() > 0.3 or recurs[is_telling].mean() > 0.2
+        return cls.of_words(values) if is_text else None
 
     @classmethod
     def of_words(cls, values: pd.Series) -> Self:

@@ -6,7 +6,7 @@ Both run their patterns on RE2, so whatever is written in these operations reads
 import functools
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,19 @@ Rules = Sequence[tuple[str, str]]  # (pattern, replacement), applied in turn
 _TIDY = [(r"[\t-\r\x1c-\x20]+", " "), (r"^ | $", ""), (r"([iI])\x{307}", r"\1")]
 # Characters that Unicode's own compatibility forms leave distinct.
 _LOOKALIKES = {"\u200b": "", "\ufeff": "", "\u2212": "-", "\u2019": "'", "\x85": " "}
+
+
+class CellError(ValueError):
+    """A column refuses a cell. Whoever read the table from a file can tell the cell's line."""
+
+    column: str
+    cell: str
+
+    @classmethod
+    def of(cls, column: str, cell: Any, reason: str) -> Self:
+        error = cls(f"Column {column!r} holds {str(cell)!r}, {reason}")
+        error.column, error.cell = column, str(cell)
+        return error
 
 
 def distinct_texts(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -76,9 +89,7 @@ class InArrays:
     @staticmethod
     def refuse(is_bad: np.ndarray, cells: Any, name: str, reason: str) -> None:
         if is_bad.any():
-            raise ValueError(
-                f"Column {name!r} holds {str(np.asarray(cells)[is_bad][0])!r}, {reason}"
-            )
+            raise CellError.of(name, np.asarray(cells)[is_bad][0], reason)
 
 
 class InTensors:

@@ -1,0 +1,215 @@
+"""Rows of a table that are no data: units under the header, totals, and separators alone."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow
+
+from keras_boostres.data.table_files import DECIMAL_MARK
+from keras_boostres.tabular.columns import missing
+from keras_boostres.tabular.columns.number_cells import OTHER_MARK, NumberCells
+from keras_boostres.tabular.columns.texts import CellError, InArrays, distinct_texts
+
+_TOTAL = (
+    r"(?:.*\PL)?(?:(?:sub)?total(?:s|e|es|t)?|totaal|sum|somme|(?:gesamt|zwischen)?summe"
+    r"|(?:ins)?gesamt|gesamtergebnis|overall|mean|average|avg|mittelwert)(?:\PL.*)?|all|[合总][计計]"
+)
+_TOLERANCE = 2e-3  # a total is often of numbers with more digits than the file shows
+_FEWEST_TERMS = 10  # so many do not add up to another row's number by chance
+_MOST_LABELLED_ROWS = 200  # that are examined
+
+
+def holds_nothing(table: pd.DataFrame) -> np.ndarray:
+    """Return which rows are missing in every column, or are a line of dashes."""
+    is_empty = np.ones(len(table), bool)
+    for _, values in table.items():
+        is_empty[is_empty] = holds_one_of(values[is_empty], [*missing.ALWAYS, "na"])
+    return is_empty | is_filler(table)
+
+
+def is_filler(table: pd.DataFrame) -> np.ndarray:
+    """Return which rows of a text file or workbook are separators alone, or a line of dashes."""
+    found = np.full(len(table), table.shape[1] > 1 and (table.dtypes == "object").all())
+    for _, values in table.items():
+        if found.any():
+            cells, indices = distinct_texts(values[found])
+            is_blank = InArrays.matches(cells, r"\s*(?:[-=_*]{2,}\s*)?")[indices]
+            found[found] = is_blank & values[found].notna().to_numpy()
+    return found
+
+
+def holds_one_of(values: pd.Series, words: list[str]) -> np.ndarray:
+    """Return which cells are one of the folded `words`."""
+    cells, indices = distinct_texts(values)
+    return np.isin(InArrays.fold(cells), words)[indices]
+
+
+def place(table: pd.DataFrame | pd.Series, position: int) -> str:
+    """Return where a row is, such as "line 12" in a table that was read from a text file."""
+    if table.index.name in ("line", "row"):
+        return f"{table.index.name} {table.index[position]}"
+    return f"row {position + 1}"
+
+
+@contextlib.contextmanager
+def naming_lines(*tables: pd.DataFrame) -> Iterator[None]:
+    """Add its line to the refusal of a cell of these tables."""
+    try:
+        yield
+    except CellError as error:
+        for values in (table[error.column] for table in tables if error.column in table):
+            cells, indices = distinct_texts(values)
+            if (found := (cells == error.cell)[indices]).any():
+                raise ValueError(f"In {place(values, int(found.argmax()))}: {error}") from None
+        raise
+
+
+def checked_chunks(chunks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """Pass on a table's chunks, but refuse a row of units or of totals, by its line."""
+    totals, previous = None, None
+    for chunk in chunks:
+        numbers = np.column_stack([_numbers_in(values) for _, values in chunk.items()])
+        if totals is None:
+            _refuse_units(chunk, numbers)
+            totals = _Totals(chunk.shape[1])
+        else:  # one chunk late, so that the last is checked before it is used
+            yield previous
+        totals.add(chunk, numbers)
+        previous = chunk
+    if totals is not None:
+        totals.check()
+        yield previous
+
+
+def _numbers_in(values: pd.Series) -> np.ndarray:
+    """Return the cells that are numbers, in the column's likelier format, and NaN for the rest."""
+    if pd.api.types.is_any_real_numeric_dtype(values):
+        return values.to_numpy(float, na_value=np.nan)
+    # Plain numbers are read quickly, and a column of words is not read at all.
+    if values.attrs.get(DECIMAL_MARK) != ",":
+        with contextlib.suppress(pyarrow.ArrowException):
+            cells = values.to_numpy(object, na_value="")
+            return InArrays.numbers(np.where(cells == "", "nan", cells))
+    first = NumberCells(values.iloc[:100])
+    if values.dtype.kind in "bmM" or not (first.is_number.any() or first.is_typed.any()):
+        return np.full(len(values), np.nan)
+    column, numbers = NumberCells(values), np.empty(len(values))
+    likely = column.file_mark or column.separator_mark or "."
+    mark = max(likely, OTHER_MARK[likely], key=lambda each: column.proves(each).sum())
+    numbers[column.is_typed] = column.typed
+    numbers[~column.is_typed] = column.by_mark[mark][column.indices]
+    return numbers
+
+
+def _refuse_units(table: pd.DataFrame, numbers: np.ndarray) -> None:
+    """Refuse a first row that has words of its own, and no number, above the columns of numbers."""
+    is_numeric = (~np.isnan(numbers[1:])).sum(axis=0) > (len(table) - 1) / 2
+    if not is_numeric.any() or not np.isnan(numbers[0, is_numeric]).all():
+        return
+    is_filled = ~holds_one_of(table.iloc[0].astype(object), missing.AMONG_NUMBERS)
+    words = [
+        str(table.iat[0, position])
+        for position in np.flatnonzero(is_numeric & is_filled & ~is_filler(table[:1])[0])
+        if not table.iloc[:, position].astype(str).duplicated(keep=False).iloc[0]
+    ]
+    if len(words) >= 2 or 0 < len(words) == is_filled.sum() < table.shape[1]:
+        raise ValueError(
+            f"In {place(table, 0)}, units or more names, such as {words[0]!r}, stand above the "
+            "numbers. Delete that row."
+        )
+
+
+class _Candidate(NamedTuple):
+    """A row that may be a total, with 0 for each cell that is no number."""
+
+    place: str
+    numbers: np.ndarray
+    has_blank: bool
+
+
+class _Totals:
+    """Looks for rows that add up other rows. Arithmetic decides, since Total is also a name.
+
+    A row that is labelled as a total may stand anywhere. One that is not must be first or last.
+    """
+
+    def __init__(self, width: int) -> None:
+        # For each column of the unlabelled rows: the sum, the count and the count of non-zeros.
+        self.sums = self.sums_at_label = np.zeros((3, width))
+        self.largest = np.zeros((2, width))  # each column's two largest sizes
+        self.ends: list[_Candidate] = []
+        self.labelled: list[tuple[_Candidate, np.ndarray]] = []  # with the sums since the last
+
+    def add(self, table: pd.DataFrame, numbers: np.ndarray) -> None:
+        """Take in the next rows, with their cells as numbers."""
+        is_number = np.isfinite(numbers)
+        numbers, start = np.where(is_number, numbers, 0), 0
+
+        def candidate(row: int) -> _Candidate:
+            has_blank = any(pd.isna(cell) is True or str(cell) == "" for cell in table.iloc[row])
+            return _Candidate(place(table, row), numbers[row].copy(), has_blank)
+
+        labelled = np.flatnonzero(_is_labelled(table, is_number))
+        for row in [*labelled[: _MOST_LABELLED_ROWS - len(self.labelled)], len(table)]:
+            above = [numbers[start:row], is_number[start:row], numbers[start:row] != 0]
+            self.sums = self.sums + np.array([each.sum(axis=0) for each in above])
+            if row < len(table):
+                self.labelled.append((candidate(row), self.sums - self.sums_at_label))
+                self.sums_at_label, start = self.sums, row + 1
+
+        self.largest = np.partition(np.r_[self.largest, abs(numbers)], -2, axis=0)[-2:]
+        if len(rows := np.flatnonzero(is_number.any(axis=1))):
+            self.ends = [self.ends[0] if self.ends else candidate(rows[0]), candidate(rows[-1])]
+
+    def check(self) -> None:
+        """Refuse the table, once all its rows have been added, if one of them is a total."""
+        found = [
+            row
+            for row, sums in self.labelled
+            if self._sums_up(row.numbers, sums) or self._sums_up(row.numbers, self.sums)
+        ]
+        # Of the many rows of a firm called Total, a few would add up by chance.
+        if len(found) < len(self.labelled) / 2:
+            found = []
+        if found := found or list(filter(self._sums_up_all_others, self.ends)):
+            raise ValueError(
+                f"In {found[0].place}, the numbers are totals or averages of other rows. Delete "
+                "such rows."
+            )
+
+    def _sums_up(self, row: np.ndarray, sums: np.ndarray) -> bool:
+        """Return whether a labelled row holds these totals, or their averages."""
+        total, count, nonzero = sums
+        is_total = _is_close(row, total) & (nonzero >= 2)
+        is_mean = np.isclose(row, total / np.maximum(count, 1), _TOLERANCE, 0.005) & (row != 0)
+        matches, filled = np.count_nonzero(is_total | is_mean), np.count_nonzero(row)
+        if is_total.any():
+            return matches > filled / 2 or nonzero[is_total].max() >= _FEWEST_TERMS
+        # A whole number, or the one value of a column, is often a mean by chance.
+        is_telling = (row % 1 != 0) & (abs(row) < self.largest[1]) & (count >= 3)
+        return bool(matches == filled and is_telling.any())
+
+    def _sums_up_all_others(self, row: _Candidate) -> bool:
+        total = self.sums[0] + sum(each.numbers for each, _ in self.labelled)
+        is_total = _is_close(row.numbers, total - row.numbers)
+        is_total &= abs(row.numbers) > 1.5 * self.largest[0]
+        terms = (self.sums[2] - 1)[is_total].sum()
+        return bool(terms >= (_FEWEST_TERMS / 2 if row.has_blank else _FEWEST_TERMS))
+
+
+def _is_labelled(table: pd.DataFrame, is_number: np.ndarray) -> np.ndarray:
+    """Return which rows have some number, and a short cell with a word such as Total."""
+    found = np.zeros(len(table), bool)
+    for position, dtype in enumerate(table.dtypes):
+        if dtype.kind == "O" and (is_text := ~is_number[:, position]).any():
+            cells, indices = distinct_texts(table.iloc[is_text, position])
+            is_label = InArrays.matches(cells, ".{2,40}") & InArrays.matches(cells, f"(?i){_TOTAL}")
+            found[is_text] |= is_label[indices]
+    return found & is_number.any(axis=1)
+
+
+def _is_close(row: np.ndarray, total: np.ndarray) -> np.ndarray:
+    return np.isclose(row, total, _TOLERANCE, 0) & (row != 0)
