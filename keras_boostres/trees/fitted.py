@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from keras_boostres.trees.categories import UnplacedLabels
+
 
 @dataclasses.dataclass
 class Tree:
@@ -37,6 +39,11 @@ class Forest:
     known_categories: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     # The labels that a feature's codes 0, 1, ... stand for.
     category_labels: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+    # LightGBM's lists of labels. A table settles their columns, which `category_labels` presumes.
+    unplaced_labels: list[UnplacedLabels] | None = None
+    # XGBoost's categorical features that have no readable labels, each with their fingerprint if
+    # part of them was stored.
+    unlabelled_categories: dict[int, str | None] = dataclasses.field(default_factory=dict)
     # The labels of the training table's columns, if it had any.
     feature_names: list[str] | None = None
     # Whether the source compares its thresholds with float64 features, and not with float32 ones.
@@ -65,6 +72,15 @@ class Forest:
             feature: np.unique(self.known_categories.get(feature, np.concatenate(lists)))
             for feature, lists in sorted(listed.items())
         }
+
+
+def link_for(fitted: Any, link: str, objective: str) -> str:
+    """Adapt an objective's link to the estimator: a classifier gives a column for each class."""
+    if hasattr(fitted, "predict_proba"):
+        if link not in ("logistic", "sigmoid", "softmax"):
+            refuse(fitted, f"the objective {objective!r}, which gives no probabilities")
+        return "logistic" if link == "sigmoid" else link
+    return "sigmoid" if link == "logistic" and hasattr(fitted, "fit") else link
 
 
 def refuse(fitted: Any, what: str) -> NoReturn:

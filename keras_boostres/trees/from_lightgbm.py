@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres.trees.fitted import Forest, Tree, refuse
+from keras_boostres.trees.categories import UnplacedLabels, storable_label
+from keras_boostres.trees.fitted import Forest, Tree, link_for, refuse
 
 _LINKS = {
     **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], "linear"),
@@ -32,16 +33,18 @@ def read_lightgbm(fitted: Any) -> Forest:
     names, outputs = booster.feature_name(), int(header["num_tree_per_iteration"])
     factor = outputs / len(trees) if "average_output" in header else 1.0
     factor *= next((float(o.split(":")[1]) for o in options if o.startswith("sigmoid:")), 1.0)
+    presumed, unplaced = _category_labels(booster, header["feature_infos"].split(), text)
     return Forest(
         [_tree(fitted, fields, factor) for fields in trees],
         booster.num_feature(),
         np.zeros(outputs),
-        _LINKS[objective],
+        link_for(fitted, _LINKS[objective], objective),
         category_rounding="trunc",
-        category_labels=_category_labels(booster, text),
+        category_labels=presumed,
+        unplaced_labels=unplaced,
         feature_names=None if names == [f"Column_{i}" for i in range(len(names))] else names,
         reads_float64=True,
-        predict=booster.predict,
+        predict=getattr(fitted, "predict_proba", fitted.predict),
     )
 
 
@@ -49,12 +52,40 @@ def _fields(block: str) -> dict[str, str]:
     return {key: value for key, _, value in (line.partition("=") for line in block.splitlines())}
 
 
-def _category_labels(booster: Any, text: str) -> dict[int, list[Any]]:
-    """It stores the labels of pandas categories, but their columns only if all are categorical."""
-    listed = re.search(r"\[categorical_feature: ([\d,]+)\]", text)
-    columns = sorted(map(int, listed[1].split(","))) if listed else []
-    labels = booster.pandas_categorical or []
-    return dict(zip(columns, labels, strict=True)) if len(columns) == len(labels) else {}
+def _category_labels(
+    booster: Any, ranges: list[str], text: str
+) -> tuple[dict[int, list[Any]], list[UnplacedLabels]]:
+    """LightGBM stores the labels of pandas categories in order, but not their columns.
+
+    By default those are its categorical features. But an ordered category is a numeric feature,
+    and a column of integers can be named as a categorical one.
+    """
+    lists = [list(map(storable_label, labels)) for labels in booster.pandas_categorical or []]
+    match = re.search(r"\[categorical_feature: ([\d,]+)\]", text)
+    categorical = sorted(map(int, match[1].split(","))) if match else []
+    # A feature's range is "none", "[lowest:highest]", or its categories, led by -1.
+    seen = [
+        [float(value) for value in re.findall(r"[^\[\]:]+", each.removeprefix("-1:"))]
+        if each != "none"
+        else []
+        for each in ranges
+    ]
+
+    def could_hold(column: int, labels: list[Any]) -> bool:
+        return all(value.is_integer() and 0 <= value < len(labels) for value in seen[column])
+
+    is_default = len(categorical) == len(lists) and all(map(could_hold, categorical, lists))
+
+    def is_candidate(column: int, labels: list[Any]) -> bool:
+        if is_default and column not in categorical:  # only a full range of codes casts doubt on it
+            return seen[column] == [0, len(labels) - 1]
+        return could_hold(column, labels)
+
+    unplaced = [
+        UnplacedLabels(labels, [c for c in range(len(ranges)) if is_candidate(c, labels)])
+        for labels in lists
+    ]
+    return dict(zip(categorical, lists, strict=True)) if is_default else {}, unplaced
 
 
 def _tree(fitted: Any, fields: dict[str, str], factor: float) -> Tree:

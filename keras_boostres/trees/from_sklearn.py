@@ -46,9 +46,8 @@ def _predictions(
 ) -> np.ndarray:
     table = pd.DataFrame(x, columns=names)
     for feature, known in labels.items():
-        table[table.columns[feature]] = (
-            table.iloc[:, feature].map(dict(enumerate(known))).astype(object)
-        )
+        codes = table.iloc[:, feature].fillna(-1).astype(int)
+        table[table.columns[feature]] = pd.Categorical.from_codes(codes, known)
     return (fitted.predict_proba if is_classifier(fitted) else fitted.predict)(table)
 
 
@@ -101,9 +100,10 @@ def _histogram(fitted: Any) -> Forest:
         columns = np.argsort(~fitted.is_categorical_, kind="stable")
         categories = internals.histogram_categories(fitted)
         for column, known in zip(columns.tolist(), categories, strict=False):
-            known = np.array([value for value in known if value is not None and value == value])
+            labels = pd.Index(list(known[pd.notna(known)]), tupleize_cols=False)
+            known = labels.to_numpy()
             if known.dtype.kind not in "biuf":
-                forest.category_labels[column] = known.tolist()
+                forest.category_labels[column] = labels.tolist()
                 known = np.arange(len(known))
             forest.known_categories[column] = known
 

@@ -2,21 +2,22 @@ from typing import Any
 
 import keras
 import numpy as np
-import pandas as pd
+import scipy.sparse
 
 from keras_boostres._utils.typing import Rates
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.trees.encoding import encode_matrix, encode_table
+from keras_boostres.trees.encoding import encode_rows
 
 _BATCH_SIZE = 2048  # with Keras's 32, its own work would take longer than the trees'
+_DENSE_CELLS = 2**26  # the most of a sparse matrix that `predict` fills in at once
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class ImportedTrees(keras.Model):
     """A functional model of one `TreeEnsemble`.
 
-    Keras would take a DataFrame's columns in order, and round float64 across thresholds. This
-    model passes both through `encode` first.
+    Keras would take a table's columns in order, round float64 across thresholds, and fill a
+    sparse matrix with zeros. This model passes its rows through `encode` first.
     """
 
     @classmethod
@@ -25,11 +26,7 @@ class ImportedTrees(keras.Model):
         return cls(features, trees(features), name="imported_trees")
 
     def encode(self, x: Any) -> Any:
-        trees = self.layers[1]
-        if isinstance(x, pd.DataFrame):
-            return encode_table(trees, x)
-        is_wide = isinstance(x, np.ndarray) and x.dtype == float
-        return encode_matrix(trees, x) if is_wide and x.shape[1:] == (trees.num_features,) else x
+        return encode_rows(self.layers[1], x)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(self.encode(inputs), *args, **kwargs)
@@ -43,6 +40,10 @@ class ImportedTrees(keras.Model):
         return super().evaluate(self.encode(x), *args, **kwargs)
 
     def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        if scipy.sparse.issparse(x) and x.shape[0] > (step := max(_DENSE_CELLS // x.shape[1], 1)):
+            rows = x.tocsr()
+            blocks = (rows[start : start + step] for start in range(0, x.shape[0], step))
+            return np.concatenate([self.predict(b, batch_size, *args, **kwargs) for b in blocks])
         x = self.encode(x)
         if batch_size is None and isinstance(x, np.ndarray):
             batch_size = _BATCH_SIZE

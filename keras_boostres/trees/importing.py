@@ -4,11 +4,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import pandas as pd
 
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import from_sklearn
-from keras_boostres.trees.encoding import describe_source, encode_table
+from keras_boostres.trees.encoding import Source, encode_rows
 from keras_boostres.trees.fitted import Forest
 from keras_boostres.trees.from_lightgbm import read_lightgbm
 from keras_boostres.trees.from_xgboost import read_xgboost
@@ -22,7 +21,7 @@ def from_trees(fitted: Any) -> keras.Model:
 
     A classifier gives `(rows, classes)` probabilities, and any other model `(rows, outputs)`.
     Its leaves train as they are; `kb.trees.soften` lets its thresholds train too. It takes a
-    matrix, or a DataFrame as `kb.trees.encode` does.
+    matrix or a table, and reads it as `kb.trees.encode` does.
 
     Args:
         fitted: scikit-learn's decision tree, random forest, extra trees, gradient boosting or
@@ -38,24 +37,29 @@ def from_trees(fitted: Any) -> keras.Model:
         array([3., 5.], dtype=float32)
     """
     forest = _read_forest(fitted)
-    trees = pack(forest, describe_source(forest))
-    verify(trees, forest, fitted, rows=512)
+    trees = pack(forest, Source.of(forest).to_json())
+    verify(trees, forest, fitted, batch_sizes=[512, 1])
     return ImportedTrees.of(trees)
 
 
-def encode(model: keras.Model, table: pd.DataFrame) -> np.ndarray:
+def encode(model: keras.Model, table: Any) -> np.ndarray:
     """The float32 features that an imported model takes, from a table like its training table.
 
     Columns are matched by label if both tables have labels. Categories become their training
     codes, and unseen ones NaN. A float64 value stays on its side of every threshold, or is refused.
+
+    Args:
+        model: From `kb.from_trees` or `kb.trees.soften`.
+        table: A pandas, Polars or Arrow table, or a dictionary of columns. A dense or sparse matrix
+            holds categories as their codes; what a sparse one omits is NaN for XGBoost, else 0.
     """
-    return encode_table(ensemble_of(model), table)
+    return encode_rows(ensemble_of(model), table)
 
 
 def checked_forest(fitted: Any) -> Forest:
     """The trees, once their import has been shown to predict what `fitted` does."""
     forest = _read_forest(fitted)
-    verify(pack(forest), forest, fitted, rows=64)
+    verify(pack(forest), forest, fitted, batch_sizes=[64])
     return forest
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.trees.categories import storable_label
 from keras_boostres.trees.fitted import Forest
 
 
@@ -59,7 +60,10 @@ def pack(forest: Forest, source: str = "") -> TreeEnsemble:
         vocabulary_size=width,
         category_table_size=filled,
         category_rounding=forest.category_rounding,
-        category_labels=list(forest.category_labels.items()),
+        category_labels=[
+            (feature, list(map(storable_label, labels)))
+            for feature, labels in forest.category_labels.items()
+        ],
         source=source,
         name="trees",
     )

@@ -1,40 +1,44 @@
 """Compares imported trees with their source, on rows that lie on either side of its splits."""
 
 import sys
+import warnings
 from typing import Any
 
 import numpy as np
 
 from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.equivalence import TOLERANCE, ConversionError, first_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.fitted import Forest, refuse
 from keras_boostres.trees.packing import rounded_down
 
-_TOLERANCE = 1e-4  # of the largest prediction; float32 sums of thousands of trees stay below it
 
-
-def verify(layer: TreeEnsemble, forest: Forest, fitted: Any, rows: int) -> None:
+def verify(layer: TreeEnsemble, forest: Forest, fitted: Any, batch_sizes: list[int]) -> None:
+    """Raise unless `layer` predicts what `fitted` does, in a batch of each size."""
     categories = forest.categories_by_feature()
     for feature, values in categories.items():
         if (values.astype("float32").astype(float) != values).any():
             refuse(fitted, f"categories that float32 cannot hold, in feature {feature}")
-    x = _rows_at_splits(forest, categories, rows)
+    x = _rows_at_splits(forest, categories, max(batch_sizes))
     assert forest.predict is not None
-    expected = np.reshape(forest.predict(x), (len(x), -1))
-    actual = in_chunks(layer, x)
-    if forest.link == "logistic":  # some sources give the second class alone
-        actual, expected = actual[:, -1:], expected[:, -1:]
+    with warnings.catch_warnings(action="ignore"):  # that a matrix has no column names
+        expected = np.reshape(forest.predict(x), (len(x), -1))
+    if forest.link == "logistic" and expected.shape[1] == 1:  # a Booster gives the second class
+        expected = np.c_[1 - expected, expected]
 
-    name = type(fitted).__module__.split(".")[0]
-    version = getattr(sys.modules.get(name), "__version__", "")
-    cause = f"{name} {version} stores or uses them in a way that this release does not know"
-    if actual.shape != expected.shape:
-        refuse(
-            fitted, f"{expected.shape[1]} outputs where its trees have {actual.shape[1]}: {cause}"
-        )
-    difference = np.abs(actual - expected).max()
-    if not difference <= _TOLERANCE * np.abs(expected).max():
-        refuse(fitted, f"predictions that differ from its trees' by {difference:.3g}: {cause}")
+    # A small prediction can be a sum of large leaves, and carries their rounding.
+    rounding = {"prediction": TOLERANCE * np.abs(expected).max()}
+    for size in batch_sizes:
+        source, result = {"prediction": expected[:size]}, {"prediction": in_chunks(layer, x[:size])}
+        if difference := first_difference(source, result, noise=rounding):
+            library = type(fitted).__module__.split(".")[0]
+            version = getattr(sys.modules.get(library), "__version__", "")
+            raise ConversionError(
+                f"from_trees cannot reproduce {type(fitted).__name__}, whose trees give "
+                f"predictions that differ from its own: {difference}. It changes its trees' "
+                f"answer, or {library} {version} stores them in a way that this release does not "
+                "know. Keep predicting with the fitted model itself."
+            )
 
 
 def _rows_at_splits(forest: Forest, categories: dict[int, np.ndarray], count: int) -> np.ndarray:
@@ -43,6 +47,7 @@ def _rows_at_splits(forest: Forest, categories: dict[int, np.ndarray], count: in
         left = rounded_down(thresholds, forest.trees[0].ties_left)
         values = np.r_[left, np.nextafter(left, np.float32(np.inf))]
         x[:, feature] = rng.choice(np.where(np.abs(values) < 1e-30, 0, values), count)
+    x[-1], x[-2] = 0, -np.abs(x[-2]) - 1
     known = {feature: np.arange(len(labels)) for feature, labels in forest.category_labels.items()}
     for feature, values in (categories | known).items():
         x[:, feature] = rng.choice(values, count) if len(values) else np.nan
