@@ -1,7 +1,6 @@
 """Boosting for Keras 3. Importing the package registers its classes with Keras."""
 
 from keras_boostres import (
-    _aliases,  # noqa: F401  (old pickles import through it)
     data,
     distribute,
     experiments,
@@ -15,6 +14,7 @@ from keras_boostres import (
     tuning,
     zoo,
 )
+from keras_boostres._legacy import pickles as _pickles  # noqa: F401  (old files load through it)
 from keras_boostres.graphs import boostify, early_exit
 from keras_boostres.serving import export
 from keras_boostres.stages import staged_predict, truncate

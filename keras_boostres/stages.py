@@ -10,9 +10,11 @@ import numpy as np
 from keras_boostres._utils import subjects
 from keras_boostres._utils.checks import check_integer
 from keras_boostres._utils.eager import in_chunks
+from keras_boostres._utils.equivalence import check_equivalent, runner_of
+from keras_boostres._utils.keras_internals import graph_of
 from keras_boostres._utils.typing import Rates
 from keras_boostres.graphs import rewiring
-from keras_boostres.graphs.replay import has_graph
+from keras_boostres.graphs.replay import symbolic_inputs
 from keras_boostres.layers.shrinkage_add import thetas_of
 
 
@@ -56,10 +58,13 @@ def truncate(model: Any, stages: int) -> Any:
 
     Shared-head models, GrowNet and imported boosters were trained to predict at every stage. Other
     residual networks were not: their later branches are just left out, and the head reads the
-    rest. The result may share layers with `model`.
+    rest. The result may share layers with `model`. At full depth it is compared with `model` on
+    the same rows, and a difference raises a `ValueError`.
     """
     check_integer("stages", stages, 1, count_stages(model))
     shorter = as_staged(subjects.keras_model(model)).truncated(int(stages))
+    if stages == count_stages(model):
+        _check_whole(subjects.keras_model(model), shorter)
     return shorter if isinstance(model, keras.Model) else model._with_model(shorter)
 
 
@@ -74,6 +79,17 @@ def count_stages(model: Any) -> int:
             f"{model!r} has no stages: it is not a boosted model, or is not yet fitted."
         )
     return stages
+
+
+def _check_whole(model: keras.Model, truncated: keras.Model) -> None:
+    inputs = symbolic_inputs(model)
+    check_equivalent(
+        runner_of(model, inputs),
+        runner_of(truncated, inputs),
+        keras.tree.flatten(inputs),
+        subject="The model at full depth",
+        advice="Use the model itself, which needs no truncation at this depth.",
+    )
 
 
 @dataclasses.dataclass
@@ -101,7 +117,7 @@ class _StagedGraph:
         return len(rewiring.residual_branches(cast(keras.Model, self.model))[1])
 
     def _staged_part(self) -> Any:
-        parts = self.model.layers if has_graph(self.model) else []
+        parts = self.model.layers if graph_of(self.model) else []
         forests = [p for p in parts if not isinstance(p, keras.Model) and isinstance(p, Staged)]
         if forest := next((each for each in forests if each.count_stages()), None):
             return forest

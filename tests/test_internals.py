@@ -1,4 +1,7 @@
-"""The private names of Keras and scikit-learn that we read; each test is named after one."""
+"""The private names of Keras and scikit-learn that we read; each test is named after one.
+
+Those that copying needs are tested in test_copies.py.
+"""
 
 import re
 from pathlib import Path
@@ -21,10 +24,12 @@ def test_layer_flatten_layers():
     assert inner in keras_internals.layers_within(kb.layers.MaxNormResidual(inner))
 
 
-def test_function_run_through_graph():
+def test_nodes_by_depth_and_keras_history():
     inputs = keras.Input((1,))
     model = keras.Model(inputs, keras.layers.ReLU(name="b")(keras.layers.ReLU(name="a")(inputs)))
-    assert keras_internals.run_graph(model, "_", lambda layer, text: text + layer.name) == "_ab"
+    first, second = keras_internals.calls_of(model)
+    assert (first.operation.name, first.arguments[0][0]) == ("a", inputs)
+    assert keras_internals.producer_of(model.output) == second
 
 
 def test_model_initial_epoch_is_where_backup_and_restore_resumes(tmp_path):
@@ -78,9 +83,7 @@ def test_histogram_predictors(histogram):
 
 def test_no_other_module_reads_them():
     modules = {Path(module.__file__) for module in (keras_internals, sklearn_internals)}
-    names = {
-        name for file in modules for name in re.findall(r"(?:\.|def )(_\w+)", file.read_text())
-    }
-    pattern = re.compile(rf"(\.|def )({'|'.join(names - {'_utils'})})\b")
+    names = {name for file in modules for name in re.findall(r"\.(_[a-z]\w+)", file.read_text())}
+    pattern = re.compile(rf"(?<!self)\.({'|'.join(names - {'_utils'})})\b")
     others = set(Path(kb.__file__).parent.rglob("*.py")) - modules
     assert [file.name for file in others if pattern.search(file.read_text())] == []

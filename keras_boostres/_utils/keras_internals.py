@@ -1,9 +1,37 @@
 """Every private name of Keras that this package relies on. Each has a test that names it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
+from keras.src.backend.common import masking
+from keras.src.models import functional
+from keras.src.models.model import Trainer
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.utils import tracking
+
+from keras_boostres._utils.typing import Tensor
+
+Functional = functional.Functional
+# What Keras makes a layer of, beside variables and Python's containers.
+LAYER_PARTS = (KerasSaveable, keras.random.SeedGenerator, tracking.Tracker)
+# A copy starts in no graph, and has been neither compiled nor trained.
+_GRAPH_STATE = ("_inbound_nodes", "_outbound_nodes", "_losses")
+_TRAINER_STATE = {
+    *("optimizer", "loss", "history", "train_function", "test_function", "predict_function"),
+    *("_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker", "_jax_state"),
+    *("_compiled_trainable_state", "_eval_epoch_iterator"),
+}
+
+
+class Call(NamedTuple):
+    """One node of a functional graph."""
+
+    operation: Any
+    arguments: Any  # (args, kwargs)
+    outputs: list[Tensor]
 
 
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
@@ -11,9 +39,111 @@ def layers_within(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
-def run_graph(model: Any, inputs: Any, call: Callable[..., Any]) -> Any:
-    """A functional model's outputs, with `call(operation, *args, **kwargs)` for each operation."""
-    return model._run_through_graph(inputs, lambda operation: operation, call)
+def calls_of(graph: Any) -> list[Call]:
+    """A functional model's nodes, in the order in which it runs them."""
+    levels = sorted(graph._nodes_by_depth.items(), key=lambda level: -level[0])
+    return [_as_call(node) for _, nodes in levels for node in nodes if not node.is_input]
+
+
+def producer_of(tensor: Tensor) -> Call:
+    """The node that made a symbolic tensor. That of an input has no arguments."""
+    operation, index, _ = tensor._keras_history
+    return _as_call(operation._inbound_nodes[index])
+
+
+def _as_call(node: Any) -> Call:
+    return Call(node.operation, (node.arguments.args, node.arguments.kwargs), node.outputs)
+
+
+def graph_of(layer: Any) -> Any:
+    """The functional model that a layer is, or that a built Sequential one runs; else None."""
+    inner = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return inner if isinstance(inner, Functional) else None
+
+
+def is_saved_as_a_graph(kind: type) -> bool:
+    """Whether the config of a functional model of this class lists its nodes."""
+    has_own_config = kind.get_config is not Functional.get_config  # type: ignore[attr-defined]
+    return functional.functional_like_constructor(kind) and not has_own_config
+
+
+def mask_of(tensor: Tensor) -> Tensor:
+    """The mask that Keras carries beside a tensor, or None."""
+    return masking.get_keras_mask(tensor)
+
+
+def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
+    if mask is not None:
+        masking.set_keras_mask(tensor, mask)
+    return tensor
+
+
+def numpy_batches(data: Any, batch_size: int | None) -> tuple[Iterator[Any], int | None]:
+    """The batches that `predict` would read from `data`, and their number if it is known."""
+    adapter = get_data_adapter(data, batch_size=batch_size)
+    return iter(adapter.get_numpy_iterator()), adapter.num_batches
+
+
+def lasting_state(part: Any) -> dict[str, Any]:
+    """The attributes that a copy of a layer, or of one of `LAYER_PARTS`, should have."""
+    state = {n: [] if n in _GRAPH_STATE else value for n, value in vars(part).items()}
+    if not isinstance(part, keras.Model):
+        return state
+    compiled = [state.pop(name, None) for name in _TRAINER_STATE]
+    stale = {id(each) for each in compiled if each is not None}
+    # TensorFlow's checkpoints list a layer's attributes a second time.
+    for name in state.keys() & {"_self_unconditional_checkpoint_dependencies"}:
+        state[name] = [each for each in state[name] if id(each.ref) not in stale]
+    for name in state.keys() & {"_self_unconditional_dependency_names"}:
+        state[name] = {key: each for key, each in state[name].items() if id(each) not in stale}
+    return state
+
+
+def added_state(graph: keras.Model, blank: keras.Model) -> dict[str, Any]:
+    """What a functional model holds that `blank`, one just made from a graph, does not."""
+    state = lasting_state(graph) | vars(graph).get("_modules", {})  # PyTorch keeps layers apart
+    own = (
+        vars(blank).keys() | {"_torch_params", "_modules"} | vars(blank).get("_modules", {}).keys()
+    )
+    return {n: each for n, each in state.items() if n not in own and not n.startswith("_self_")}
+
+
+def finish_copy(copy: Any) -> None:
+    """Make a layer whose attributes were copied as a new one would be."""
+    if isinstance(copy, keras.Model):
+        for metric in (copy._metrics if copy.compiled else [])[:]:
+            if metric.name in ("loss", "compile_metrics"):
+                copy._tracker.untrack(metric)
+        Trainer.__init__(copy)
+        copy.train_function = copy.test_function = copy.predict_function = None
+    if isinstance(copy, keras.Layer) and keras.backend.backend() == "torch":
+        copy._track_variables()  # PyTorch lists a layer's parameters a second time
+
+
+def start_graph(
+    shell: keras.Model, inputs: Any, outputs: Any, original: keras.Model, policy: Any
+) -> None:
+    """Make `shell` a functional model without running its own class's constructor."""
+    Trainer.__init__(shell)
+    Functional.__init__(shell, inputs, outputs, name=original.name)
+    shell._trainable = original.trainable  # the setter would freeze or thaw every layer
+    shell._dtype_policy = policy
+    shell.activity_regularizer = original.activity_regularizer
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """A layer's variables, without those of the layers that it holds."""
+    return layer._trainable_variables + layer._non_trainable_variables
+
+
+def track_variable(layer: keras.Layer, variable: keras.Variable) -> None:
+    layer._tracker.track(variable)
+
+
+def hold_own_value(copy: keras.Variable, original: keras.Variable, dtype: str) -> None:
+    """Give a variable, whose other attributes were copied, a buffer of its own."""
+    copy._dtype = dtype
+    copy._initialize(keras.ops.convert_to_tensor(np.array(original.numpy()), dtype))
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:

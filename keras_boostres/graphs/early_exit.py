@@ -84,7 +84,7 @@ class EarlyExit(ConfiguredModel):
         return self._from_stage(0, self._hidden.segments.start(inputs))[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (None, self._hidden.segments.head.units)
+        return (None, self._hidden.segments.units)
 
     def exit_stages(self, x: Any) -> np.ndarray:
         """The stage, from 1, at which each row stops."""

@@ -1,46 +1,169 @@
-"""Walks a functional model operation by operation, through the models nested in it."""
+"""Calls a functional model's operations again, as one graph with no models nested in it."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import keras
 
-from keras_boostres._utils.keras_internals import run_graph
-
-
-class Call(NamedTuple):
-    operation: Any
-    arguments: Any  # (args, kwargs)
-    outputs: Any
+from keras_boostres._utils.keras_internals import (
+    Call,
+    Functional,
+    calls_of,
+    graph_of,
+    mask_of,
+    producer_of,
+)
+from keras_boostres._utils.typing import Tensor
+from keras_boostres.graphs.copying import UniqueNames
+from keras_boostres.graphs.residuals import symbolic_tensors
+from keras_boostres.models import GrowNet
+from keras_boostres.models.stem import StemLayout
 
 
 def has_graph(model: Any) -> bool:
-    return isinstance(model, keras.Function | keras.Sequential)
+    """Whether a model computes its graph alone: it is functional, with no `call` of its own."""
+    is_stock = type(model).call in (Functional.call, keras.Sequential.call)
+    return is_stock and graph_of(model) is not None
+
+
+def symbolic_inputs(model: keras.Model) -> Any:
+    """Return the model's symbolic inputs, arranged as it takes them."""
+    if isinstance(model, GrowNet) and model.stem is not None:
+        return StemLayout(model.stem, model.num_features, model.members).inputs
+    if (inputs := getattr(graph_of(model) or model, "input", None)) is not None:
+        return inputs
+    config = model.get_build_config() or {}
+    if "input_shape" not in config:
+        raise ValueError(
+            "Expected a functional model, or a built one with a single input. "
+            f"Received: {type(model).__name__}."
+        )
+    return keras.Input(config["input_shape"][1:], name="features")
 
 
 def new_inputs(model: keras.Model) -> Any:
-    """Like the model's own, with a free batch size."""
-    inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    """Return inputs like the model's own, with a free batch size."""
     return keras.tree.map_structure(
-        lambda x: keras.Input(x.shape[1:], dtype=x.dtype, name=x.name), inputs
+        lambda x: keras.Input(x.shape[1:], dtype=x.dtype, name=x.name), symbolic_inputs(model)
     )
 
 
-def replay(model: Any, inputs: Any, call: Callable[..., Any], training: bool | None = None) -> Any:
-    """The outputs, with `call(operation, *args, **kwargs)` for each operation that is no graph."""
+def just_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operation(*args, **kwargs)
 
-    def visit(operation: Any, *args: Any, **kwargs: Any) -> Any:
-        if has_graph(operation):
+
+def replay(
+    model: keras.Model,
+    inputs: Any,
+    call: Callable[..., Any] = just_call,
+    training: bool | None = None,
+) -> Any:
+    """Return the outputs, with `call(operation, *args, **kwargs)` for each operation.
+
+    Nested models are replayed in place. If `training` is given, each layer that takes it gets it.
+    """
+
+    def visit(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_transparent(operation, args, kwargs):
             inner = args[0] if args else kwargs["inputs"]
-            return replay(operation, inner, call, kwargs.get("training", training))
+            mode = training if kwargs.get("training") is None else kwargs["training"]
+            return replay(operation, inner, call, mode)
         if training is not None and "training" in inspect.signature(operation.call).parameters:
             kwargs["training"] = training
         return call(operation, *args, **kwargs)
 
-    if isinstance(model, keras.Sequential):
-        for layer in model.layers:
-            inputs = visit(layer, inputs)
-        return inputs
-    outputs = run_graph(model, inputs, visit)
+    graph = graph_of(model)
+    if isinstance(inputs, dict) and not isinstance(graph.input, dict):
+        inputs = [inputs[x.name] for x in graph.inputs]
+    elif isinstance(inputs, dict):
+        inputs = {name: inputs[name] for name in graph.input}
+    known = zip(graph.inputs, keras.tree.flatten(inputs), strict=True)
+    outputs = run_calls(calls_of(graph), known, graph.output, visit)
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+
+def is_transparent(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call of a nested model does no more than run its graph."""
+    if not has_graph(operation) or operation.activity_regularizer:
+        return False
+    inputs = symbolic_tensors(args[0] if args else kwargs["inputs"])
+    masks = symbolic_tensors([args[1:], kwargs.get("mask")])
+    has_own_masks = all(any(mask is mask_of(x) for x in inputs) for mask in masks)
+    own_inputs = graph_of(operation).inputs
+    return has_own_masks and sorted(map(_kind, inputs)) == sorted(map(_kind, own_inputs))
+
+
+def run_calls(
+    calls: Iterable[Call],
+    known: Iterable[tuple[Tensor, Tensor]],
+    wanted: Any,
+    call: Callable[..., Any] = just_call,
+) -> Any:
+    """Return the values of the symbolic tensors in `wanted`, from `(symbolic, value)` pairs."""
+    values = {id(symbolic): value for symbolic, value in known}
+
+    def value_of(x: Any) -> Any:
+        return values[id(x)] if isinstance(x, keras.KerasTensor) else x
+
+    for operation, arguments, outputs in calls:
+        args, kwargs = keras.tree.map_structure(value_of, arguments)
+        results = keras.tree.flatten(call(operation, *args, **kwargs))
+        values |= dict(zip(map(id, outputs), results, strict=True))
+    return keras.tree.map_structure(value_of, wanted)
+
+
+def calls_between(inputs: Any, outputs: Any, known: set[int] | None = None) -> list[Call]:
+    """Return the nodes that lead from some symbolic tensors to others, each after what it reads.
+
+    `known` holds the ids of more tensors to stop at, and gains those of the nodes' outputs.
+    """
+    known = set() if known is None else known
+    known |= set(map(id, symbolic_tensors(inputs)))
+    calls, waiting = [], symbolic_tensors(outputs)[::-1]
+    while waiting:
+        if id(waiting[-1]) in known:
+            waiting.pop()
+            continue
+        call = producer_of(waiting[-1])
+        if missing := [x for x in symbolic_tensors(call.arguments) if id(x) not in known]:
+            waiting += missing[::-1]
+        else:
+            calls.append(call)
+            known |= {id(waiting.pop()), *map(id, call.outputs)}
+    return calls
+
+
+class Recorder:
+    """A `call` for `replay` that lists the new graph's nodes, in the order of the model's own.
+
+    The order matters, since some layers take the mask off their input.
+    """
+
+    def __init__(self, inputs: Any) -> None:
+        self.calls: list[Call] = []
+        self._inputs, self._known = inputs, set[int]()
+
+    def __call__(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.include(operation(*args, **kwargs))
+
+    def include(self, outputs: Any) -> Any:
+        """List whatever nodes `outputs` need, such as those that compute masks, and return them."""
+        self.calls += calls_between(self._inputs, outputs, self._known)
+        return outputs
+
+
+def name_uniquely(inputs: Any, outputs: Any) -> None:
+    """Rename operations whose names clash, as they may once nested models have been flattened."""
+    names = UniqueNames()
+    for tensor in symbolic_tensors(inputs):
+        names.take(tensor.name)
+    # The last layer goes first, because its name says what the output means.
+    calls = calls_between(inputs, outputs)
+    for operation in {id(call.operation): call.operation for call in calls[-1:] + calls}.values():
+        operation.name = names.take(operation.name)
+
+
+def _kind(tensor: Tensor) -> tuple[int, str]:
+    """A nested model adjusts its inputs' rank and dtype, though its layers cast floats anyway."""
+    return len(tensor.shape), "float" if "float" in tensor.dtype else tensor.dtype

@@ -1,15 +1,25 @@
-"""Finds the residual additions of a functional graph while it is being cloned."""
+"""Finds the residual additions of a functional graph, node by node."""
 
+import collections
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
+from keras_boostres._utils.keras_internals import Call
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.layers import ShrinkageAdd
 
+_FINISHES = (
+    keras.layers.Activation,
+    keras.layers.ReLU,
+    keras.layers.LeakyReLU,
+    keras.layers.LayerNormalization,
+)
+
 
 class ResidualFinder:
-    """Run each operation through `call`, in order; ask `skip_and_branch` before you do."""
+    """Ask `skip_and_branch` about each node in order, and then `note` it, or `call` it anew."""
 
     def __init__(self) -> None:
         self._kernels: list[int] = []  # how many each call holds
@@ -18,20 +28,21 @@ class ResidualFinder:
 
     def call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         outputs = operation(*args, **kwargs)
-        upstream = frozenset().union(*map(self._calls_behind, symbolic_tensors([args, kwargs])))
+        self.note(operation, (args, kwargs), outputs)
+        return outputs
+
+    def note(self, operation: Any, arguments: Any, outputs: Any) -> None:
+        upstream = frozenset().union(*map(self._calls_behind, symbolic_tensors(arguments)))
         kernels = sum(len(w.shape) > 1 for w in getattr(operation, "weights", []))
         calls = upstream | {self._new_call(kernels)}
         self._upstream |= {id(tensor): (tensor, calls) for tensor in symbolic_tensors(outputs)}
-        return outputs
 
     def skip_and_branch(self, operation: Any, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
         """The two sides of a residual addition, or None if `operation` is not one."""
         sides = symbolic_tensors([args, kwargs])
         if isinstance(operation, ShrinkageAdd):
             return sides
-        # The layer and the operation behind `x + y` share this name; only the layer is public.
-        is_sum = type(operation).__name__ == "Add" and len(sides) == 2
-        if not is_sum or sides[0].shape != sides[1].shape:
+        if not is_addition(operation) or len(sides) != 2 or sides[0].shape != sides[1].shape:
             return None
         first, second = map(self._calls_behind, sides)
         if not first & second:
@@ -53,6 +64,32 @@ class ResidualFinder:
     def _new_call(self, kernels: int) -> int:
         self._kernels.append(kernels)
         return len(self._kernels) - 1
+
+
+def after_activation(sums: Sequence[Tensor], calls: Sequence[Call]) -> list[Tensor]:
+    """Return where each block ends: at its sum, or at an activation or norm that alone reads it."""
+    readers = readers_of(calls)
+
+    def end_of(tensor: Tensor) -> Tensor:
+        after = readers[id(tensor)]
+        is_finish = len(after) == 1 and isinstance(after[0].operation, _FINISHES)
+        return end_of(after[0].outputs[0]) if is_finish else tensor
+
+    return [end_of(tensor) for tensor in sums]
+
+
+def readers_of(calls: Sequence[Call]) -> dict[int, list[Call]]:
+    """Return the nodes that read each symbolic tensor, by its id."""
+    readers = collections.defaultdict(list)
+    for call in calls:
+        for tensor in symbolic_tensors(call.arguments):
+            readers[id(tensor)].append(call)
+    return readers
+
+
+def is_addition(operation: Any) -> bool:
+    """The layer and the operation behind `x + y` share a name; only the layer is public."""
+    return type(operation).__name__ == "Add" and type(operation).__module__.startswith("keras.")
 
 
 def symbolic_tensors(structure: Any) -> list[Tensor]:

@@ -6,8 +6,8 @@ import keras
 
 from keras_boostres._utils.backend import gather
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.graphs.folding import with_norms_folded
-from keras_boostres.graphs.replay import Call, has_graph, new_inputs, replay
+from keras_boostres.graphs.folding import fold_norms
+from keras_boostres.graphs.replay import Call, Recorder, has_graph, new_inputs, replay
 from keras_boostres.graphs.residuals import symbolic_tensors
 from keras_boostres.layers.read_out import ReadOut
 
@@ -17,23 +17,18 @@ Values = dict[int, Tensor]  # by the id of their symbolic tensors
 class Segments:
     def __init__(self, model: keras.Model) -> None:
         calls: list[Call] = []
-
-        def record(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-            calls.append(Call(operation, (args, kwargs), operation(*args, **kwargs)))
-            return calls[-1].outputs
-
         if has_graph(model):
             self.inputs = new_inputs(model)
-            replay(model, self.inputs, record, training=False)
+            replay(model, self.inputs, recorder := Recorder(self.inputs), training=False)
+            calls = fold_norms(recorder.calls, [], follow_training=True)
         if not calls or not isinstance(calls[-1].operation, ReadOut):
             raise ValueError(
                 "early_exit takes a model with a shared head, such as kb.zoo.resnet20_shared() or "
                 f"kb.boostify(model, shared_head=True). Received: {model!r}."
             )
-        *body, (self.head, ((self.features,), _), _), (self.read_out, _, _) = with_norms_folded(
-            calls
-        )
-        if self.read_out.activation == "sigmoid" and self.head.units > 1:
+        *body, (self.head, ((self.features,), _), _), (self.read_out, _, _) = calls
+        self.units = calls[-1].outputs[0].shape[-1]
+        if self.read_out.activation == "sigmoid" and self.units > 1:
             raise ValueError("early_exit needs one class a row, and this model has several labels.")
 
         self._segments: list[list[Call]] = []

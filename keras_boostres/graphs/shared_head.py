@@ -4,63 +4,49 @@ from typing import Any
 
 import keras
 
+from keras_boostres._utils.keras_internals import Call, producer_of
 from keras_boostres._utils.outputs import LOGITS, gives_logits
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.graphs.copying import BoostingCopier, UniqueNames
-from keras_boostres.graphs.replay import new_inputs, replay
-from keras_boostres.graphs.residuals import ResidualFinder
-from keras_boostres.layers import SharedHead
+from keras_boostres.graphs.padding import padding_masks
+from keras_boostres.graphs.replay import calls_between, name_uniquely, new_inputs, replay
+from keras_boostres.graphs.residuals import after_activation
+from keras_boostres.layers import SharedHead, ShrinkageAdd
 from keras_boostres.layers.adapter import Adapter
 from keras_boostres.layers.read_out import ModuleWeights, ReadOut, loss_weights
+from keras_boostres.layers.shared_head import SharedClassifier
 from keras_boostres.models.shared_head_model import SharedHeadModel
-
-_ACTIVATIONS = (keras.layers.Activation, keras.layers.ReLU, keras.layers.Softmax)
 
 
 def with_shared_head(
-    model: keras.Model, copier: BoostingCopier, module_weights: ModuleWeights, distillation: float
+    model: keras.Model, module_weights: ModuleWeights, distillation: float
 ) -> keras.Model:
-    """A flat copy, since a nested model gives no way to its blocks."""
-    finder, names, inputs = ResidualFinder(), UniqueNames(), new_inputs(model)
-    blocks: list[Tensor] = []
-    calls: list[tuple[Any, Any, Any]] = []  # (operation, first argument, output)
-    for tensor in keras.tree.flatten(inputs):
-        names.take(tensor.name)
+    """Return a flat model around the layers of `model`, which is a boosted copy and is used up."""
+    if not model.trainable:  # the result is trainable, for its adapters
+        model.trainable = False
+    inputs = new_inputs(model)
+    outputs = replay(model, inputs)
+    if not isinstance(outputs, keras.KerasTensor):
+        raise ValueError(f"For a shared head, {model.name!r} must have one output.")
 
-    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name, first = names.take(operation.name), args[0] if args else None
-        copy = copier.layer(operation, name)
-        is_residual = finder.skip_and_branch(copy, *args, **kwargs) is not None
-        outputs = copier.call(finder, name, copy, *args, **kwargs)
-        if is_residual:
-            blocks.append(outputs)
-        elif blocks and first is blocks[-1] and isinstance(copy, _ACTIVATIONS):
-            blocks[-1] = outputs
-        calls.append((copy, first, outputs))
-        return outputs
-
-    outputs = replay(model, inputs, call)
-    copier.copy_weights()
-    if isinstance(read_out := calls[-1][0], ReadOut):  # it has a shared head already
+    if isinstance(read_out := producer_of(outputs).operation, ReadOut):  # it has one already
         read_out.distillation = distillation or read_out.distillation
-        return SharedHeadModel(inputs, outputs, name=model.name)
-    dense, features, activation = _classifier_of(model, calls, outputs)
-    if not blocks:
-        raise no_residuals(model)
+        if isinstance(model, SharedHeadModel):
+            return model
+    else:
+        head, activation = _head_of(model, outputs)
+        if isinstance(head.operation, SharedHead):
+            logits = head.outputs[0]
+        else:
+            logits, activation = _read_every_block(model, inputs, head, activation)
+        weights = loss_weights(module_weights, logits.shape[1])
+        name = LOGITS if gives_logits(model) else "read_out"
+        outputs = ReadOut(activation, weights, distillation, dtype="float32", name=name)(logits)
 
-    adapted = [
-        Adapter(features.shape[-1], dtype="float32", name=names.take(f"adapter_{number}"))(block)
-        for number, block in enumerate(blocks[:-1], 1)
-    ]
-    head = SharedHead(dense.units, trainable=dense.trainable, dtype="float32", name=dense.name)
-    logits = head([*adapted, features])
-    head.kernel.assign(keras.ops.cast(dense.kernel, "float32"))
-    if dense.use_bias:
-        head.bias.assign(keras.ops.cast(dense.bias, "float32"))
-    weights = loss_weights(module_weights, len(blocks))
-    name = LOGITS if gives_logits(model) else names.take("read_out")
-    read_out = ReadOut(activation, weights, distillation, dtype="float32", name=name)
-    return SharedHeadModel(inputs, read_out(logits), name=model.name)
+    name_uniquely(inputs, outputs)
+    shared = SharedHeadModel(inputs, outputs, name=model.name)
+    if "class_names" in vars(model):
+        shared.class_names = model.class_names
+    return shared
 
 
 def no_residuals(model: keras.Model) -> ValueError:
@@ -70,25 +56,48 @@ def no_residuals(model: keras.Model) -> ValueError:
     )
 
 
-def _classifier_of(model: keras.Model, calls: list[Any], outputs: Any) -> tuple[Any, Tensor, str]:
-    """The last Dense layer, its input, and the name of the activation after it."""
-    activations = []
-    for operation, inputs, result in reversed(calls):
-        if result is not outputs:
-            break
-        if isinstance(operation, keras.layers.Softmax):
-            activations.append("softmax")
-        elif isinstance(operation, keras.layers.Dense | keras.layers.Activation):
-            activations.append(keras.activations.serialize(operation.activation))
-        elif not isinstance(operation, keras.layers.Identity):
-            break
-        activations = [name for name in activations if name != "linear"]
-        if isinstance(operation, keras.layers.Dense):
-            if len(inputs.shape) == 2 and len(activations) <= 1:
-                return operation, inputs, next(iter(activations), "linear")
-            break
-        outputs = inputs
-    raise ValueError(
-        f"For a shared head, {model.name!r} must end in one Dense layer on (batch, features), with "
-        f"at most one activation. It ends in {type(calls[-1][0]).__name__}."
-    )
+def _read_every_block(
+    model: keras.Model, inputs: Any, head: Call, activation: str
+) -> tuple[Tensor, str]:
+    """Return `(batch, blocks, units)` logits, and the activation that is left to apply to them."""
+    dense, features = head.operation, keras.tree.flatten(head.arguments)[0]
+    calls = calls_between(inputs, features)
+    sums = [call.outputs[0] for call in calls if isinstance(call.operation, ShrinkageAdd)]
+    if not sums:
+        raise no_residuals(model)
+    masks, adapted = padding_masks(calls), []
+    for number, block in enumerate(after_activation(sums[:-1], calls), 1):
+        adapter = Adapter(features.shape[-1], dtype="float32", name=f"adapter_{number}")
+        adapted.append(adapter(block, mask=masks.get(id(block))))
+
+    link = _activation_of(dense)
+    if activation != "linear" or link not in ("softmax", "sigmoid"):
+        link = "linear"  # whatever the layer ends in stays in it
+    shared = SharedClassifier(dense, link, dtype="float32", name=dense.name)
+    return shared([*adapted, features]), activation if link == "linear" else link
+
+
+def _head_of(model: keras.Model, outputs: Tensor) -> tuple[Call, str]:
+    """Return the node of the last Dense or SharedHead layer, and the activation after it."""
+    call, activations = producer_of(outputs), []
+    while type(call.operation) in (
+        keras.layers.Identity,
+        keras.layers.Activation,
+        keras.layers.Softmax,
+    ):
+        activations += {_activation_of(call.operation)} - {"linear"}
+        call = producer_of(keras.tree.flatten(call.arguments)[0])
+    is_dense = isinstance(call.operation, keras.layers.Dense) and len(call.outputs[0].shape) == 2
+    if not (is_dense or isinstance(call.operation, SharedHead)) or len(activations) > 1:
+        raise ValueError(
+            f"For a shared head, {model.name!r} must end in one Dense layer on (batch, features), "
+            f"with at most one activation. It ends in {type(call.operation).__name__}."
+        )
+    return call, next(iter(activations), "linear")
+
+
+def _activation_of(layer: keras.Layer) -> str:
+    if isinstance(layer, keras.layers.Softmax):
+        return "softmax"
+    name = keras.activations.serialize(getattr(layer, "activation", keras.activations.linear))
+    return name if isinstance(name, str) else name["config"]

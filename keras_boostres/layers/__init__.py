@@ -1,6 +1,7 @@
 """Layers, written in `keras.ops` alone."""
 
 from keras_boostres.layers.ensemble_dense import EnsembleDense
+from keras_boostres.layers.image_input import ImageInput
 from keras_boostres.layers.max_norm_residual import MaxNormResidual
 from keras_boostres.layers.neural_tree import NeuralTree
 from keras_boostres.layers.neural_tree_node import NeuralTreeNode
@@ -9,6 +10,7 @@ from keras_boostres.layers.shrinkage_add import ShrinkageAdd
 
 __all__ = [
     "EnsembleDense",
+    "ImageInput",
     "MaxNormResidual",
     "NeuralTree",
     "NeuralTreeNode",

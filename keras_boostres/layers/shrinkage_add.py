@@ -37,6 +37,8 @@ class ShrinkageAdd(keras.layers.Layer):
         eta: The branch's step size, in (0, 1].
         theta_bounds: The `(low, high)` interval, around 0, that the optimizer keeps `theta` in.
             Defaults to `(0, eta)`.
+        keep_mask: Merge the two inputs' masks, as `keras.layers.Add` does. Otherwise the output
+            has no mask, as that of `skip + branch` has none.
 
     Shapes: `[skip, branch]` of any one shape, which is also the output's.
 
@@ -47,7 +49,12 @@ class ShrinkageAdd(keras.layers.Layer):
     """
 
     def __init__(
-        self, eta: float = 1.0, *, theta_bounds: Sequence[float] | None = None, **kwargs: Any
+        self,
+        eta: float = 1.0,
+        *,
+        theta_bounds: Sequence[float] | None = None,
+        keep_mask: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_number("eta", eta, 0, 1, ends="(]")
@@ -60,6 +67,7 @@ class ShrinkageAdd(keras.layers.Layer):
             )
         self.eta = eta
         self.theta_bounds = None if theta_bounds is None else tuple(theta_bounds)
+        self.keep_mask = keep_mask
         self.supports_masking = True
 
     def build(self, input_shape: Sequence[Shape]) -> None:
@@ -77,7 +85,9 @@ class ShrinkageAdd(keras.layers.Layer):
         return shrunk_sum(inputs, self.theta, self.eta)
 
     def compute_mask(self, inputs: Sequence[Tensor], previous_mask: Any) -> Tensor:
-        return keras.layers.Add().compute_mask(inputs, previous_mask)
+        if not self.keep_mask or previous_mask is None or any(m is None for m in previous_mask):
+            return None
+        return ops.logical_or(*previous_mask)
 
     def compute_output_shape(self, input_shape: Sequence[Any]) -> Shape:
         if len(input_shape) == 2 and all(isinstance(s, tuple | list) for s in input_shape):
@@ -92,7 +102,23 @@ class ShrinkageAdd(keras.layers.Layer):
         )
 
     def get_config(self) -> Config:
-        return {**super().get_config(), "eta": self.eta, "theta_bounds": self.theta_bounds}
+        config = {"eta": self.eta, "theta_bounds": self.theta_bounds, "keep_mask": self.keep_mask}
+        return {**super().get_config(), **config}
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["eta"] = np.float64(self.eta)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Refuse weights that were trained with another step size, if the file records it."""
+        stored = {name: store[name] for name in store.keys()}  # noqa: SIM118  (it is not a dict)
+        trained = float(np.asarray(stored.pop("eta", self.eta)))
+        if not np.isclose(trained, self.eta):
+            raise ValueError(
+                f"These weights were trained with eta={trained}, and compute something else with "
+                f"another. Received: eta={self.eta}."
+            )
+        super().load_own_variables(stored)
 
 
 def shrinkage_additions(model: keras.Layer) -> list[ShrinkageAdd]:

@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_boostres._utils.backend import replica_count
+from keras_boostres._utils.copies import rewired
 from keras_boostres._utils.side_channel import recall
 from keras_boostres._utils.typing import Rates, Tensor
 from keras_boostres.layers.read_out import ReadOut
@@ -71,10 +72,8 @@ class SharedHeadModel(keras.Model):
         )
 
         def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
-            return head(args[0][:stages]) if operation is head else operation(*args, **kwargs)
+            if operation is head:
+                return head(args[0][:stages])
+            return (last if operation is read_out else operation)(*args, **kwargs)
 
-        return keras.models.clone_model(
-            SharedHeadModel(self.input, self.output, name=self.name),
-            clone_function=lambda layer: last if layer is read_out else layer,
-            call_function=call,
-        )
+        return rewired(self, call)

@@ -1,1 +1,0 @@
-from keras_boostres._legacy import pickles  # noqa: F401
