@@ -20,6 +20,8 @@ _TOTAL = (
 _TOLERANCE = 2e-3  # a total is often of numbers with more digits than the file shows
 _FEWEST_TERMS = 10  # so many do not add up to another row's number by chance
 _MOST_LABELLED_ROWS = 200  # that are examined
+_ROWS_AT_ONCE = 50_000
+_PLACES = ("line", "row")  # what `read_chunks` calls the index
 
 
 def holds_nothing(table: pd.DataFrame) -> np.ndarray:
@@ -49,7 +51,7 @@ def holds_one_of(values: pd.Series, words: list[str]) -> np.ndarray:
 
 def place(table: pd.DataFrame | pd.Series, position: int) -> str:
     """Return where a row is, such as "line 12" in a table that was read from a text file."""
-    if table.index.name in ("line", "row"):
+    if table.index.name in _PLACES:
         return f"{table.index.name} {table.index[position]}"
     return f"row {position + 1}"
 
@@ -71,7 +73,7 @@ def checked_chunks(chunks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     """Pass on a table's chunks, but refuse a row of units or of totals, by its line."""
     totals, previous = None, None
     for chunk in chunks:
-        numbers = np.column_stack([_numbers_in(values) for _, values in chunk.items()])
+        numbers = _numbers(chunk)
         if totals is None:
             _refuse_units(chunk, numbers)
             totals = _Totals(chunk.shape[1])
@@ -84,17 +86,34 @@ def checked_chunks(chunks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         yield previous
 
 
+def refuse_totals(table: pd.DataFrame) -> None:
+    """Refuse a table in memory that has a row of totals."""
+    totals = _Totals(table.shape[1])
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        chunk = table.iloc[start : start + _ROWS_AT_ONCE]
+        if table.index.name not in _PLACES:
+            chunk = chunk.set_axis(pd.RangeIndex(start + 1, start + 1 + len(chunk), name="row"))
+        totals.add(chunk, _numbers(chunk))
+    totals.check()
+
+
+def _numbers(table: pd.DataFrame) -> np.ndarray:
+    return np.column_stack([_numbers_in(values) for _, values in table.items()])
+
+
 def _numbers_in(values: pd.Series) -> np.ndarray:
     """Return the cells that are numbers, in the column's likelier format, and NaN for the rest."""
     if pd.api.types.is_any_real_numeric_dtype(values):
         return values.to_numpy(float, na_value=np.nan)
+    if values.dtype.kind in "bmM":
+        return np.full(len(values), np.nan)
     # Plain numbers are read quickly, and a column of words is not read at all.
     if values.attrs.get(DECIMAL_MARK) != ",":
         with contextlib.suppress(pyarrow.ArrowException):
             cells = values.to_numpy(object, na_value="")
             return InArrays.numbers(np.where(cells == "", "nan", cells))
     first = NumberCells(values.iloc[:100])
-    if values.dtype.kind in "bmM" or not (first.is_number.any() or first.is_typed.any()):
+    if not (first.is_number.any() or first.is_typed.any()):
         return np.full(len(values), np.nan)
     column, numbers = NumberCells(values), np.empty(len(values))
     likely = column.file_mark or column.separator_mark or "."

@@ -12,7 +12,7 @@ from keras_boostres.data import table_files
 from keras_boostres.data.long_integers import rounded_again
 from keras_boostres.tabular.frames import as_table, check_cells
 from keras_boostres.tabular.labelled_file import LabelledFile
-from keras_boostres.tabular.odd_rows import checked_chunks
+from keras_boostres.tabular.odd_rows import checked_chunks, refuse_totals
 
 RNG = np.random.default_rng(0)
 SHOPS = pd.DataFrame(
@@ -54,6 +54,14 @@ def test_totals_and_units_are_refused_by_line(table, message, options, tmp_path,
     monkeypatch.setattr(table_files, "CHUNK_ROWS", 15)
     with pytest.raises(ValueError, match=message):
         checked(table, tmp_path, **options)
+
+
+def test_a_table_in_memory_is_checked_for_totals_too():
+    table = SHOPS.astype({"shop": "category", "staff": "Int64"})
+    table = table.assign(day=pd.Timestamp("2024"), is_open=True, empty=None)
+    refuse_totals(table)
+    with pytest.raises(ValueError, match=r"row 31.*totals"):
+        refuse_totals(with_rows(NAMED, {30: [None, *SUMS]}).set_index("shop"))
 
 
 def test_ordinary_rows_are_not_taken_for_totals():
