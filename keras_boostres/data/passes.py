@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +58,8 @@ class ArrayPasses:
         orders = [rng.permutation(count) for _ in range(-(-needed // count))]
         return self._in_order(np.concatenate(orders)[:needed])
 
-    def sample(self) -> Iterator[Batch]:
+    def survey(self, planned_passes: int) -> Iterator[Batch]:
+        """Yield all the rows, as one batch."""
         yield self.arrays
 
     def _in_order(self, order: np.ndarray) -> "tf.data.Dataset":
@@ -105,14 +107,18 @@ class StreamPasses:
         part = part.apply(tf.data.experimental.assert_cardinality(self.steps))
         return without_autotune(part.prefetch(2))
 
-    def sample(self) -> Iterator[Batch]:
-        """The first batches, of about `SAMPLE_ROWS` rows."""
-        rows = 0
-        for x, y, *weights in self.dataset.as_numpy_iterator():
+    def survey(self, planned_passes: int) -> Iterator[Batch]:
+        """Yield all the batches that training will meet, since a stream may be sorted.
+
+        A stream that may be endless gives one pass, or `SAMPLE_ROWS` rows if that is more.
+        """
+        is_finite, rows = self.dataset.cardinality() >= 0, 0
+        enough = (self.steps or math.inf) * (planned_passes if is_finite else 1)
+        for step, (x, y, *weights) in enumerate(self.dataset.as_numpy_iterator(), 1):
             first = keras.tree.flatten(x)[0]
             yield x, *as_batch(first, y, *weights, exact=True)[1:]
             rows += y.size if first.ndim == 3 and first.shape[:2] == y.shape else len(y)
-            if rows >= SAMPLE_ROWS:
+            if step >= enough and rows >= SAMPLE_ROWS:
                 return
 
 

@@ -1,8 +1,8 @@
 """Documents grouped into padded lists."""
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,6 +84,21 @@ def query_batches(
     ]
     batches = from_passes(one_pass, specs, len(plan(None)), seed)
     return padded(batches, evenly_shared(sizes[fixed_length])) if fixed_length else batches
+
+
+def has_lists_of_several_lengths(
+    data: Any, is_lists: Callable[[Any], bool], steps: int | None
+) -> bool:
+    """Return whether `data` is a dataset whose first `steps` batches could not be joined."""
+    import tensorflow as tf
+
+    if not isinstance(data, tf.data.Dataset):
+        return False
+    first = tf.nest.flatten(data.element_spec)[0]
+    if first.shape.rank != 3 or first.shape[1] is not None or not is_lists(first):
+        return False
+    batches = data.take(-1 if steps is None else steps)
+    return len({tf.nest.flatten(batch)[0].shape[1] for batch in batches}) > 1
 
 
 def _buckets(qid: ArrayLike, one_length: bool) -> dict[int, np.ndarray]:

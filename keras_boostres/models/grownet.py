@@ -18,12 +18,13 @@ from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres._utils.copies import rebuilt
 from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
+from keras_boostres.data.queries import has_lists_of_several_lengths
 from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.models.growing_model import GrowingModel, Logs
 from keras_boostres.models.learner_chain import Flow, LearnerChain, by_stage
 from keras_boostres.models.learners import dense_learner, own_learner
 from keras_boostres.models.objective_model import ObjectiveModel
-from keras_boostres.models.scored_batch import ScoredBatch, real_rows
+from keras_boostres.models.scored_batch import ScoredBatch, sampled_rows
 from keras_boostres.models.stem import StemLayout
 
 
@@ -225,6 +226,22 @@ class GrowNet(GrowingModel, ObjectiveModel):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return self.compute_output_spec(keras.KerasTensor(input_shape)).shape
 
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """Predict as Keras does. To rank, pass the documents' rows, and sort by their scores."""
+        if has_lists_of_several_lengths(x, self.is_lists, steps):
+            raise ValueError(
+                "These batches hold lists of several lengths, in an order of their own. Call "
+                "`predict` on the (documents, features) matrix, which gives a score for each row."
+            )
+        return super().predict(x, batch_size, verbose, steps, callbacks)
+
     def planned_rounds(self) -> int:
         return self.num_stages
 
@@ -277,12 +294,13 @@ class GrowNet(GrowingModel, ObjectiveModel):
     def _survey(self, passes: Passes) -> None:
         """Set the features' scaling and the best constant."""
         scales = self.stem is None
-        sample = ((_only_input(x) if scales else x, y, w) for x, y, w in passes.sample())
-        x, y, weights = real_rows(sample, self.is_lists, keep_features=scales)
+        planned = passes.survey(2 * self.num_stages)
+        batches = ((_only_input(x) if scales else x, y, w) for x, y, w in planned)
+        x, y, weights = sampled_rows(batches, self.is_lists, keep_features=scales)
         self.objective.check_labels(y)
         if scales:
             self._check_width(x)
-            self.scaler.adapt(x[weights > 0].astype("float32"))
+            self.scaler.adapt(x.astype("float32"))
         for variable, value in [
             (self.baseline, self.objective.baseline(y, weights)),
             (self.score_scale, self.objective.scale(y, weights)),

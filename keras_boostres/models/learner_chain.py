@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_boostres._utils.backend import differentiable_fold, fold, gather
+from keras_boostres._utils.keras_internals import layers_within
 from keras_boostres._utils.typing import Tensor
 
 
@@ -50,6 +51,7 @@ class LearnerChain(keras.layers.Layer):
         copies = [keras.Model(inputs, make_learner(inputs)) for _ in range(num_stages)]
         # Hidden from Keras's tracking: the template's own variables are never read.
         self._template = types.SimpleNamespace(layer=copies[0])
+        self.supports_jit = all(layer.supports_jit for layer in layers_within(copies[0]))
 
         self.boost_rates = self.add_weight(
             name="boost_rates",

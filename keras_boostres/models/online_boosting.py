@@ -6,12 +6,16 @@ from keras import ops
 
 from keras_boostres import objectives
 from keras_boostres._utils.backend import replica_count, replica_sum
-from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.checks import check_choice, check_number
 from keras_boostres._utils.side_channel import attach, recall
-from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.norms import cap_norm
 from keras_boostres.models.objective_model import ObjectiveModel
 from keras_boostres.models.scored_batch import ScoredBatch
+from keras_boostres.models.target_scaler import TargetScaler
+
+_OPTIONS = ("learner_loss", "eta", "radius", "theta_rate", "scale_targets")
+_RADIUS = 4.0
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -19,21 +23,27 @@ class OnlineBoosting(ObjectiveModel):
     """Online gradient boosting (Siu's Algorithm 1): one pass, in constant memory.
 
     With P the projection onto the ball of `radius`, and `F_0 = 0`,
-    `F_i = P((1 - theta_i) * F_(i-1) + eta * P(A_i(x)))`. With `g` the objective's gradient at
-    `F_(i-1)`, the compiled optimizer gives learner i a step on the linear loss `g . P(A_i(x))`,
-    and step t moves `theta_i` by `theta_rate * g . F_(i-1) / sqrt(t)`, within `[0, eta]`. A
-    batch is one step, on the mean over its rows.
+    `F_i = P((1 - theta_i) * F_(i-1) + eta * P(A_i(x)))`. Given a gradient `g` of the objective,
+    the compiled optimizer gives learner i a step on `g . P(A_i(x))`, and step t moves `theta_i`
+    by `theta_rate * g . F_(i-1) / sqrt(t)`, within `[0, eta]`. A batch is one step, on the mean
+    over its rows.
 
-    The objective is the loss, so `compile(optimizer)` is enough.
+    The objective is the loss, so `compile(optimizer)` is enough. A regression's F is in standard
+    deviations from the mean of the targets so far, and `predict` is in the targets' own units.
 
     Args:
         learners: Layers or models, each from the input to `objective.num_outputs` scores.
         objective: An `Objective` on rows, or a name that `kb.objectives.get` knows.
         num_classes: For the objective "multiclass".
+        learner_loss: With "objective", `g` is taken at `F_i`, so that learner i fits what those
+            before it leave. With "linear" it is taken at `F_(i-1)`, as in the paper and its
+            regret bound; that drives every learner's output out to the radius.
         eta: The step size, at most 1; the regret bound needs at least `1 / len(learners)`.
             Defaults to `len(learners) ** -0.5`.
-        radius: The bound on scores. It must exceed the largest score that you need.
-        theta_rate: Defaults to `1 / radius`, the theory's rate for gradients of norm 1.
+        radius: The bound on F. Defaults to 4 for the linear loss, and otherwise to no bound.
+        theta_rate: Defaults to `1 / radius`, the theory's rate for gradients of norm 1, and to
+            0.25 without a radius.
+        scale_targets: Turn it off for a regression's targets that are standardised already.
 
     Example:
         >>> model = kb.models.OnlineBoosting([keras.layers.Dense(1) for _ in range(4)], "binary")
@@ -42,7 +52,7 @@ class OnlineBoosting(ObjectiveModel):
         0.693
     """
 
-    config_names = ("learners", "objective", "eta", "radius", "theta_rate")
+    config_names = ("learners", "objective", *_OPTIONS)
 
     def __init__(
         self,
@@ -50,26 +60,50 @@ class OnlineBoosting(ObjectiveModel):
         objective: str | objectives.Objective = "squared_error",
         *,
         num_classes: int | None = None,
+        learner_loss: str = "objective",
         eta: float | None = None,
-        radius: float = 4.0,
+        radius: float | None = None,
         theta_rate: float | None = None,
+        scale_targets: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if not learners or not all(isinstance(learner, keras.Layer) for learner in learners):
             raise ValueError(f"`learners` must be a list of Keras layers. Received: {learners!r}.")
-        check_number("radius", radius)
+        check_choice("learner_loss", learner_loss, ["objective", "linear"])
+        if radius is not None:
+            check_number("radius", radius)
         self.learners = list(learners)
         self.objective = objectives.get(objective, num_classes=num_classes)
+        self.learner_loss = learner_loss
         self.eta = len(learners) ** -0.5 if eta is None else eta
-        self.radius = radius
-        self.theta_rate = 1 / radius if theta_rate is None else theta_rate
+        self.radius = radius or (_RADIUS if learner_loss == "linear" else None)
+        self.theta_rate = 1 / (radius or _RADIUS) if theta_rate is None else theta_rate
+        self.scale_targets = scale_targets
         check_number("eta", self.eta, 0, 1, ends="(]")
         check_number("theta_rate", self.theta_rate, ends="[)")
         self.theta, self.steps = (
             self.add_weight(shape, "zeros", trainable=False, autocast=False, name=name)
             for name, shape in [("theta", (len(learners),)), ("steps", ())]
         )
+        is_scaled = scale_targets and TargetScaler.suits(self.objective)
+        self.scaler = TargetScaler(self.objective, name="scaler") if is_scaled else None
+
+    @classmethod
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
+        # A file that has neither option was trained as in the paper, and goes on so.
+        paper = {"learner_loss": "linear", "scale_targets": False}
+        return super().from_config(paper | config, custom_objects)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["is_bounded"] = self.radius is not None
+
+    def load_own_variables(self, store: Any) -> None:
+        """Load as Keras does. Weights that do not say otherwise were trained within a radius."""
+        if self.radius is None and "is_bounded" not in list(store.keys()):
+            self.radius = _RADIUS
+        super().load_own_variables({key: store[key] for key in set(store.keys()) - {"is_bounded"}})
 
     def build(self, input_shape: Shape) -> None:
         for learner in self.learners:
@@ -82,7 +116,7 @@ class OnlineBoosting(ObjectiveModel):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         outputs, sums = self._boost(inputs, training)
-        return attach(self.objective.link(sums[-1]), (outputs, sums))
+        return attach(self.objective.link(self._in_target_units(sums[-1])), (outputs, sums))
 
     def compute_loss(
         self,
@@ -92,21 +126,24 @@ class OnlineBoosting(ObjectiveModel):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        """The objective's value, with the gradient of the learners' linear losses."""
+        """Return the objective's value, with the gradient of the learners' own losses."""
         outputs, sums = recall(self, x, y_pred, training)
         batch = ScoredBatch(self.objective, (x, y, sample_weight))
-        *before, last = (ops.stop_gradient(partial) for partial in sums)
-        gradients = [batch.gradient(partial) for partial in before]
+        sums = [ops.stop_gradient(partial) for partial in sums]
+        loss = batch.loss(self._in_target_units(sums[-1]))
+        if training and self.scaler:
+            self.scaler.adapt(batch.labels, batch.weights)
+        unit = self.scaler.gradient_unit() if self.scaler else 1.0
+        gradients = [
+            batch.gradient(self._in_target_units(partial)) / unit
+            for partial in (sums[:-1] if self.learner_loss == "linear" else sums[1:])
+        ]
         if training:
             self._step_theta(
-                [batch.replica_mean(g * f) for g, f in zip(gradients, before, strict=True)]
+                [batch.replica_mean(g * f) for g, f in zip(gradients, sums[:-1], strict=True)]
             )
         linear = sum(batch.replica_mean(g * a) for g, a in zip(gradients, outputs, strict=True))
-        return (
-            batch.loss(last)
-            + (linear - ops.stop_gradient(linear))
-            + sum(self.losses) / replica_count()
-        )
+        return loss + (linear - ops.stop_gradient(linear)) + sum(self.losses) / replica_count()
 
     def count_stages(self) -> int:
         return len(self.learners)
@@ -116,21 +153,23 @@ class OnlineBoosting(ObjectiveModel):
 
     def truncated(self, stages: int) -> Self:
         """A model of the first `stages` learners, which it shares with this one."""
-        options = {name: getattr(self, name) for name in ("eta", "radius", "theta_rate")}
+        options = {name: getattr(self, name) for name in _OPTIONS}
         copy = type(self)(self.learners[:stages], self.objective, **options)
         copy.build(self.get_build_config()["input_shape"])
         copy.theta.assign(self.theta[:stages])
         copy.steps.assign(self.steps)
+        if copy.scaler and self.scaler:
+            copy.scaler.set_weights(self.scaler.get_weights())
         return copy
 
     def scores(self, inputs: Tensor) -> Tensor:
         """The `(rows, outputs)` scores before the link."""
-        return self._boost(inputs, training=False)[1][-1]
+        return self._in_target_units(self._boost(inputs, training=False)[1][-1])
 
     def learner_outputs(self, inputs: Tensor, training: bool | None = None) -> list[Tensor]:
-        """Each learner's bounded output."""
+        """Return each learner's output, within the radius."""
         return [
-            cap_norm(ops.cast(learner(inputs, training=training), "float32"), self.radius)
+            self._projected(ops.cast(learner(inputs, training=training), "float32"))
             for learner in self.learners
         ]
 
@@ -140,8 +179,14 @@ class OnlineBoosting(ObjectiveModel):
         sums = [ops.zeros_like(outputs[0])]
         for index, output in enumerate(outputs):
             shrunk = (1 - self.theta[index]) * sums[-1]
-            sums.append(cap_norm(shrunk + self.eta * output, self.radius))
+            sums.append(self._projected(shrunk + self.eta * output))
         return outputs, sums
+
+    def _projected(self, scores: Tensor) -> Tensor:
+        return scores if self.radius is None else cap_norm(scores, self.radius)
+
+    def _in_target_units(self, scores: Tensor) -> Tensor:
+        return self.scaler(scores) if self.scaler else scores
 
     def _step_theta(self, gradients: list[Tensor]) -> None:
         steps = self.steps + 1

@@ -10,6 +10,7 @@ from keras import ops
 from keras_boostres._utils.backend import replica_sum
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.data.datasets import Batch
+from keras_boostres.data.passes import SAMPLE_ROWS
 from keras_boostres.objectives import Objective
 
 
@@ -17,6 +18,7 @@ class ScoredBatch:
     """An objective on one batch. Scores and derivatives are `(rows, outputs)`, lists or not.
 
     Attributes:
+        labels: In float32, with a last axis.
         weights: The weight of each entry of `value`: a row, or for a listwise objective a query.
             Padding has weight 0.
     """
@@ -44,18 +46,18 @@ class ScoredBatch:
                 f"{type(objective).__name__} takes (queries, list, features): see "
                 f"kb.data.query_batches. Received labels of shape {labels.shape}."
             )
-        self._labels, self.weights = labels, weights[:, 0]
+        self.labels, self.weights = labels, weights[:, 0]
         self._count = ops.maximum(replica_sum(ops.sum(ops.cast(weights > 0, "float32"))), 1.0)
 
     def value(self, score: Tensor) -> Tensor:
-        return self.objective.value(self._labels, self._shaped(score))
+        return self.objective.value(self.labels, self._shaped(score))
 
     def gradient(self, score: Tensor) -> Tensor:
-        gradient = self.objective.gradient(self._labels, self._shaped(score))
+        gradient = self.objective.gradient(self.labels, self._shaped(score))
         return ops.reshape(gradient, (-1, score.shape[-1]))
 
     def curvature(self, score: Tensor) -> Tensor:
-        curvature = self.objective.curvature(self._labels, self._shaped(score))
+        curvature = self.objective.curvature(self.labels, self._shaped(score))
         return ops.reshape(curvature, (-1, score.shape[-1]))
 
     def replica_mean(self, terms: Tensor) -> Tensor:
@@ -69,20 +71,30 @@ class ScoredBatch:
         return value + self.replica_mean(self.gradient(settled) * (score - settled))
 
     def _shaped(self, score: Tensor) -> Tensor:
-        return ops.reshape(score, ops.shape(self._labels)) if self.objective.listwise else score
+        return ops.reshape(score, ops.shape(self.labels)) if self.objective.listwise else score
 
 
-def real_rows(
+def sampled_rows(
     batches: Iterable[Batch], is_lists: Callable[[Any], bool], *, keep_features: bool
 ) -> Batch:
-    """The rows of some batches, without padding: features, `(rows, any)` labels and weights."""
-    parts = []
+    """Return the features, `(rows, any)` labels and weights of rows that have some weight.
+
+    One batch gives them all. A long stream gives a uniform sample, of up to twice `SAMPLE_ROWS`.
+    """
+    rng, rate, count = np.random.default_rng(0), 1.0, 0
+    parts: list[list[np.ndarray]] = []
     for x, y, weights in batches:
+        if count > 2 * SAMPLE_ROWS:
+            is_kept = rng.random(count) < 0.5
+            parts = [[np.concatenate(arrays)[is_kept] for arrays in zip(*parts, strict=True)]]
+            rate, count = rate / 2, int(is_kept.sum())
         if is_lists(x):
             real = y >= 0
             x, y, weights = x[real], y[real], np.broadcast_to(weights[:, None], y.shape)[real]
-        parts.append((x if keep_features else weights, y.reshape(len(y), -1), weights))
-    if not sum(weights.sum() for _, _, weights in parts) > 0:
+        is_kept = (weights > 0) & (rng.random(len(weights)) < rate)
+        parts.append([each[is_kept] for each in (x if keep_features else weights, y, weights)])
+        count += int(is_kept.sum())
+    if not count:
         raise ValueError("The training data has no row with a weight above zero.")
-    x, y, weights = (np.concatenate(part) for part in zip(*parts, strict=True))
-    return x, y.astype(float), weights.astype(float)
+    x, y, weights = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return x, y.reshape(count, -1).astype(float), weights.astype(float)

@@ -5,6 +5,8 @@ import tensorflow as tf
 from scipy.special import expit
 
 import keras_boostres as kb
+from keras_boostres.data import passes
+from keras_boostres.models import scored_batch
 
 RNG = np.random.default_rng(0)
 X = (RNG.normal(size=(257, 3)) * [1, 100, 0.01] + [0, 5000, 0]).astype("float32")
@@ -177,6 +179,30 @@ def test_stream_of_unknown_length_with_missing_values():
         fit(model, stream.repeat(), None)
 
 
+def test_a_sorted_stream_is_scaled_by_all_its_rows(monkeypatch):
+    for module in (scored_batch, passes):
+        monkeypatch.setattr(module, "SAMPLE_ROWS", 1000)
+    x = np.linspace([0, 0, 5], [0, 1, 9], 9000, dtype="float32") ** 3
+    model = grownet("squared_error")
+    monkeypatch.setattr(model, "train_pass", lambda *_: {"loss": 0.0})
+    fit(model, tf.data.Dataset.from_tensor_slices((x, x[:, 2])).batch(300), None, epochs=1)
+    np.testing.assert_allclose(model.scaler.center.numpy(), x.mean(axis=0), 0.1)
+    np.testing.assert_allclose(model.baseline.numpy(), x[:, 2].mean(), 0.05)
+    np.testing.assert_allclose(model.score_scale.numpy(), x[:, 2].std(), 0.05)
+
+
+def test_a_learner_that_cannot_be_compiled_keeps_the_model_from_xla():
+    class Uncompilable(keras.layers.Dense):
+        def build(self, shape):
+            super().build(shape)
+            self.supports_jit = False
+
+    model = grownet(learner=Uncompilable(8), num_stages=1)
+    with pytest.warns(UserWarning, match="jit_compile"):
+        model.compile(jit_compile=True)
+    assert not model.jit_compile
+
+
 def test_rows_of_weight_zero_change_nothing():
     plain, padded = grownet(), grownet()
     fit(plain, epochs=2, batch_size=1000)
@@ -195,6 +221,8 @@ def test_ranks_scattered_queries(objective):
     model = grownet(objective, metrics=[kb.metrics.NDCG(5)])
     assert fit(model, batches, None, validation_data=batches, epochs=10)["val_ndcg_5"][-1] > 0.9
     np.testing.assert_allclose(model(X[None])[0], model(X)[:, 0], atol=1e-5)
+    with pytest.raises(ValueError, match=r"`predict` on the \(documents, features\) matrix"):
+        model.predict(batches)
 
 
 def test_divergence_is_named_and_the_last_good_weights_remain():

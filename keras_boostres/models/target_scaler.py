@@ -1,0 +1,77 @@
+"""The centre and spread of a stream's targets."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_boostres._utils.backend import replica_sum
+from keras_boostres._utils.typing import Tensor
+from keras_boostres.objectives import Objective
+
+
+class TargetScaler(keras.layers.Layer):
+    """Turns standardised scores into the units of all the targets that it has seen.
+
+    Under the identity link a score is `mean + deviation * z`. Under the exponential link it is
+    `log(mean) + z`. Before the first target it is `z`.
+    """
+
+    def __init__(self, objective: Objective, **kwargs: Any) -> None:
+        super().__init__(**kwargs, dtype="float32")
+        self.objective = objective
+        self.total_weight, self.mean, self.variance = (
+            self.add_weight(
+                shape, "zeros", trainable=False, aggregation="only_first_replica", name=name
+            )
+            for name, shape in [
+                ("total_weight", ()),
+                ("mean", (objective.num_outputs,)),
+                ("variance", (objective.num_outputs,)),
+            ]
+        )
+        self.built = True
+
+    @staticmethod
+    def suits(objective: Objective) -> bool:
+        """Return whether the objective's predictions are in the units of its labels."""
+        is_regression = not (objective.num_classes or objective.listwise)
+        return is_regression and objective.link_name in ("identity", "exponential")
+
+    def adapt(self, targets: Tensor, weights: Tensor) -> None:
+        """Take `(rows, outputs)` targets into the statistics, with a weight for each row."""
+        if targets.shape[-1] != self.objective.num_outputs:  # such as a time beside an event
+            return
+        weights = weights[:, None]
+        total_weight = self.total_weight + replica_sum(ops.sum(weights))
+        shares = ops.divide_no_nan(weights, total_weight)
+        mean = self.mean + replica_sum(ops.sum(shares * (targets - self.mean), axis=0))
+        # Earlier targets lay around the earlier mean.
+        earlier = ops.divide_no_nan(self.total_weight + 0.0, total_weight)
+        variance = earlier * (self.variance + ops.square(mean - self.mean))
+        variance += replica_sum(ops.sum(shares * ops.square(targets - mean), axis=0))
+        self.variance.assign(variance)
+        self.mean.assign(mean)
+        self.total_weight.assign(total_weight)
+
+    def call(self, standardised: Tensor) -> Tensor:
+        center, scale = self._center_and_scale()
+        return center + scale * standardised
+
+    def gradient_unit(self) -> Tensor:
+        """Return the size of the objective's gradient for an error of one standardised unit."""
+        center, scale = (each[None] for each in self._center_and_scale())
+        labels = self.objective.link(center)
+        above, below = (self.objective.gradient(labels, center + s * scale) for s in (1, -1))
+        unit = (above - below) / 2
+        return ops.where(unit > 0, unit, 1.0)
+
+    def load_own_variables(self, store: Any) -> None:
+        if len(store.keys()):  # weights that were saved without a scaler need none
+            super().load_own_variables(store)
+
+    def _center_and_scale(self) -> tuple[Tensor, Tensor]:
+        mean, deviation = ops.copy(self.mean), ops.sqrt(self.variance)
+        if self.objective.link_name == "exponential":
+            return ops.log(ops.where(mean > 0, mean, 1.0)), ops.ones_like(mean)
+        return mean, ops.where(self.total_weight > 0, deviation, 1.0)
