@@ -1,6 +1,8 @@
 """`boostres predict | export | report`: for models of tables and of images alike."""
 
 import enum
+import itertools
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +15,7 @@ from boostres_cli import options, runtime
 app = typer.Typer()
 
 AnyModel = Annotated[
-    str, typer.Argument(help="A .keras file, or a zoo model that has CIFAR-10 weights.")
+    str, typer.Argument(help="A .keras file, or a zoo ResNet, with its pretrained weights.")
 ]
 
 
@@ -47,19 +49,16 @@ def predict(
         from keras_boostres.data.table_files import read_chunks
         from keras_boostres.data.table_writing import write_chunks
         from keras_boostres.experiments.labelling import label_images
-        from keras_boostres.tabular.scoring import prediction_table
+        from keras_boostres.tabular.scoring import prediction_tables
 
         if out is not None and any(is_same(out, path) for path in (model, *files)):
             raise ValueError(f"--out would replace the input {out}. Choose another file.")
         loaded, class_names = _load(model)
         if _is_estimator(loaded):
-            chunks = (
-                chunk
-                for file in files
-                for chunk in read_chunks(file, header=header, encoding=encoding)
-            )
-            tables: Iterator[Any] = (
-                prediction_table(loaded, chunk, keep or (), explain, interval) for chunk in chunks
+            readers = (read_chunks(file, header=header, encoding=encoding) for file in files)
+            tables: Iterator[Any] = itertools.chain.from_iterable(
+                prediction_tables(loaded, chunks, keep or (), explain, interval)
+                for chunks in readers
             )
         elif keep or explain or interval is not None:
             raise ValueError("--keep, --explain and --interval need a model of a table.")
@@ -123,11 +122,18 @@ def _load(model: str) -> tuple[Any, list[str] | None]:
     """An estimator or a Keras model, and the latter's class names if they are known."""
     import keras_boostres as kb
     from keras_boostres.experiments.runner import recorded_class_names
-    from keras_boostres.zoo.pretrained import CIFAR10_CLASSES
+    from keras_boostres.layers.image_input import class_names_of
+    from keras_boostres.zoo.image_model import ImageModel
 
-    if model.startswith("resnet20") and not (Path(model).suffix or Path(model).exists()):
-        return kb.zoo.create(model, weights="cifar10"), list(CIFAR10_CLASSES)
-    return kb.load(model), recorded_class_names(model)
+    if (zoo_name := re.fullmatch(r"resnet(18|20|50)\w*", model)) and not Path(model).exists():
+        loaded = kb.zoo.create(model, weights="cifar10" if zoo_name[1] == "20" else "imagenet")
+    else:
+        loaded = kb.load(model)
+    if _is_estimator(loaded):
+        return loaded, None
+    if (class_names := class_names_of(loaded)) or isinstance(loaded, ImageModel):
+        return loaded, list(class_names) if class_names else None
+    return loaded, recorded_class_names(model)
 
 
 def _is_estimator(model: Any) -> bool:

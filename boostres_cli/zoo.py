@@ -64,10 +64,15 @@ def run(
             for each, folder in folders.items()
         ]
 
-    for split in results[0]["accuracy"]:
+    for split, classes in results[0]["accuracy_by_class"].items():
         values = [result["accuracy"][split] for result in results]
         spread = f" ± {statistics.stdev(values):.4f} over {seeds} seeds" if seeds > 1 else ""
         print(f"{split} accuracy: {statistics.mean(values):.4f}{spread}")
+        width = max(map(len, classes))
+        for name, first in classes.items():
+            scores = [result["accuracy_by_class"][split].get(name) for result in results]
+            mean = statistics.mean(score["accuracy"] for score in scores if score)
+            print(f"  {name:<{width}}  {mean:.4f} of {first['images']} images")
     print(f"results: {paths.parent(folders[seed])}")
     if export is not None:
         print(f"export: {results[0]['export']}")
@@ -81,12 +86,10 @@ def export(
     with runtime.library():
         import keras_boostres as kb
         from keras_boostres._utils import paths
-        from keras_boostres.zoo.pretrained import CIFAR10_CLASSES, shipped_files
+        from keras_boostres.zoo.pretrained import shipped_files
 
         models = [kb.zoo.create(name, weights="cifar10") for name in shipped_files("cifar10")]
-        written = [
-            kb.export(m, paths.join(folder, m.name), class_names=CIFAR10_CLASSES) for m in models
-        ]
+        written = [kb.export(model, paths.join(folder, model.name)) for model in models]
     print(*written, sep="\n")
 
 

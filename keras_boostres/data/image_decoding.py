@@ -1,87 +1,172 @@
-"""Encoded images into one array."""
+"""How an encoded image becomes a model's pixels.
 
-import contextlib
-import io
+Training, `boostres predict` and an export's "serving_encoded" all run these TensorFlow ops, so a
+file means the same to each of them.
+"""
+
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageCms, ImageOps
+import tensorflow as tf
 
-MAX_BYTES = 8 * 2**30
+from keras_boostres.data.image_metadata import in_srgb, upright
 
-Encoded = Path | bytes | np.ndarray
+_LUMA = (0.299, 0.587, 0.114)
+_JPEG_RATIOS = (1, 2, 4, 8)  # the factors by which the decoder can shrink an image as it goes
+# In a result with a shorter side than this, every pixel counts, and a careful filter costs little.
+_SMALL_SIDE = 128
+_ASPECT_RANGE = math.log(4 / 3)
+
+# The flag for an animation is bit 1 of an extended header. Some releases crash on such a file.
+_STILL_WEBP = r"RIFF\C{4}WEBP(VP8[ L]|VP8X\C{4}[\x00\x04\x08\x0c\x10\x14\x18\x1c $(,048<])\C*"
 
 
-def allocate(count: int, shape: Sequence[int]) -> np.ndarray:
-    needed = count * math.prod(shape)
-    if needed > MAX_BYTES:
-        raise ValueError(
-            f"{count:,} images of shape {tuple(shape)} take {needed / 2**30:.1f} GiB, and the "
-            f"limit is {MAX_BYTES / 2**30:.0f} GiB. Pass a smaller `size`, or your own tf.data."
+def prepared(
+    file: tf.Tensor, size: Sequence[int | None], channels: int = 3, crop: float | None = None
+) -> tf.Tensor:
+    """Return a file's uint8 pixels, upright, in sRGB, on white, and fitted to `size`.
+
+    Args:
+        file: The bytes of a JPEG, PNG or still WebP file.
+        size: `(height, width)`. A side that is None stays as it is.
+        channels: 3 for RGB, or 1 for grey.
+        crop: None stretches the whole image to `size`. A number keeps the proportions, and takes
+            that share of each side of the largest central box that has the shape of `size`.
+    """
+    return rounded(in_channels(fitted(decoded_for(file, size, crop), size, crop), channels))
+
+
+def decoded_for(file: tf.Tensor, size: Sequence[int | None], crop: float | None) -> tf.Tensor:
+    """Decode no more of a large photograph than `size` has a use for."""
+    sides = [side for side in size if side is not None]
+    if len(sides) < 2:
+        return decoded(file, tf.int32.max)
+    margin = 4 if min(sides) < _SMALL_SIDE else 1
+    return decoded(file, math.ceil(margin * max(sides) / (crop or 1)))
+
+
+@tf.function(
+    input_signature=[tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int32)], autograph=False
+)
+def decoded(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
+    """Return uint8 RGB pixels as a viewer shows them. A JPEG may shrink, down to `min_side`."""
+    pixels = tf.cond(
+        tf.strings.substr(file, 0, 2) == b"\xff\xd8",
+        lambda: _jpeg(file, min_side),
+        lambda: _on_white(_png_or_webp(file)),
+    )
+    return tf.ensure_shape(upright(in_srgb(pixels, file), file), [None, None, 3])
+
+
+def fitted(pixels: tf.Tensor, size: Sequence[int | None], crop: float | None) -> tf.Tensor:
+    """Stretch or crop an image to `size`, as `prepared` describes. The result is float32."""
+    if None in size:
+        sides = [side or tf.shape(pixels)[axis] for axis, side in enumerate(size)]
+        return tf.ensure_shape(_resized_carefully(pixels, sides), [*size, pixels.shape[-1]])
+    if crop is not None:
+        pixels = _box(pixels, _largest_box(pixels, size) * crop, 0.5)
+    return resized(pixels, size)
+
+
+def randomly_cropped(
+    pixels: tf.Tensor, size: Sequence[int], min_area: float, stretches: bool, draws: tf.Tensor
+) -> tf.Tensor:
+    """Resize a random box to `size`. `draws` are four uniform numbers in [0, 1)."""
+    whole = _sides(pixels) if stretches else _largest_box(pixels, size)
+    area, aspect = min_area + (1 - min_area) * draws[0], _ASPECT_RANGE * (2 * draws[1] - 1)
+    sides = whole * tf.sqrt(area * tf.exp(aspect * tf.constant([1.0, -1.0])))
+    return resized(_box(pixels, sides, draws[2:4]), size)
+
+
+def shrunk(pixels: tf.Tensor, short_side: int) -> tf.Tensor:
+    """Return uint8 pixels of the same proportions, with a shorter side of at most `short_side`."""
+    sides = _sides(pixels)
+    scale = tf.minimum(short_side / tf.reduce_min(sides), 1.0)
+    return rounded(_resized_carefully(pixels, tf.cast(tf.round(sides * scale), tf.int32)))
+
+
+def resized(pixels: tf.Tensor, size: Sequence[int | None]) -> tf.Tensor:
+    """Resize to float32 pixels, without aliasing."""
+    if min(side or 0 for side in size) < _SMALL_SIDE:
+        result = _resized_carefully(pixels, size)
+    else:
+        # Bilinear sampling is four times as quick, and skips no pixel until it halves an image.
+        result = tf.cond(
+            tf.reduce_any(tf.shape(pixels)[:2] <= 2 * tf.constant(size)),
+            lambda: tf.image.resize(pixels, size),
+            lambda: _resized_carefully(pixels, size),
         )
-    return np.empty((count, *shape), "uint8")
+    return tf.ensure_shape(result, [*size, pixels.shape[-1]])
 
 
-def decode_all(sources: Sequence[Encoded], size: Sequence[int] | None) -> np.ndarray:
-    """Decode to (images, height, width, 3), resized to `size` if that is given."""
-    pixels = allocate(len(sources), decode(sources[0], size, _name(sources[0], 0)).shape)
-    for row, source in enumerate(sources):
-        name = _name(source, row)
-        image = decode(source, size, name)
-        if image.shape != pixels.shape[1:]:
-            raise ValueError(
-                f"Images differ in size: {name} is {image.shape[:2]} and the first is "
-                f"{pixels.shape[1:3]}. Pass `size` as (height, width) to resize them."
-            )
-        pixels[row] = image
-    return pixels
+def in_channels(pixels: tf.Tensor, channels: int) -> tf.Tensor:
+    """Return float32 RGB pixels as they are, or their luma if `channels` is 1."""
+    return tf.reduce_sum(pixels * _LUMA, -1, keepdims=True) if channels == 1 else pixels
 
 
-def decode(source: Encoded, size: Sequence[int] | None, name: str) -> np.ndarray:
-    try:
-        if isinstance(source, np.ndarray):
-            pixels = _eight_bits(source)
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-        else:
-            image = Image.open(source if isinstance(source, Path) else io.BytesIO(source))
-        image = _as_shown(image)
-    except (OSError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot decode {name}: {error}") from error
-    return np.asarray(image if size is None else image.resize((size[1], size[0])))
+def rounded(pixels: tf.Tensor) -> tf.Tensor:
+    """Round pixels in 0-255 to uint8."""
+    return tf.cast(pixels + 0.5, tf.uint8)
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit sRGB, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        image = Image.fromarray(_eight_bits(np.asarray(image)))
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    if profile := image.info.get("icc_profile"):
-        colours = image if image.mode in ("L", "CMYK") else image.convert("RGB")
-        with contextlib.suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is unfit
-            srgb = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(colours, io.BytesIO(profile), srgb, outputMode="RGB")
-                or image
-            )
-    if alpha is None:
-        return image.convert("RGB")
-    return Image.composite(
-        image.convert("RGBA").convert("RGB"), Image.new("RGB", image.size, "white"), alpha
+def _resized_carefully(pixels: tf.Tensor, size: Sequence[int | None] | tf.Tensor) -> tf.Tensor:
+    return tf.cond(
+        tf.reduce_all(tf.shape(pixels)[:2] == size),
+        lambda: tf.cast(pixels, tf.float32),
+        lambda: tf.clip_by_value(tf.image.resize(pixels, size, "bicubic", antialias=True), 0, 255),
     )
 
 
-def _eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """White is 65,535 in wide integers and 1 in floats, unless the values show it to be more."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    whites = [1, 255, 2**16 - 1] if pixels.dtype.kind in "fb" else [2**16 - 1]
-    values = np.nan_to_num(pixels.astype(float))
-    white = next((white for white in whites if values.max() <= 1.5 * white), 2**31 - 1)
-    return np.round(255 * np.clip(values / white, 0, 1)).astype("uint8")
+def _sides(pixels: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.shape(pixels)[:2], tf.float32)
 
 
-def _name(source: Encoded, row: int) -> str:
-    return str(source) if isinstance(source, Path) else f"image {row}"
+def _largest_box(pixels: tf.Tensor, size: Sequence[int | None]) -> tf.Tensor:
+    shape = tf.constant(size, tf.float32)
+    return shape * tf.reduce_min(_sides(pixels) / shape)
+
+
+def _box(pixels: tf.Tensor, sides: tf.Tensor, position: tf.Tensor | float) -> tf.Tensor:
+    """Cut out a box, whose `position` runs from 0 at the top left to 1 at the bottom right."""
+    whole = _sides(pixels)
+    sides = tf.clip_by_value(tf.round(sides), 1, whole)
+    corner = tf.round((whole - sides) * position)
+    (top, left), (height, width) = (tf.unstack(tf.cast(v, tf.int32)) for v in (corner, sides))
+    return tf.slice(pixels, [top, left, 0], [height, width, pixels.shape[-1]])
+
+
+def _jpeg(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
+    spare = tf.reduce_min(tf.image.extract_jpeg_shape(file)[:2]) // min_side
+    branches = [
+        lambda ratio=ratio: tf.io.decode_jpeg(file, 3, ratio, dct_method="INTEGER_ACCURATE")
+        for ratio in _JPEG_RATIOS
+    ]
+    return tf.switch_case(tf.reduce_sum(tf.cast(spare >= _JPEG_RATIOS[1:], tf.int32)), branches)
+
+
+def _png_or_webp(file: tf.Tensor) -> tf.Tensor:
+    """Return RGB or RGBA pixels."""
+
+    def png() -> tf.Tensor:
+        # An alpha channel that TensorFlow adds by itself is wrong for files of under 8 bits.
+        header = tf.strings.split(file, b"IDAT", 1)[0]
+        has_alpha = tf.strings.regex_full_match(header, r"\C{25}[\x04\x06]\C*|\C*tRNS\C*")
+        return tf.cond(
+            has_alpha, lambda: tf.io.decode_png(file, 4), lambda: tf.io.decode_png(file, 3)
+        )
+
+    def webp() -> tf.Tensor:
+        is_webp = tf.strings.regex_full_match(file, _STILL_WEBP)
+        check = tf.debugging.Assert(is_webp, ["An image must be a JPEG, PNG or still WebP file."])
+        with tf.control_dependencies([check]):
+            return tf.raw_ops.DecodeImage(contents=file, channels=0, expand_animations=False)
+
+    return tf.cond(tf.strings.substr(file, 0, 4) == b"\x89PNG", png, webp)
+
+
+def _on_white(pixels: tf.Tensor) -> tf.Tensor:
+    def blended() -> tf.Tensor:
+        values = tf.cast(pixels, tf.float32)
+        return rounded(255 + (values[..., :3] - 255) * (values[..., 3:] / 255))
+
+    return tf.cond(tf.shape(pixels)[-1] == 4, blended, lambda: pixels)

@@ -1,34 +1,45 @@
 """Images from Parquet files, class folders, tensorflow-datasets and scikit-learn."""
 
+import dataclasses
+import functools
+import io
 import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
+from PIL import Image
 from sklearn.datasets import load_digits
 
 from keras_boostres._utils import paths
-from keras_boostres._utils.files import local_copy
 from keras_boostres._utils.typing import PathLike
-from keras_boostres.data.image_decoding import allocate, decode, decode_all
-from keras_boostres.data.image_folders import folder_table, split_named, visible
+from keras_boostres.data.image_files import ImageFiles, Preparation, Scratch, checked_files
+from keras_boostres.data.image_folders import folder_table, image_files, split_named, visible_files
 from keras_boostres.data.images import Images
 
-_SPLITS = ("train", "validation", "test")
+_PARQUET_ROWS_AT_ONCE = 64
 
 
 def read_images(
-    source: PathLike, *, size: Sequence[int] | None = None, data_dir: PathLike | None = None
+    source: PathLike,
+    *,
+    size: Sequence[int] | None = None,
+    crop: float | None = None,
+    data_dir: PathLike | None = None,
 ) -> dict[str, Images]:
-    """Read a labelled image set into memory, up to 8 GiB a split once decoded.
+    """Find and check a labelled image set of any size. Its images are decoded as they are used.
 
     Args:
         source: A Parquet file, or a folder of them, with `image` (encoded bytes) and `label`
             columns; a folder of class folders; "digits", which ships with scikit-learn; or the
             name of a tensorflow-datasets set, which is downloaded unless it is in `data_dir`.
         size: `(height, width)` to resize to. Needed when sizes differ.
+        crop: None stretches each image to `size`. 1 keeps its proportions, and takes the largest
+            central box of that shape; 0.95 takes that share of the box's sides.
         data_dir: Where tensorflow-datasets keeps its sets.
 
     Returns:
@@ -39,53 +50,145 @@ def read_images(
         >>> kb.data.read_images("digits")["test"].pixels.shape
         (360, 8, 8, 1)
     """
+    if crop is not None and size is None:
+        raise ValueError(f"`crop` needs a `size`. Received: crop={crop}.")
+    preparation = Preparation((None, None) if size is None else np.ravel(size).tolist(), crop=crop)
+    return read_splits(source, preparation, data_dir)
+
+
+def read_splits(
+    source: PathLike, preparation: Preparation, data_dir: PathLike | None = None
+) -> dict[str, Images]:
+    """As `read_images`. A data set that is known to be grey has one channel."""
     if source == "digits":
-        return _digits(size)
-    path = source if paths.is_remote(source) else Path(source).expanduser()
-    if not paths.is_remote(path) and not paths.exists(path):
-        return _read_tfds(str(source), size, data_dir)
-    with local_copy(path) as root:
-        files = [root] if root.is_file() else visible(root, "*.parquet")
-        if files:
-            table = _without_withheld(pd.concat(map(_parquet_table, files), ignore_index=True))
-        else:
-            table = folder_table(root)
+        return _digits(preparation)
+    scratch = Scratch()
+    if root := _local(source, scratch):
+        table = _parquet_table(root, scratch)
+        table = folder_table(root) if table is None else _without_withheld(table)
         if table.empty:
             raise ValueError(f"{source} holds neither Parquet files nor class folders with images.")
         labels, class_names = _number_classes(table)
-        pixels = decode_all(table["image"].tolist(), size)
-    splits = table["split"].to_numpy()
-    return {s: Images(pixels[splits == s], labels[splits == s], class_names) for s in set(splits)}
+    else:
+        table, class_names, is_grey = _tfds_table(str(source), data_dir, scratch)
+        labels = table["label"].to_numpy()
+        preparation = dataclasses.replace(preparation, channels=1) if is_grey else preparation
+    files = checked_files(table["image"], preparation, scratch)
+    rows = table.reset_index().groupby("split").indices
+    return {split: Images(files[at], labels[at], class_names) for split, at in rows.items()}
 
 
-def _digits(size: Sequence[int] | None) -> dict[str, Images]:
+def unlabelled_files(
+    sources: Sequence[PathLike], preparation: Preparation
+) -> tuple[list[str], ImageFiles]:
+    """Return every image in these files, folders and Parquet files, and a name for each."""
+    scratch, names, files = Scratch(), [], []
+    for source in sources:
+        root = scratch.local_copy(source)
+        for file in (image_files(root) or _parquet_files(root)) if root.is_dir() else [root]:
+            name = str(paths.join(source, *file.relative_to(root).parts))
+            if file.suffix.lower() == ".parquet":
+                rows = _parquet_rows(file, scratch, ["image"])["image"].tolist()
+                names += [f"{name}:{row}" for row in range(len(rows))]
+                files += rows
+            else:
+                names.append(name)
+                files.append(file)
+    if not files:
+        raise ValueError(f"There is no image file in {', '.join(map(str, sources))}.")
+    return names, checked_files(files, preparation, scratch, one_size=False)
+
+
+def _local(source: PathLike, scratch: Scratch) -> Path | None:
+    if paths.is_remote(source):
+        return scratch.local_copy(source)
+    path = Path(source).expanduser()
+    return scratch.local_copy(path) if path.exists() else None
+
+
+def _digits(preparation: Preparation) -> dict[str, Images]:
     digits = load_digits()
-    pixels = np.round(digits.images * 255 / 16).astype("uint8")[..., None]
-    if size is not None:
-        pixels = decode_all(list(pixels), size)[..., :1]
+    pixels: Any = np.round(digits.images * 255 / 16).astype("uint8")
+    if None not in preparation.size:
+        scratch = Scratch()
+        files = [scratch.write(_tiff(image)) for image in pixels]
+        pixels = checked_files(files, dataclasses.replace(preparation, channels=1), scratch)
     train, test = Images(pixels, digits.target).split(0.2)
     return {"train": train, "test": test}
 
 
-def _parquet_table(path: Path) -> pd.DataFrame:
-    table = pd.read_parquet(path).rename(columns=lambda name: str(name).strip().lower())
-    if not {"image", "label"} <= set(table) or table.empty:
-        raise ValueError(
-            f"{path} needs `image` and `label` columns and some rows. "
-            f"It has {list(table)} and {len(table)} rows."
-        )
-    if "split" not in table:
-        table["split"] = split_named(path.name) or "train"
-    return table.assign(
-        # Hugging Face stores {"bytes": ..., "path": ...}.
-        image=[image["bytes"] if isinstance(image, dict) else image for image in table["image"]],
-        split=[split_named(str(name)) or str(name) for name in table["split"]],
-    )
+def _tiff(pixels: np.ndarray) -> bytes:
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    image.save(content := io.BytesIO(), "tiff")
+    return content.getvalue()
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    return [file for file in visible_files(folder) if file.suffix.lower() == ".parquet"]
+
+
+def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
+    """Return the rows of all Parquet files, or None for a folder that has no such images."""
+    files = [root] if root.is_file() else _parquet_files(root)
+    if root.is_dir() and not any(file.parent == root or _has_images(file) for file in files):
+        return None
+    # The nearest name decides: data/test-00000.parquet, or test/00000.parquet.
+    names = [reversed(file.relative_to(root).parts or [file.name]) for file in files]
+    splits = [next(filter(None, map(split_named, parts)), None) for parts in names]
+    tables = []
+    for file, split in zip(files, splits, strict=True):
+        table = _parquet_rows(file, scratch, ["image", "label"])
+        if "split" not in table:
+            if split is None and "train" in splits:
+                raise ValueError(
+                    f"{file} lies beside the training files, and is named for no split. Put train, "
+                    "validation or test in its name, give it a `split` column, or move it."
+                )
+            table["split"] = split or "train"
+        if blanks := _is_blank(table["split"]).sum():
+            raise ValueError(f"{blanks} images of {file} have no `split`.")
+        named = {name: split_named(str(name)) or str(name) for name in table["split"].unique()}
+        tables.append(table.assign(split=table["split"].map(named).astype(str)))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _has_images(file: Path) -> bool:
+    return "image" in map(_column_name, pyarrow.parquet.read_schema(file).names)
+
+
+def _column_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> pd.DataFrame:
+    """Read a few rows at a time, and move each image into a file, where tf.data can reach it."""
+    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        columns = {_column_name(name): name for name in file.schema_arrow.names}
+        if not set(required) <= set(columns) or not file.metadata.num_rows:
+            raise ValueError(
+                f"{path} needs the columns {required} and some rows. "
+                f"It has {list(columns)} and {file.metadata.num_rows} rows."
+            )
+        images = []
+        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=[columns["image"]]):
+            for image in batch.column(0).to_pylist():
+                # Hugging Face stores {"bytes": ..., "path": ...}.
+                content = image.get("bytes") if isinstance(image, dict) else image
+                if not isinstance(content, bytes):
+                    raise ValueError(f"Row {len(images)} of {path} holds no image's bytes.")
+                images.append(scratch.write(content))
+        others = [columns[name] for name in ("label", "label_name", "split") if name in columns]
+        table = file.read(others).to_pandas(ignore_metadata=True)
+    return table.rename(columns=_column_name).assign(image=images)
+
+
+def _is_blank(column: pd.Series) -> pd.Series:
+    return column.isna() | (column.astype(str).str.strip() == "")
 
 
 def _without_withheld(table: pd.DataFrame) -> pd.DataFrame:
     """Sets withhold a label as -1, or leave a whole split's blank. -1 against 1 is two classes."""
-    is_blank = table["label"].isna() | (table["label"].astype(str).str.strip() == "")
+    is_blank = _is_blank(table["label"])
     withheld = is_blank.groupby(table["split"]).transform("all")
     if (is_blank & ~withheld).any() or withheld.all():
         raise ValueError(f"{is_blank.sum()} images have no label.")
@@ -94,7 +197,7 @@ def _without_withheld(table: pd.DataFrame) -> pd.DataFrame:
         withheld |= numbers == -1
     if withheld.any():
         splits = sorted(set(table["split"][withheld]))
-        warnings.warn(f"Left out {withheld.sum()} images of {splits} with no label.", stacklevel=3)
+        warnings.warn(f"Left out {withheld.sum()} images of {splits} with no label.", stacklevel=4)
     return table[~withheld]
 
 
@@ -107,45 +210,57 @@ def _number_classes(table: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
     are_numbers = numbers.notna().all() and numbers.nunique() == labels.nunique()
     keys = numbers if are_numbers else labels
     _, first_rows, codes = np.unique(keys, return_index=True, return_inverse=True)
-    return codes, [str(name) for name in table.get("label_name", labels).iloc[first_rows]]
+    names = (
+        table.groupby(codes)["label_name"].transform("first").fillna(labels)
+        if "label_name" in table
+        else labels
+    )
+    if "label_name" in table and table.groupby(codes)["label_name"].nunique().max() > 1:
+        raise ValueError("One `label` has several values of `label_name`, so its class is unclear.")
+    return codes, [str(name) for name in names.iloc[first_rows]]
 
 
-def _read_tfds(
-    name: str, size: Sequence[int] | None, data_dir: PathLike | None
-) -> dict[str, Images]:
+def _tfds_table(
+    name: str, data_dir: PathLike | None, scratch: Scratch
+) -> tuple[pd.DataFrame, list[str] | None, bool]:
+    """Return a set's files, labels and splits; its class names; and whether it is grey."""
     import tensorflow_datasets as tfds
 
     # Asked for a name that it lacks, such as a mistyped path, tfds would search the network.
-    base_name = re.split("[/:]", name)[0]
-    is_stored = bool(base_name and data_dir and _has_finished_set(paths.join(data_dir, base_name)))
-    if not is_stored and base_name not in tfds.list_builders(with_community_datasets=False):
+    parts = re.split("[/:]", name)  # the set, and any config and version
+    is_known = parts[0] in tfds.list_builders(with_community_datasets=False)
+    folder = paths.join(data_dir, *parts) if data_dir and parts[0] else None
+    if not (is_known or (folder and _has_finished_set(folder, depth=2))):
         raise ValueError(
             f"{name!r} is not a file, a folder, 'digits' or a tensorflow-datasets name."
         )
-    datasets, info = tfds.load(
-        name, data_dir=data_dir and paths.join(data_dir), download=not is_stored, with_info=True
-    )
+    # One config may be stored while another is not. tfds fetches no set that it has already.
+    download = is_known and not (folder and _has_finished_set(folder, depth=1))
+    load = functools.partial(tfds.load, name, data_dir=data_dir and paths.join(data_dir))
+    datasets, info = load(download=download, with_info=True)
     if not {"image", "label"} <= set(info.features):
         raise ValueError(f"{name!r} needs `image` and `label`. It has {list(info.features)}.")
-    height, width, channels = info.features["image"].shape
-    channels = 1 if channels in (1, 2) else 3  # without alpha
-    if size is None and None in (height, width):
-        raise ValueError(f"{name!r} has images of many sizes. Pass `size` as (height, width).")
+    image = info.features["image"]
+    # Floats are stored in an encoding that only tfds can read.
+    is_encoded = isinstance(image, tfds.features.Image) and np.dtype(image.np_dtype).kind == "u"
+    if is_encoded:
+        datasets = load(download=False, decoders={"image": tfds.decode.SkipDecoding()})
 
-    splits = {}
-    for split in set(datasets) & set(_SPLITS):
-        pixels = allocate(len(datasets[split]), (*(size or (height, width)), channels))
-        labels = np.empty(len(pixels), int)
-        for row, example in enumerate(datasets[split].as_numpy_iterator()):
-            pixels[row] = decode(example["image"], size, f"image {row}")[..., :channels]
-            labels[row] = example["label"]
-        if (known := labels >= 0).any():  # a withheld label is -1
-            names = getattr(info.features["label"], "names", None)
-            splits[split] = Images(pixels if known.all() else pixels[known], labels[known], names)
-    return splits
+    # Of several splits of one kind, such as test and test_v2, the shortest name is the main one.
+    splits = {split_named(own): own for own in sorted(datasets, key=len, reverse=True)}
+    splits.pop(None, None)
+    if others := sorted(set(datasets) - set(splits.values())):
+        warnings.warn(f"Left out the splits {others} of {name!r}.", stacklevel=4)
+    rows = [
+        (scratch.write(row["image"] if is_encoded else _tiff(row["image"])), row["label"], split)
+        for split, own in splits.items()
+        for row in datasets[own].as_numpy_iterator()
+    ]
+    table = _without_withheld(pd.DataFrame(rows, columns=["image", "label", "split"]))
+    return table, getattr(info.features["label"], "names", None), image.shape[-1] in (1, 2)
 
 
-def _has_finished_set(folder: PathLike, depth: int = 2) -> bool:
+def _has_finished_set(folder: PathLike, depth: int) -> bool:
     """A download fills a folder called `incomplete`, and gives it its version's name when done."""
     names = [name for name in paths.children(folder) if "incomplete" not in name]
     if "dataset_info.json" in names:

@@ -15,13 +15,19 @@ History = list[dict[str, float]]
 
 
 class Checkpoint:
-    def __init__(self, path: PathLike, model: keras.Model, settings: dict[str, Any]) -> None:
-        self.path, self.settings = path, settings
+    """The state of a run, which only a run of the same settings and data may restore."""
+
+    def __init__(
+        self, path: PathLike, model: keras.Model, settings: dict[str, Any], data_digest: str
+    ) -> None:
+        self.path, self.settings, self.data_digest = path, settings, data_digest
         self.arrays: list[np.ndarray] = []  # further state, restored in place
         self.variables = [*model.variables, *model.optimizer.variables]
 
     def save(self, history: History) -> None:
-        record = json.dumps({"settings": self.settings, "history": history})
+        record = json.dumps(
+            {"settings": self.settings, "data": self.data_digest, "history": history}
+        )
         with staged(self.path) as scratch:
             np.savez(scratch, *(v.numpy() for v in self.variables), *self.arrays, record=record)
 
@@ -31,9 +37,14 @@ class Checkpoint:
             return []
         with local_copy(self.path) as file, np.load(file) as stored:
             record = json.loads(str(stored["record"]))
-            if _filled_in(record["settings"]) != self.settings:
+            differences = {
+                "with other settings": _comparable(record["settings"])
+                != _comparable(self.settings),
+                "on other images, labels or class names": record.get("data") != self.data_digest,
+            }
+            if difference := next(filter(differences.get, differences), None):
                 raise ValueError(
-                    f"{paths.parent(self.path)} holds a run with other settings. "
+                    f"{paths.parent(self.path)} holds a run {difference}. "
                     "Choose another output folder, or delete that one."
                 )
             for index, variable in enumerate(self.variables):
@@ -43,8 +54,9 @@ class Checkpoint:
         return record["history"]
 
 
-def _filled_in(settings: dict[str, Any]) -> dict[str, Any]:
-    """A run that began under an earlier release had the defaults of the keys that it lacks."""
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the keys that an earlier release lacked. Data may move, since its digest is kept."""
     recipe = settings["recipe"]
-    tables = {"data": Data(**recipe["data"]), "training": Training(**recipe["training"])}
-    return settings | {"recipe": recipe | {name: vars(table) for name, table in tables.items()}}
+    data = Data(**recipe["data"] | {"source": "", "data_dir": None})
+    tables = {"data": vars(data), "training": vars(Training(**recipe["training"]))}
+    return settings | {"recipe": recipe | tables}

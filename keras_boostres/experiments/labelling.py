@@ -1,77 +1,110 @@
-"""A trained image model, applied to files."""
+"""A trained image model, applied to files that are prepared as the model wants them."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.paths import join
+from keras_boostres._utils.outputs import gives_logits
 from keras_boostres._utils.typing import PathLike
-from keras_boostres.data import Images, read_images
-from keras_boostres.data.image_decoding import decode_all
-from keras_boostres.data.image_folders import image_files
+from keras_boostres.data import Images
+from keras_boostres.data.image_files import Preparation
+from keras_boostres.data.image_sources import read_splits, unlabelled_files
+from keras_boostres.layers.image_input import image_record
 
-_FILES_AT_ONCE = 256
-_LUMA = [[0.299], [0.587], [0.114]]
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_FILES_AT_ONCE = 32
+
+
+def preparation_for(model: keras.Model) -> Preparation:
+    """Return how the model's images are sized and cropped."""
+    shape: Any = getattr(model, "input_shape", ())
+    if not isinstance(shape, tuple) or len(shape) != 4 or shape[-1] not in (1, 3):
+        raise ValueError(
+            f"{model.name} is neither an estimator that was trained on a table, nor a model of "
+            "grey or RGB images. Call it from Python."
+        )
+    record = image_record(model)
+    return Preparation(shape[1:3], shape[3], record.crop, record.white)
+
+
+def unlabelled_batches(
+    model: keras.Model, source: PathLike, batch_size: int = _FILES_AT_ONCE
+) -> "tf.data.Dataset":
+    """Return every image of a folder or Parquet file, without labels, as batches for `model`.
+
+    The order is random, since folders are sorted by class, and is the same on every pass. For a
+    model of free height or width, each batch is one image.
+    """
+    from keras_boostres.data.image_batches import in_order
+
+    _, files = unlabelled_files([source], preparation_for(model))
+    return in_order(files[np.random.default_rng(0).permutation(len(files))], batch_size)
 
 
 def label_images(
     model: keras.Model, paths: Sequence[PathLike], class_names: Sequence[str] | None
 ) -> Iterator[pd.DataFrame]:
-    """Each file's likeliest class and its probability. Images are resized to the model's input."""
-    size = _image_shape(model)[:2]
-    with contextlib.ExitStack() as copies:
-        files = []  # each as the user would name it, and its local copy
-        for path in paths:
-            local = copies.enter_context(local_copy(path))
-            for file in image_files(local) if local.is_dir() else [local]:
-                files.append((str(join(path, *file.relative_to(local).parts)), file))
-        if not files:
-            raise ValueError(f"There is no image file in {', '.join(map(str, paths))}.")
-        for start in range(0, len(files), _FILES_AT_ONCE):
-            names, chunk = zip(*files[start : start + _FILES_AT_ONCE], strict=True)
-            probabilities = in_chunks(model, _for_model(decode_all(chunk, size), model))
-            best = probabilities.argmax(axis=1)
-            labels = np.take(class_names, best) if class_names else best
-            yield pd.DataFrame(
-                {"file": names, "label": labels, "probability": probabilities.max(axis=1)}
-            )
+    """Yield each file's likeliest class and its probability, or a regressor's predictions."""
+    from keras_boostres.data.image_batches import each_image, file_loader
+
+    names, files = unlabelled_files(paths, preparation_for(model))
+    images = each_image(file_loader(files), files)
+    batch_size = 1 if None in files.preparation.size else _FILES_AT_ONCE
+    for start in range(0, len(files), batch_size):
+        batch_names = names[start : start + batch_size]
+        outputs = in_chunks(model, np.array([next(images) for _ in batch_names], "float32"))
+        yield pd.DataFrame({"file": batch_names} | _columns(model, outputs, class_names))
 
 
 def labelled_images(
     model: keras.Model, source: PathLike, class_names: Sequence[str] | None
 ) -> Images:
-    """The most held-out split of `source`, in the model's size and numbering of classes."""
-    splits = read_images(source, size=_image_shape(model)[:2])
+    """Return the most held-out split of `source`, in the model's size and numbering of classes."""
+    splits = read_splits(source, preparation_for(model))
     images = splits.get("test") or splits.get("validation") or next(iter(splits.values()))
-    classes = model.output_shape[-1]
+    classes = max(model.output_shape[-1], 2)
     class_names = class_names or (images.class_names if len(images.class_names) == classes else [])
     numbers = {str(number): number for number in range(classes)}
-    numbers |= {name.lower(): number for number, name in enumerate(class_names)}
+    numbers |= {str(name).lower(): number for number, name in enumerate(class_names)}
     if unknown := [name for name in images.class_names if name.lower() not in numbers]:
         raise ValueError(
             f"{source} has the classes {unknown[:10]}, and the model has "
             f"{list(class_names)[:20] or f'0 to {classes - 1}'}."
         )
     labels = np.array([numbers[name.lower()] for name in images.class_names])[images.labels]
-    return Images(_for_model(images.pixels, model), labels, class_names or list(numbers))
+    shape = (*images.pixels.shape[:3], model.input_shape[-1])  # a grey set may meet an RGB model
+    pixels = np.broadcast_to(images.pixels, shape).astype("float32")
+    return Images(pixels, labels, class_names or list(numbers))
 
 
-def _image_shape(model: keras.Model) -> tuple[int, int, int]:
-    shape: Any = getattr(model, "input_shape", ())[1:]
-    if len(shape) != 3 or None in shape or shape[-1] not in (1, 3):
-        raise ValueError(
-            f"{model.name} is neither an estimator that was trained on a table, nor a model of "
-            "grey or RGB images of a fixed size. Call it from Python."
-        )
-    return shape
+def _columns(
+    model: keras.Model, outputs: np.ndarray, class_names: Sequence[str] | None
+) -> dict[str, Any]:
+    if outputs.ndim != 2:
+        raise ValueError(f"{model.name} gives no row of numbers an image. Call it from Python.")
+    outputs = outputs.astype("float32")
+    if outputs.shape[1] == 1:
+        if gives_logits(model):
+            outputs = softmax(np.c_[np.zeros_like(outputs), outputs], axis=1)
+        elif _ends_in_sigmoid(model):
+            outputs = np.c_[1 - outputs, outputs]
+        else:
+            return {"prediction": outputs[:, 0]}
+    elif gives_logits(model):
+        outputs = softmax(outputs, axis=1)
+    best = outputs.argmax(axis=1)
+    labels = np.take(class_names, best) if class_names else best
+    return {"label": labels, "probability": outputs.max(axis=1)}
 
 
-def _for_model(pixels: np.ndarray, model: keras.Model) -> np.ndarray:
-    is_too_colourful = pixels.shape[-1] > _image_shape(model)[-1]
-    return (pixels @ _LUMA if is_too_colourful else pixels).astype("float32")
+def _ends_in_sigmoid(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.Model):
+        return _ends_in_sigmoid(layer.layers[-1])
+    return getattr(layer, "activation", None) in ("sigmoid", keras.activations.sigmoid)

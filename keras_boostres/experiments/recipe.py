@@ -17,7 +17,10 @@ class Data:
     source: str = "digits"
     data_dir: str | None = None
     size: list[int] | None = None
+    crop: float | None = None
     validation_fraction: float = 0.0
+    random_crop: float = 0.0
+    crop_size: list[int] | None = None
     shift: int = 0
     flip: bool = False
     cutout: int = 0
@@ -26,8 +29,9 @@ class Data:
     def __post_init__(self) -> None:
         check_number("validation_fraction", self.validation_fraction, 0, 1, ends="[)")
         check_choice("flip", self.flip, [True, False])
-        if self.size is not None and not (isinstance(self.size, list) and len(self.size) == 2):
-            raise ValueError(f"`size` must be [height, width]. Received: size={self.size!r}.")
+        for name, size in {"size": self.size, "crop_size": self.crop_size}.items():
+            if size is not None and not (isinstance(size, list | tuple) and len(size) == 2):
+                raise ValueError(f"`{name}` must be [height, width]. Received: {name}={size!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Training:
     label_smoothing: float = 0.0
     average_epochs: int = 0
     weight_decay: float = 0.0
+    drop_remainder: bool = False
+    linear_probe: bool = False
 
     def __post_init__(self) -> None:
         check_integer("epochs", self.epochs)
@@ -53,6 +59,8 @@ class Training:
         check_number("label_smoothing", self.label_smoothing, 0, 1, ends="[)")
         check_integer("average_epochs", self.average_epochs, 0, self.epochs)
         check_number("weight_decay", self.weight_decay, ends="[)")
+        check_choice("drop_remainder", self.drop_remainder, [True, False])
+        check_choice("linear_probe", self.linear_probe, [True, False])
         check_choice("precision", self.precision, ["float32", "mixed_bfloat16", "mixed_float16"])
 
 

@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.metadata
 import json
 import math
+import os
 import platform
+import sys
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +27,14 @@ from keras_boostres.data import Images, read_images
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.experiments.averaging import WeightAverage
 from keras_boostres.experiments.checkpoint import Checkpoint, History
+from keras_boostres.experiments.evaluation import HELD_OUT_BATCH_SIZE, accuracies
+from keras_boostres.experiments.linear_probe import fit_head
 from keras_boostres.experiments.optimizers import make_optimizer
-from keras_boostres.experiments.recipe import Data, Recipe
+from keras_boostres.experiments.recipe import Recipe
+from keras_boostres.layers.image_input import ImageInput, image_record, record_class_names
+from keras_boostres.zoo.image_model import ImageModel
+
+_HELD_OUT = ("validation", "test")
 
 
 def run_recipe(
@@ -39,38 +49,41 @@ def run_recipe(
 
     Writes `checkpoint.npz` after each epoch, then `model.keras` and `result.json`. Call it in a
     strategy's scope to distribute it; then only the chief writes. `export` is a path for
-    `kb.export`.
+    `kb.export`. A run resumes only with the same settings, images, labels and class names.
 
     Returns:
-        What `result.json` holds: the recipe, seed, versions, devices, history and accuracies;
-        and under "export", any export's path.
+        What `result.json` holds: the recipe, seed, versions, devices, history, and accuracies
+        overall and by class; and under "export", any export's path.
     """
-    splits = _read_splits(recipe.data, seed)
+    splits = _read_splits(recipe, seed)
+    train = splits["train"]
     if distribute.is_chief():
         check_writable(paths.join(folder, "checkpoint.npz"))
-    model = _compiled_model(recipe, splits["train"], seed)
+    # The model trains on crops of one size, and is validated on images of another.
+    size = train.image_shape[:2] if recipe.data.crop_size is None else (None, None)
+    model = _compiled(_new_model(recipe, train, size, seed), recipe, train)
     settings = {"recipe": dataclasses.asdict(recipe), "seed": seed}
-    checkpoint = Checkpoint(paths.join(folder, "checkpoint.npz"), model, settings)
+    settings = json.loads(json.dumps(settings, default=os.fspath))
+    checkpoint = Checkpoint(paths.join(folder, "checkpoint.npz"), model, settings, _digest(splits))
     history = _train(model, recipe, splits, checkpoint, seed, verbose)
-    accuracy = {
-        name: model.evaluate(_held_out(images, recipe), verbose=0, return_dict=True)["accuracy"]
-        for name, images in splits.items()
-        if name in ("validation", "test")
-    }
+    if recipe.data.crop_size is not None:
+        weights, model = model.get_weights(), _new_model(recipe, train, train.image_shape[:2], seed)
+        model.set_weights(weights)
+    record_class_names(model, train.class_names)
+    with staged_on_chief(paths.join(folder, "model.keras")) as scratch:
+        model.save(scratch)
     result = {
         **settings,
-        "accuracy": accuracy,
-        "class_names": splits["train"].class_names,
+        **accuracies(model, {name: splits[name] for name in _HELD_OUT if name in splits}),
+        "class_names": train.class_names,
         "devices": distribute.devices(),
         "versions": _versions(),
         "history": history,
     }
-    with staged_on_chief(paths.join(folder, "model.keras")) as scratch:
-        model.save(scratch)
     with staged_on_chief(paths.join(folder, "result.json")) as scratch:
         scratch.write_text(json.dumps(result, indent=2) + "\n")
     if export is not None:
-        exported = serving.export(model, export, class_names=splits["train"].class_names)
+        exported = serving.export(model, export, class_names=train.class_names)
         return result | {"export": str(exported)}
     return result
 
@@ -84,34 +97,61 @@ def recorded_class_names(model_file: PathLike) -> list[str] | None:
     return None
 
 
-def _read_splits(data: Data, seed: int) -> dict[str, Images]:
-    splits = read_images(data.source, size=data.size, data_dir=data.data_dir)
+def _read_splits(recipe: Recipe, seed: int) -> dict[str, Images]:
+    data = recipe.data
+    if not data.source:
+        raise ValueError(
+            f"The recipe {recipe.name!r} needs your images. Name them with --data, or in Python "
+            "with data={'source': ...}."
+        )
+    splits = read_images(data.source, size=data.size, crop=data.crop, data_dir=data.data_dir)
     if "train" not in splits:
         raise ValueError(f"{data.source} has no training split. It has {sorted(splits)}.")
+    class_names = splits["train"].class_names
+    if len(class_names) < 2:
+        raise ValueError(f"{data.source} needs at least two classes. It has {class_names}.")
+    if unused := sorted(set(splits) - {"train", *_HELD_OUT}):
+        warnings.warn(f"The splits {unused} are neither trained on nor scored.", stacklevel=3)
     if data.validation_fraction and "validation" not in splits:
         train, validation = splits["train"].split(data.validation_fraction, seed=seed)
         splits |= {"train": train, "validation": validation}
     return splits
 
 
-def _held_out(images: Images, recipe: Recipe) -> Any:
-    return images.batches(256, one_hot=recipe.is_one_hot, pad=has_strategy())
+def _digest(splits: dict[str, Images]) -> str:
+    """A test split is only scored, so it may change while the rest of a run is kept."""
+    digests = [splits[name].digest() for name in ("train", "validation") if name in splits]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def _compiled_model(recipe: Recipe, train: Images, seed: int) -> keras.Model:
+def _new_model(recipe: Recipe, train: Images, size: Sequence[int | None], seed: int) -> keras.Model:
     keras.utils.set_random_seed(seed)
     shapes: dict[str, Any] = {
-        "input_shape": train.pixels.shape[1:],
+        "input_shape": (*size, train.image_shape[2]),
         "num_classes": len(train.class_names),
     }
     with _dtype_policy(recipe.training.precision):
         model = zoo.create(**(shapes | recipe.model))
-    steps_per_epoch = math.ceil(len(train) / recipe.training.batch_size)
-    optimizer = make_optimizer(recipe.training, steps_per_epoch)
+    if recipe.data.crop and not any(isinstance(layer, ImageInput) for layer in model.layers):
+        raise ValueError(
+            f"To remember `crop`, {model.name} must start with a kb.layers.ImageInput."
+        )
+    if train.preparation is not None:
+        record = image_record(model)
+        record.crop, record.white = train.preparation.crop, train.preparation.white
+    if isinstance(model, ImageModel):
+        model.class_names = None  # those of any pretrained head
+    return model
+
+
+def _compiled(model: keras.Model, recipe: Recipe, train: Images) -> keras.Model:
+    training = recipe.training
+    steps = len(train) / training.batch_size
+    steps_per_epoch = max(math.floor(steps), 1) if training.drop_remainder else math.ceil(steps)
     loss: Any = "sparse_categorical_crossentropy"
     if recipe.is_one_hot:
-        loss = keras.losses.CategoricalCrossentropy(label_smoothing=recipe.training.label_smoothing)
-    model.compile(optimizer, loss, weighted_metrics=["accuracy"])
+        loss = keras.losses.CategoricalCrossentropy(label_smoothing=training.label_smoothing)
+    model.compile(make_optimizer(training, steps_per_epoch), loss, weighted_metrics=["accuracy"])
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -125,10 +165,16 @@ def _train(
     verbose: int,
 ) -> History:
     data, training = recipe.data, recipe.training
-    validation = _held_out(splits["validation"], recipe) if "validation" in splits else None
+    validation = None
+    if "validation" in splits:
+        validation = splits["validation"].batches(
+            HELD_OUT_BATCH_SIZE, one_hot=recipe.is_one_hot, pad=has_strategy()
+        )
     average = WeightAverage(model, training.epochs - training.average_epochs, training.epochs)
     checkpoint.arrays = average.arrays
     history = checkpoint.restore()
+    if training.linear_probe and not history:
+        fit_head(model, splits["train"], recipe, seed)
     guard = DivergenceGuard(f"Lower `learning_rate` from {training.learning_rate}.")
     progress = [_Progress(training.epochs, verbose)] if verbose else []
     # One `fit` an epoch, so that a resumed run draws the batches of an unbroken one.
@@ -136,6 +182,8 @@ def _train(
         batches = splits["train"].batches(
             training.batch_size,
             shuffle=True,
+            random_crop=data.random_crop,
+            crop_size=data.crop_size,
             shift=data.shift,
             flip=data.flip,
             cutout=data.cutout,
@@ -144,6 +192,7 @@ def _train(
             seed=seed,
             epoch=epoch,
             pad=has_strategy(),
+            drop_remainder=training.drop_remainder,
         )
         start = time.perf_counter()
         logs = model.fit(
@@ -168,7 +217,8 @@ class _Progress(keras.callbacks.ProgbarLogger):
 
     def __init__(self, epochs: int, verbose: int) -> None:
         super().__init__()
-        self.run_params = {"epochs": epochs, "verbose": verbose}
+        # A file or a pipe gets a line an epoch, since it would keep every drawing of a bar.
+        self.run_params = {"epochs": epochs, "verbose": verbose if sys.stdout.isatty() else 2}
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params | self.run_params)
@@ -185,6 +235,10 @@ def _dtype_policy(name: str) -> Iterator[None]:
 
 
 def _versions() -> dict[str, str]:
-    packages = ["keras-boostres", "keras", keras.backend.backend(), "numpy"]
-    versions = {package: importlib.metadata.version(package) for package in packages}
-    return {"python": platform.python_version(), **versions}
+    # A module has one name, however it was installed: as tensorflow, tensorflow-tpu or another.
+    modules = ["keras", keras.backend.backend(), "numpy"]
+    return {
+        "python": platform.python_version(),
+        "keras-boostres": importlib.metadata.version("keras-boostres"),
+        **{name: str(importlib.import_module(name).__version__) for name in modules},
+    }

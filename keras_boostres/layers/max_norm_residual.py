@@ -1,6 +1,7 @@
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from keras_boostres._utils.checks import check_number
 from keras_boostres._utils.typing import Config, Shape, Tensor
@@ -44,6 +45,19 @@ class MaxNormResidual(keras.layers.Layer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         return cap_norm(self.module(inputs, training=training), self.max_norm)
+
+    def save_own_variables(self, store: Any) -> None:
+        store["max_norm"] = np.float64(self.max_norm)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Refuse weights that were trained under another bound. Older files do not record it."""
+        if "max_norm" not in store.keys():  # noqa: SIM118  (a store is not a dict)
+            return
+        if not np.isclose(trained := float(np.asarray(store["max_norm"])), self.max_norm):
+            raise ValueError(
+                f"These weights were trained with max_norm={trained}, and compute something else "
+                f"with another. Received: max_norm={self.max_norm}."
+            )
 
     def get_config(self) -> Config:
         module = keras.saving.serialize_keras_object(self.module)

@@ -1,6 +1,7 @@
 """Search spaces for the zoo."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,15 @@ import keras_tuner
 from keras_tuner import HyperParameters
 
 from keras_boostres import objectives, zoo
+from keras_boostres._utils.checks import check_choice
 from keras_boostres._utils.divergence import DivergenceGuard
+from keras_boostres.zoo.resnets import IMAGENET_STACKS, imagenet_resnet
 
 _DIVERGED = "Training diverged"  # how the guard's message starts
+
+_RESNETS: dict[str, Any] = {"resnet": zoo.resnet} | {
+    f"resnet{depth}": functools.partial(imagenet_resnet, depth) for depth in IMAGENET_STACKS
+}
 
 
 @contextlib.contextmanager
@@ -74,6 +81,9 @@ class ResNetHyperModel(_ZooHyperModel):
     Narrow the space by fixing an option here, or by giving the tuner `hyperparameters` of the
     same name; extend it by overriding `space`. Trials log `accuracy` unless given `metrics`.
     With `weights`, only the learning rate is searched.
+
+    `architecture="resnet18"` or "resnet50" searches that ImageNet ResNet in place of the CIFAR
+    one. `weights="imagenet"` implies "resnet18", and also searches `frozen_stacks`.
     """
 
     def __init__(
@@ -81,9 +91,13 @@ class ResNetHyperModel(_ZooHyperModel):
         input_shape: Sequence[int] = (32, 32, 3),
         num_classes: int = 10,
         *,
+        architecture: str | None = None,
         metrics: Sequence[Any] | None = None,
         **options: Any,
     ) -> None:
+        default = "resnet18" if options.get("weights") == "imagenet" else "resnet"
+        self.architecture = architecture or default
+        check_choice("architecture", self.architecture, _RESNETS)
         # Trials are short, so the batch statistics must settle quickly.
         fixed: dict[str, Any] = {
             "input_shape": input_shape,
@@ -102,10 +116,12 @@ class ResNetHyperModel(_ZooHyperModel):
             "max_norm": self._choice(hp, "max_norm", [0.0, 16.0, 64.0]) or None,
             "learning_rate": self._rate(hp, 3e-4, 3e-3, 2e-2),
         }
+        if self.options.get("weights") and self.architecture != "resnet":
+            options["frozen_stacks"] = self._choice(hp, "frozen_stacks", [2, 0, 3])
         return options | ({"eta": 1.0} if options["variant"] == "plain" else {})
 
     def build(self, hp: HyperParameters) -> keras.Model:
-        return self._compiled(hp, zoo.resnet, "sparse_categorical_crossentropy")
+        return self._compiled(hp, _RESNETS[self.architecture], "sparse_categorical_crossentropy")
 
 
 class ResNetDTHyperModel(_ZooHyperModel):
