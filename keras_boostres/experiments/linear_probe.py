@@ -1,5 +1,6 @@
 """A new head's first weights, from a logistic regression on the pretrained features."""
 
+import functools
 import math
 
 import keras
@@ -17,7 +18,7 @@ _INVERSE_PENALTY = 0.02
 
 
 def fit_head(model: keras.Model, train: Images, recipe: Recipe, seed: int) -> None:
-    """Fit the head of a zoo ResNet to a sample of the images, with the rest of it frozen.
+    """Fit the head of a zoo ResNet to a sample of the images, before any gradient step.
 
     The gradients of a random head would undo the features that it has yet to learn to read.
     """
@@ -30,7 +31,10 @@ def fit_head(model: keras.Model, train: Images, recipe: Recipe, seed: int) -> No
         seed=seed,
         epoch=-1,
     ).take(math.ceil(max(_MIN_IMAGES, _IMAGES_A_CLASS * classes) / batch_size))
-    body = keras.Model(model.input, model.get_layer("pool").output)
+    # As in training, batch normalisation uses these images' statistics, and not ImageNet's.
+    body = functools.partial(
+        keras.Model(model.input, model.get_layer("pool").output), training=True
+    )
     pairs = [(in_chunks(body, pixels), labels) for pixels, labels in batches.as_numpy_iterator()]
     features, labels = (np.concatenate(parts) for parts in zip(*pairs, strict=True))
     if len(set(labels)) < 2:
