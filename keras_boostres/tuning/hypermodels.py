@@ -10,8 +10,10 @@ import keras_tuner
 from keras_tuner import HyperParameters
 
 from keras_boostres import objectives, zoo
+from keras_boostres._utils import paths
 from keras_boostres._utils.checks import check_choice
 from keras_boostres._utils.divergence import DivergenceGuard
+from keras_boostres._utils.typing import PathLike
 from keras_boostres.zoo.resnets import IMAGENET_STACKS, imagenet_resnet
 
 _DIVERGED = "Training diverged"  # how the guard's message starts
@@ -19,6 +21,16 @@ _DIVERGED = "Training diverged"  # how the guard's message starts
 _RESNETS: dict[str, Any] = {"resnet": zoo.resnet} | {
     f"resnet{depth}": functools.partial(imagenet_resnet, depth) for depth in IMAGENET_STACKS
 }
+
+
+def search_folder(folder: PathLike) -> str:
+    """Return a tuner's `directory`, unless it is a URL that KerasTuner would take for a local path."""
+    if paths.is_remote(folder) and keras.backend.backend() != "tensorflow":
+        raise ValueError(
+            f"KerasTuner writes to {paths.join(folder)} only with KERAS_BACKEND=tensorflow. "
+            "Use that backend, or a local folder."
+        )
+    return str(paths.join(folder))
 
 
 @contextlib.contextmanager

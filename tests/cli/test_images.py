@@ -1,6 +1,7 @@
 import io
 from pathlib import Path
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,6 +32,26 @@ def test_shipped_models_label_files_as_their_exports_do(boostres):
     assert table["probability"].tolist() == pytest.approx(probabilities.max(1), abs=1e-5)
     Path("notes.txt").write_text("no image")
     assert "Cannot decode notes.txt" in boostres("predict resnet20_shrinkage notes.txt")
+
+
+@pytest.mark.parametrize(
+    ("activation", "columns"),
+    [
+        ("sigmoid", {"label": [0, 1], "probability": [0.8808, 0.7503]}),
+        (None, {"prediction": [-2, 1.1]}),
+    ],
+)
+def test_one_unit_is_two_classes_or_a_number(activation, columns, boostres):
+    head = keras.layers.Dense(1, activation)
+    model = keras.Sequential(
+        [keras.Input((None, None, 1)), keras.layers.GlobalMaxPooling2D(), head]
+    )
+    head.set_weights([np.full((1, 1), 3.1 / 255), np.array([-2.0])])
+    model.save("model.keras")
+    Image.new("RGB", (3, 2), "black").save("a.png")
+    Image.new("RGB", (2, 5), "white").save("b.png")
+    table = pd.read_csv(io.StringIO(boostres("predict model.keras a.png b.png")))
+    assert table.drop(columns="file").round(4).to_dict("list") == columns
 
 
 def test_report_numbers_a_folder_of_some_classes_as_the_model_does(boostres):

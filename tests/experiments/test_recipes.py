@@ -1,14 +1,18 @@
 import json
+from importlib import metadata
 
 import boostres_recipes
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 import keras_boostres as kb
 from keras_boostres.experiments.averaging import WeightAverage
 from keras_boostres.experiments.checkpoint import Checkpoint
+from keras_boostres.experiments.labelling import label_images, unlabelled_batches
 from keras_boostres.experiments.optimizers import make_optimizer
+from keras_boostres.layers.image_input import image_record
 
 
 def tiny(**training):
@@ -23,7 +27,7 @@ def tiny(**training):
 def test_shipped_recipes_name_a_model_and_never_flip_digits(name):
     recipe = kb.experiments.read_recipe(name)
     assert recipe.model["name"] in kb.zoo.list_models()
-    assert recipe.data.flip == name.startswith("cifar10")
+    assert recipe.data.flip == name.startswith(("cifar10", "finetune"))
 
 
 def test_paper_schedule():
@@ -79,6 +83,8 @@ def test_wrong_recipes_name_the_cause(text, message, tmp_path):
 
 def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
     recipe = tiny(optimizer="muon", learning_rate=0.02, weight_decay=0.1)
+    installed = metadata.distribution  # tensorflow-tpu installs the module under its own name
+    monkeypatch.setattr(metadata, "distribution", lambda n: installed(n.replace("tensorflow", "_")))
     unbroken = kb.experiments.run_recipe(recipe, tmp_path / "a", verbose=0)
     assert unbroken["accuracy"]["test"] > 0.3
     assert json.loads((tmp_path / "a" / "result.json").read_text()) == unbroken
@@ -97,6 +103,41 @@ def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
     a, b = (keras.saving.load_model(tmp_path / run / "model.keras") for run in "ab")
     for left, right in zip(a.get_weights(), b.get_weights(), strict=True):
         np.testing.assert_allclose(left, right, atol=1e-5)
+
+
+def test_finetuning_carries_its_classes_and_resumes_only_on_the_same_photographs(tmp_path, capsys):
+    for name, colour in {"night": (0, 0, 60), "snow": (250, 250, 250)}.items():
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(4):
+            Image.new("RGB", (9 + number, 12), colour).save(
+                tmp_path / f"photos/{name}/{number}.jpg"
+            )
+
+    def run(source="photos"):
+        model = {"name": "resnet", "depth": 8, "weights": None, "frozen_stacks": 3}
+        data = {"source": tmp_path / source, "size": (8, 8), "crop_size": (6, 6)}
+        training = {"epochs": 1, "learning_rate": 1e-9}  # all that it learns is the linear probe's
+        recipe = kb.experiments.read_recipe("finetune", model=model, data=data, training=training)
+        return kb.experiments.run_recipe(recipe, tmp_path / "run")
+
+    result, perfect = run(), {"images": 1, "accuracy": 1.0}
+    assert result["accuracy_by_class"] == {"validation": {"night": perfect, "snow": perfect}}
+    assert capsys.readouterr().out.count("\n") == 1
+    model = kb.load(tmp_path / "run/model.keras")
+    assert (model.input_shape, image_record(model).crop) == ((None, 8, 8, 3), 1.0)
+    (table,) = label_images(model, [tmp_path / "photos"], model.class_names)
+    assert table["label"].tolist() == ["night"] * 4 + ["snow"] * 4
+    assert [len(batch) for batch in unlabelled_batches(model, tmp_path / "photos", 5)] == [5, 3]
+
+    (tmp_path / "photos/snow").rename(tmp_path / "photos/white")
+    with pytest.raises(ValueError, match="run holds a run on other images, labels or class names"):
+        run()
+
+
+def test_a_digest_changes_with_any_image_label_or_name():
+    pixels, other = np.zeros((2, 1, 1)), np.ones((2, 1, 1))
+    sets = [(pixels, [0, 1]), (other, [0, 1]), (pixels, [1, 0]), (pixels, [0, 1], ["a", "b"])]
+    assert len({kb.data.Images(*arguments).digest() for arguments in sets * 2}) == 4
 
 
 def test_divergence_is_named(tmp_path):

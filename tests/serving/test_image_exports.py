@@ -1,35 +1,41 @@
-import io
-
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from families import FIXTURES, IMAGES
-from PIL import Image
+from PIL import ExifTags, Image
 
 import keras_boostres as kb
-from keras_boostres.data.image_decoding import decode_all
+from keras_boostres.layers.image_input import ImageInput
 from keras_boostres.serving import litert
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 
 
-def test_encoded_files_of_any_size_are_read_as_in_python(tmp_path):
-    files, rng = [], np.random.default_rng(0)
-    for mode, format, size in [
-        ("RGB", "jpeg", (70, 50)),
-        ("RGBA", "png", (32, 32)),
-        ("L", "png", (20, 90)),
-    ]:
-        image = Image.fromarray(rng.integers(256, size=(5, 5, 4), dtype="uint8")).convert(mode)
-        image.resize(size).save(content := io.BytesIO(), format)
-        files.append(content.getvalue())
-    model = kb.zoo.resnet20(weights="cifar10")
-    served = tf.saved_model.load(kb.export(model, tmp_path))
+@pytest.mark.parametrize("size", [(6, 8), (None, None)])
+def test_a_file_is_the_same_pixels_in_python_and_in_an_export(size, tmp_path):
+    """The model returns the mean of each channel over the top rows, so a turn or a crop shows."""
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(5, 9, 4), dtype="uint8"))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    (folder := tmp_path / "photos" / "only").mkdir(parents=True)
+    image.convert("RGB").rotate(90, expand=True).save(folder / "0.jpg", exif=exif)
+    image.convert("RGB").quantize(16).save(folder / "1.png")
+    image.save(folder / "2.webp")
+    crop = 0.8 if size[0] else None
+    top = [keras.layers.Cropping2D([(0, 3), (0, 0)]), keras.layers.GlobalAveragePooling2D()]
+    start = [keras.Input((*size, 3), name="images"), ImageInput(0.01, crop=crop)]
+    model = keras.Sequential([*start, *top, keras.layers.Softmax()])
+
+    served = tf.saved_model.load(kb.export(model, tmp_path / "1", class_names=["r", "g", "b"]))
+    files = [file.read_bytes() for file in sorted(folder.iterdir())]
     answer = served.signatures["serving_encoded"](images=tf.constant(files))
-    expected = model(decode_all(files, (32, 32))).numpy()
-    np.testing.assert_allclose(answer["probabilities"], expected, atol=0.06)
-    ranked = np.argsort(-answer["probabilities"])[:, :5]
-    assert (answer["top_labels"].numpy().astype(str) == np.array(model.class_names)[ranked]).all()
+    images = kb.data.read_images(folder.parent, size=size if crop else None, crop=crop)["train"]
+    expected = model(images.pixels).numpy()
+    np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-6)
+    assert (
+        answer["top_labels"].numpy() == np.array([b"r", b"g", b"b"])[np.argsort(-expected)]
+    ).all()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 from pathlib import Path
 
+import keras
 import keras_tuner
 import numpy as np
 import pytest
 from families import IMAGES, X, Y
 
 import keras_boostres as kb
+from keras_boostres.tuning.hypermodels import search_folder
 
 FIT = {"validation_data": (X, Y), "batch_size": 48, "verbose": 0}
 
@@ -98,6 +100,13 @@ def test_example_search_runs_with_a_chief_and_two_workers(start_python, free_por
     )
     assert all("Best settings" in worker.finish() for worker in workers)
     assert len(list(tmp_path.glob("runs/search/trial_*"))) == 3
+
+
+def test_a_bucket_is_never_taken_for_a_local_folder(monkeypatch):
+    assert search_folder("ram://trials") == "ram://trials"
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(ValueError, match="ram://trials only with KERAS_BACKEND=tensorflow"):
+        search_folder("ram://trials")
 
 
 def test_a_plain_function_is_a_metric_and_trained_weights_fix_the_architecture():

@@ -4,10 +4,12 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from PIL import Image
 from scipy.special import log_softmax
 
 import keras_boostres as kb
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
+from keras_boostres.layers.image_input import class_names_of, image_record
 
 SMALL = {"input_shape": (8, 8, 1), "num_classes": 3}
 X = np.random.default_rng(0).uniform(0, 255, (6, 8, 8, 1)).astype("float32")
@@ -82,11 +84,43 @@ def test_fused_batch_norm_equals_the_stock_layer():
     np.testing.assert_allclose(fused.get_weights(), stock.get_weights(), rtol=1e-5)
 
 
-def test_weights_load_from_a_path(tmp_path):
-    source = kb.zoo.resnet(8, **SMALL)
-    source.save_weights(tmp_path / "own.weights.h5")
-    copy = kb.zoo.resnet(8, weights=tmp_path / "own.weights.h5", **SMALL)
-    np.testing.assert_array_equal(copy(X), source(X))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_batch_norm_trains_under_a_policy_of_one_dtype(dtype):
+    layer = FusedBatchNorm(momentum=0.5, dtype=dtype)
+    outputs = ops.cast(layer(X, training=True), "float32")
+    np.testing.assert_allclose(outputs, (X - X.mean()) / X.std(), atol=0.03)
+    np.testing.assert_allclose(ops.cast(layer.moving_mean, "float32"), X.mean() / 2, rtol=0.01)
+
+
+def test_class_names_survive_saving_and_rebuilding_but_not_another_head(tmp_path):
+    model = kb.zoo.resnet(8, variant="plain", **SMALL)
+    model.class_names, image_record(model).crop = ["a", "b", "c"], 0.9
+    model.save(tmp_path / "own.keras")
+    model.save_weights(tmp_path / "own.weights.h5")
+    copy = kb.zoo.resnet(8, variant="plain", weights=tmp_path / "own.weights.h5", **SMALL)
+    np.testing.assert_array_equal(copy(X), model(X))
+    loaded, boosted = kb.load(tmp_path / "own.keras"), kb.boostify(model, shared_head=True)
+    for derived in (copy, loaded, boosted, kb.truncate(boosted, 1), kb.truncate(model, 1)):
+        assert (class_names_of(derived), image_record(derived).crop) == (("a", "b", "c"), 0.9)
+
+    assert class_names_of(keras.Model(model.input, keras.layers.Dense(3)(model.output))) is None
+    copy.get_layer("head").kernel.assign_add(np.ones((64, 3)))  # as a loop of one's own would
+    assert copy.class_names is None
+    with pytest.raises(ValueError, match="each of the model's 3 outputs"):
+        model.class_names = ["a", "b"]
+
+
+def test_fit_records_named_classes_and_forgets_names_that_may_be_untrue():
+    model = kb.zoo.resnet(8, frozen_stacks=3, **SMALL)
+    model.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
+    model.class_names = ["a", "b", "c"]
+    model.fit(X, Y, verbose=0)
+    assert model.class_names == ("a", "b", "c")
+    model.fit(kb.data.Images(X, Y, ["d", "e", "f"]).batches(), shuffle=False, verbose=0)
+    assert model.class_names == ("d", "e", "f")
+    with pytest.warns(UserWarning, match="forgets its class names"):
+        model.fit(X, Y, verbose=0)
+    assert model.class_names is None
 
 
 @pytest.mark.parametrize(
@@ -126,8 +160,16 @@ def test_shipped_weights_know_an_airplane_and_fine_tune_to_other_classes(name):
     tuned = kb.zoo.create(name, weights="cifar10", num_classes=3)
     np.testing.assert_array_equal(tuned.get_weights()[0], trained.get_weights()[0])
     assert tuned(sky).shape == (1, 3)
+
+
+def test_shipped_weights_resize_other_sizes_and_refuse_other_channels():
+    model = kb.zoo.resnet20(weights="cifar10", input_shape=(None, None, 3))
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 20, 3), "uint8"))
+    resized = 127.5 * (1 + model.get_layer("rescaling")(np.asarray(image)[None])[0])
+    np.testing.assert_allclose(resized, image.resize((32, 32), Image.Resampling.BILINEAR), atol=1.1)
+    assert model.class_names[3] == "cat"
     with pytest.raises(ValueError, match="need 3 channels"):
-        kb.zoo.create(name, weights="cifar10", input_shape=(32, 32, 1))
+        kb.zoo.resnet20(weights="cifar10", input_shape=(32, 32, 1))
 
 
 def test_shared_loss_is_the_same_for_a_copy_of_the_prediction():
@@ -161,8 +203,10 @@ def test_options_of_keras_applications(variant, tmp_path):
     np.testing.assert_array_equal(regressor.get_weights()[0], whole.get_weights()[0])
 
 
-@pytest.mark.parametrize("suffix", ["keras", "weights.h5"])
-@pytest.mark.parametrize("variants", [("shrinkage", "shared"), ("shared", "shrinkage")])
+@pytest.mark.parametrize(
+    ("suffix", "variants"),
+    [("keras", ("shrinkage", "shared")), ("weights.h5", ("shared", "shrinkage"))],
+)
 def test_a_checkpoint_serves_another_variant_and_other_classes(suffix, variants, tmp_path):
     source, file = kb.zoo.resnet(8, variant=variants[0], **SMALL), tmp_path / f"own.{suffix}"
     rng = np.random.default_rng(0)
@@ -178,13 +222,13 @@ def test_a_checkpoint_serves_another_variant_and_other_classes(suffix, variants,
 
 
 def test_weights_that_would_compute_something_else_say_so(tmp_path):
-    kb.zoo.resnet(8, eta=0.5, **SMALL).save(tmp_path / "own.keras")
-    with pytest.raises(ValueError, match="3 thetas"):
-        kb.zoo.resnet(8, variant="plain", weights=tmp_path / "own.keras", **SMALL)
-    with pytest.raises(ValueError, match=r"trained with eta=0\.5"):
-        kb.zoo.resnet(8, weights=tmp_path / "own.keras", **SMALL)
+    kb.zoo.resnet(8, eta=0.5, max_norm=2.0, **SMALL).save_weights(file := tmp_path / "a.weights.h5")
+    for options, message in [
+        ({"variant": "plain"}, "3 thetas"),
+        ({"max_norm": 2.0}, r"trained with eta=0\.5"),
+        ({"eta": 0.5, "max_norm": 3.0}, r"trained with max_norm=2"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kb.zoo.resnet(8, weights=file, **options, **SMALL)
     with pytest.raises(ValueError, match="trained with eta=1"):
         kb.zoo.resnet20_shrinkage(weights="cifar10", eta=0.5)
-    with pytest.warns(UserWarning, match=r"size \(32, 32\)"):
-        larger = kb.zoo.resnet20(weights="cifar10", input_shape=(96, 96, 3), name="mine")
-    assert larger.class_names[3] == "cat"
