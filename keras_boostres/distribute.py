@@ -67,8 +67,8 @@ def is_chief() -> bool:
     """Whether this process is the one that writes files."""
     config = _tf_config()
     task = config.get("task", {})
-    first = "chief" if "chief" in config.get("cluster", {}) else "worker"
-    return task.get("type", first) == first and task.get("index", 0) == 0
+    first = next((job for job in ("chief", "master") if job in config.get("cluster", {})), "worker")
+    return task.get("type", first) == first and int(task.get("index", 0)) == 0
 
 
 @contextlib.contextmanager

@@ -3,8 +3,9 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from keras_boostres._utils.equivalence import ConversionError, check_equivalent
+from keras_boostres._utils.equivalence import ConversionError, check_equivalent, check_same_model
 
 TABLE = [keras.Input((4,), name="x")]
 
@@ -66,3 +67,24 @@ def test_chance_and_a_swallowed_nan_are_forgiven():
 def test_a_source_that_accepts_nothing_is_reported():
     with pytest.warns(UserWarning, match="could not be compared"):
         check(lambda x: x[:, 9], imputed)
+
+
+def test_words_come_from_the_vocabulary_so_another_one_is_noticed():
+    def model(words):
+        shop = keras.Input((3,), dtype="int64", name="shop")
+        return keras.Model(shop, keras.layers.IntegerLookup(vocabulary=words)(shop))
+
+    check_same_model(model([150, 270]), model([150, 270]), "It", "")
+    with pytest.raises(ConversionError, match="differs"):
+        check_same_model(model([150, 270]), model([270, 150]), "It", "")
+
+
+def test_tf32_is_off_while_either_side_runs_and_only_then():
+    is_on, seen = tf.config.experimental.tensor_float_32_execution_enabled, set()
+
+    def noting(x):
+        seen.add(is_on())
+        return x
+
+    check(noting, noting)
+    assert (seen, is_on()) == ({False}, True)

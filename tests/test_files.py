@@ -1,13 +1,16 @@
 """Nothing is lost: writes are whole, and two writers do not overwrite each other."""
 
 import threading
+import uuid
+from pathlib import PurePosixPath, PureWindowsPath
 
 import keras
 import pytest
+import tensorflow as tf
 from families import FIXTURES, TABLE
 
 import keras_boostres as kb
-from keras_boostres._utils import files
+from keras_boostres._utils import files, paths
 
 FILL_THE_DISK = """
 import resource, signal, sys
@@ -34,6 +37,58 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
         0o600,
         True,
     )
+
+
+def test_a_new_folder_is_staged_with_ordinary_rights_and_a_failure_leaves_no_parent(tmp_path):
+    (tmp_path / "ordinary").mkdir()
+    with pytest.raises(KeyError) as failure, files.staged(tmp_path / "a" / "b" / "1") as scratch:
+        raise KeyError(scratch.parent.stat().st_mode)
+    assert failure.value.args == ((tmp_path / "ordinary").stat().st_mode,)
+    assert [path.name for path in tmp_path.iterdir()] == ["ordinary"]
+
+
+@pytest.mark.parametrize(
+    ("path", "parent"),
+    [
+        ("file:///a/m.keras", "file:///a"),
+        ("hdfs:///a/m.keras", "hdfs:///a"),
+        ("hdfs:///m.keras", "hdfs:///"),
+        ("gs://bucket/a/", "gs://bucket"),
+        (PurePosixPath("file:///a/m.keras"), "file:///a"),
+        (PurePosixPath("gs://bucket/a/m.keras"), "gs://bucket/a"),
+        (PureWindowsPath("gs://bucket/a/m.keras"), "gs://bucket/a"),
+    ],
+)
+def test_a_url_has_its_parent(path, parent):
+    assert paths.parent(path) == parent
+    assert paths.join(parent, "b") == f"{parent.removesuffix('/')}/b"
+
+
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_an_upload_that_fails_halfway_leaves_nothing(is_folder, tmp_path, monkeypatch):
+    def copy_and_fail(source, target, copy=tf.io.gfile.copy):
+        copy(source, target)
+        raise OSError("the connection is lost")
+
+    def upload(store):
+        with files.staged(f"{store}/1", overwrite=False) as scratch:
+            file = scratch / "variables" / "data" if is_folder else scratch
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("weights")
+
+    for store in (f"ram://{uuid.uuid4().hex}", tmp_path.as_uri()):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="connection"):
+            patch.setattr(tf.io.gfile, "copy", copy_and_fail)
+            upload(store)
+        assert paths.children(store) == []
+        upload(store)
+        assert paths.children(store) == ["1"]
+
+
+def test_the_chiefs_index_may_be_text(monkeypatch):
+    for index, is_chief in [("0", True), ("1", False)]:
+        monkeypatch.setenv("TF_CONFIG", f'{{"task": {{"type": "worker", "index": "{index}"}}}}')
+        assert kb.distribute.is_chief() == is_chief
 
 
 def test_changes_queue_and_a_strangers_change_is_noticed(tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -71,6 +71,29 @@ def runs_on_tensorflow_kernels() -> bool:
         and tf.__internal__.get_enclosing_xla_context() is None
         and not any(caller.startswith(_CONVERTERS) for caller in callers)
     )
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Multiply float32 in full. A GPU otherwise rounds the factors to about three digits."""
+    with contextlib.ExitStack() as stack:
+        if keras.backend.backend() == "jax":
+            import jax
+
+            stack.enter_context(jax.default_matmul_precision("highest"))
+        elif keras.backend.backend() == "torch":
+            import torch
+
+            for flags in (torch.backends.cudnn, torch.backends.cuda.matmul):
+                stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+                flags.allow_tf32 = False
+        else:
+            import tensorflow as tf
+
+            switch = tf.config.experimental.enable_tensor_float_32_execution
+            stack.callback(switch, tf.config.experimental.tensor_float_32_execution_enabled())
+            switch(False)
+        yield
 
 
 def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:

@@ -1,21 +1,35 @@
 """The check that ends every conversion: source and result answer alike on the same rows."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+
+from keras_boostres._utils.backend import without_tf32
+from keras_boostres._utils.keras_internals import layers_within
 
 Rows = dict[str, np.ndarray]  # a batch, by the name of each input or output
 Runner = Callable[[Rows], Rows]
 
 TOLERANCE = 1e-4  # relative to the size of a row's output
 HALF_PRECISION_TOLERANCE = 3e-2
-# Tried in turn until the source accepts them. A model does not say how large its vocabularies
-# are, or what its free axes need.
-_LARGEST_TOKENS, _FREE_SIZES = (7, 1), (32, 224, 8)
+# Tried in turn until the source accepts them. A model need not say how large its vocabularies
+# are, and cannot say what its free axes need.
+_LARGEST_TOKENS, _FREE_SIZES = (7, 1), (32, 8, 96, 224, 512, 2)
+_MOST_CELLS = 2**22  # in a row whose free axes are given a larger size
 _WORDS = np.array(["a", "Łódź", "1", "two words", "0", "B"], object)
+_MOST_REPEATS = 12  # of a source, to see whether an output is random
+
+
+class Batch(NamedTuple):
+    """Rows that a source accepts, with what an error calls them and the source's outputs."""
+
+    description: str
+    rows: Rows
+    expected: Rows
 
 
 class ConversionError(ValueError):
@@ -31,6 +45,7 @@ def check_equivalent(
     advice: str,
     tolerance: float = TOLERANCE,
     sample: Rows | None = None,
+    vocabularies: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """Raise a `ConversionError` unless `result` answers as `source` does.
 
@@ -46,9 +61,29 @@ def check_equivalent(
         advice: The error's last sentence, which says what to do.
         tolerance: The largest difference, relative to the size of a row's output.
         sample: A few real rows, to use in place of random ones.
+        vocabularies: The values to draw inputs of words or tokens from, as `vocabularies_of` gives.
     """
-    is_checked = False
-    for description, rows, expected in accepted_batches(source, inputs, sample):
+    batches = accepted_batches(source, inputs, sample, vocabularies)
+    check_batches(source, result, batches, subject=subject, advice=advice, tolerance=tolerance)
+
+
+@without_tf32()
+def check_batches(
+    source: Runner,
+    result: Runner,
+    batches: Iterable[Batch],
+    *,
+    subject: str,
+    advice: str,
+    tolerance: float = TOLERANCE,
+    compare: Callable[..., str | None] | None = None,
+) -> None:
+    """Do what `check_equivalent` does, on given batches.
+
+    `compare` takes the place of `first_difference`, and has its arguments.
+    """
+    is_checked, compare = False, compare or first_difference
+    for description, rows, expected in batches:
         try:
             actual = result(rows)
         except Exception as error:  # the runtimes' errors share no base class
@@ -56,11 +91,9 @@ def check_equivalent(
             raise ConversionError(
                 f"{subject} fails on {description}, which its source accepts: {reason} {advice}"
             ) from error
-        difference = first_difference(expected, actual, tolerance)
-        if difference:  # only now is it worth running the source again
-            noise = _noise(source, rows, expected)
-            difference = first_difference(expected, actual, tolerance, noise)
-        if difference:
+        allowances = _growing_noise(source, rows, expected)
+        difference = compare(expected, actual, tolerance)
+        if difference and all(compare(expected, actual, tolerance, each) for each in allowances):
             raise ConversionError(
                 f"{subject} differs from its source on {description}: {difference}. {advice}"
             )
@@ -74,7 +107,6 @@ def check_equivalent(
 
 def check_same_model(source: keras.Model, result: keras.Model, subject: str, advice: str) -> None:
     """Apply `check_equivalent` to two models with graphs, which take the same inputs."""
-    is_half = any(layer.compute_dtype in ("float16", "bfloat16") for layer in source.layers)
     inputs = result.inputs[0] if isinstance(result, keras.Sequential) else result.input
     check_equivalent(
         runner_of(source, inputs),
@@ -82,22 +114,28 @@ def check_same_model(source: keras.Model, result: keras.Model, subject: str, adv
         result.inputs,
         subject=subject,
         advice=advice,
-        tolerance=HALF_PRECISION_TOLERANCE if is_half else TOLERANCE,
+        tolerance=HALF_PRECISION_TOLERANCE if is_half_precision(source) else TOLERANCE,
+        vocabularies=vocabularies_of(source, result.inputs),
     )
+
+
+def is_half_precision(model: keras.Layer) -> bool:
+    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers_within(model))
 
 
 def runner_of(model: Callable[..., Any], inputs: Any) -> Runner:
     """Call a model in inference mode, with named rows arranged as its symbolic `inputs` are.
 
-    Outputs are named by their keys or positions. The model's state, such as that of a stateful
-    RNN, stays as it was.
+    Outputs are named by their keys or positions. The runner keeps the state that calls change,
+    such as a random layer's seed, so the model's own stays as it was.
     """
+    state = keras.StatelessScope()
 
     def run(rows: Rows) -> Rows:
         tensors = keras.tree.map_structure(
             lambda x: keras.ops.convert_to_tensor(rows[x.name], x.dtype), inputs
         )
-        with keras.StatelessScope():
+        with state:
             outputs = model(tensors, training=False)
         return {
             "/".join(map(str, path)) or "output": keras.ops.convert_to_numpy(value)
@@ -105,6 +143,32 @@ def runner_of(model: Callable[..., Any], inputs: Any) -> Runner:
         }
 
     return run
+
+
+def vocabularies_of(model: keras.Layer, inputs: Sequence[Any]) -> dict[str, np.ndarray]:
+    """Return a few values that the model's lookups or embeddings know, for inputs that they fit.
+
+    An input takes the values of the layer that reads it, or else those of every such layer.
+    """
+    layers = layers_within(model)
+    kinds = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
+    lookups = [layer for layer in layers if isinstance(layer, kinds)]
+    tables = [layer.input_dim for layer in layers if isinstance(layer, keras.layers.Embedding)]
+    known = [(lookup, _some_words(lookup)) for lookup in lookups]
+    found = {}
+    for spec in inputs:
+        dtype = getattr(spec.dtype, "name", spec.dtype)
+        if dtype != "string" and "int" not in dtype:
+            continue
+        kind = str if dtype == "string" else int
+        fitting = [(lookup, words) for lookup, words in known if words and type(words[0]) is kind]
+        own = [(lookup, words) for lookup, words in fitting if _reads(lookup, spec.name)]
+        if own or (fitting and (kind is str or not tables)):
+            values = [word for _, words in own or fitting for word in words]
+            found[spec.name] = np.array(values, object)
+        elif tables and kind is int:  # a GPU reads past an embedding's end without an error
+            found[spec.name] = np.arange(min(min(tables), _LARGEST_TOKENS[0] + 1))[1:]
+    return {name: values for name, values in found.items() if len(values)}
 
 
 def first_difference(
@@ -131,17 +195,60 @@ def first_difference(
     return None
 
 
+def typical_difference(
+    expected: Rows, actual: Rows, tolerance: float, noise: Rows | None = None
+) -> str | None:
+    """Like `first_difference`, but let half of the rows differ.
+
+    Between two precisions, a row near a tie or a threshold can move by any amount.
+    """
+    for name, wanted in expected.items():
+        if np.ndim(wanted) and name in actual and np.shape(actual[name]) == wanted.shape:
+            distances = _distances(wanted, actual[name])
+            if not _is_float(wanted.dtype):
+                distances = distances.mean(tuple(range(1, wanted.ndim)), keepdims=True) > tolerance
+            allowed = tolerance * _row_sizes(wanted) if _is_float(wanted.dtype) else 0.0
+            is_off = _row_maxima(distances) > allowed + (noise[name] if noise else 0.0)
+            if is_off.mean() <= 0.5:
+                continue
+        if difference := first_difference({name: wanted}, actual, tolerance, noise):
+            return difference
+    return None
+
+
+def overall_difference(
+    expected: Rows, actual: Rows, tolerance: float, noise: Rows | None = None
+) -> str | None:
+    """Like `first_difference`, for a quantised result, whose every number is a little off.
+
+    `tolerance` bounds the root mean square error relative to that of the output. For an output
+    that is not of floats, it bounds the fraction of cells that differ.
+    """
+    for name, wanted in expected.items():
+        if name not in actual or np.shape(actual[name]) != wanted.shape:
+            return first_difference({name: wanted}, actual)
+        distances = np.maximum(_distances(wanted, actual[name]) - (noise[name] if noise else 0), 0)
+        distances = distances.clip(max=1e30)  # where the result is NaN
+        if _is_float(wanted.dtype):
+            error = np.linalg.norm(distances) / (np.linalg.norm(wanted[np.isfinite(wanted)]) or 1)
+        else:
+            error = distances.mean()
+        if error > tolerance:
+            return f"{name!r} is {min(error, 99):.0%} off the model's"
+    return None
+
+
 def accepted_batches(
-    source: Runner, inputs: Sequence[Any], sample: Rows | None = None
-) -> Iterator[tuple[str, Rows, Rows]]:
-    """Yield a description, the rows and the source's outputs, for each batch that it accepts."""
-    candidates = (
-        _random_rows(inputs, size, largest) for size in _FREE_SIZES for largest in _LARGEST_TOKENS
-    )
-    for ordinary in [sample] if sample else candidates:
+    source: Runner,
+    inputs: Sequence[Any],
+    sample: Rows | None = None,
+    vocabularies: Mapping[str, np.ndarray] | None = None,
+) -> Iterator[Batch]:
+    """Yield each batch that the source accepts. The first is one row alone."""
+    for ordinary in [sample] if sample else _candidate_rows(inputs, vocabularies or {}):
         alone = _fitted({name: values[:1] for name, values in ordinary.items()}, inputs)
-        if outputs := _answer(source, alone):
-            yield "one row alone", alone, outputs
+        if outputs := answer_to(source, alone):
+            yield Batch("one row alone", alone, outputs)
             break
     else:
         return
@@ -150,23 +257,24 @@ def accepted_batches(
     kinds = {"ordinary rows": ordinary, **_awkward_rows(ordinary)}
     together = {name: np.concatenate([rows[name] for rows in kinds.values()]) for name in ordinary}
     has_free_batch = all(spec.shape[0] is None for spec in inputs)
-    if has_free_batch and (outputs := _answer(source, together)):
-        yield "a batch with padding, zeros and negatives", together, outputs
+    if has_free_batch and (outputs := answer_to(source, together)):
+        yield Batch("a batch with padding, zeros and negatives", together, outputs)
     else:
         for description, rows in kinds.items():
-            if outputs := _answer(source, rows := _fitted(rows, inputs)):
-                yield description, rows, outputs
+            if outputs := answer_to(source, rows := _fitted(rows, inputs)):
+                yield Batch(description, rows, outputs)
 
     holed = _rows_with_nan(ordinary)
-    if holed and (outputs := _answer(source, holed := _fitted(holed, inputs))):
+    if holed and (outputs := answer_to(source, holed := _fitted(holed, inputs))):
         # Some ReLU kernels turn NaN into 0. Rows then lose all that set them apart, which is no
         # way of reading a missing value, and no other runtime need repeat it.
         tables = [values for values in outputs.values() if np.ndim(values) and len(values) > 1]
         if any(_distances(values[0], values[1]).any() for values in tables):
-            yield "rows with NaN", holed, outputs
+            yield Batch("rows with NaN", holed, outputs)
 
 
-def _answer(source: Runner, rows: Rows) -> Rows | None:
+@without_tf32()
+def answer_to(source: Runner, rows: Rows) -> Rows | None:
     """Return the source's outputs, or None if it refuses the rows or has no number for any."""
     try:
         outputs = source(rows)
@@ -176,13 +284,39 @@ def _answer(source: Runner, rows: Rows) -> Rows | None:
     return outputs if not floats or any(np.isfinite(y).any() for y in floats) else None
 
 
-def _random_rows(inputs: Sequence[Any], free_size: int, largest_token: int) -> Rows:
+def blank_like(values: np.ndarray) -> np.ndarray:
+    return np.full_like(values, "" if values.dtype.kind in "OSU" else 0)
+
+
+def _some_words(lookup: Any) -> list[Any]:
+    """Return a few entries of a lookup, without those that stand for padding and unknown ones."""
+    words = np.array(lookup.get_vocabulary()[:1000]).tolist()
+    return [word for word in words if word not in ("", "[UNK]", -1)][:: max(len(words) // 8, 1)]
+
+
+def _reads(layer: keras.Layer, name: str) -> bool:
+    return any(x.name == name for x in keras.tree.flatten(getattr(layer, "input", [])))
+
+
+def _candidate_rows(inputs: Sequence[Any], vocabularies: Mapping[str, Any]) -> Iterator[Rows]:
+    has_free_axis = any(None in tuple(spec.shape)[1:] for spec in inputs)
+    for size in _FREE_SIZES if has_free_axis else _FREE_SIZES[:1]:
+        cells = max(math.prod(each or size for each in spec.shape[1:]) for spec in inputs)
+        if size <= _FREE_SIZES[0] or cells <= _MOST_CELLS:
+            if vocabularies:
+                yield _random_rows(inputs, size, _LARGEST_TOKENS[-1], vocabularies)
+            yield from (_random_rows(inputs, size, largest, {}) for largest in _LARGEST_TOKENS)
+
+
+def _random_rows(
+    inputs: Sequence[Any], free_size: int, largest_token: int, vocabularies: Mapping[str, Any]
+) -> Rows:
     rng, rows = np.random.default_rng(0), {}
     for spec in inputs:
         shape = (2, *(size or free_size for size in spec.shape[1:]))
         dtype = getattr(spec.dtype, "name", spec.dtype)
         if dtype == "string":
-            values = rng.choice(_WORDS, shape)
+            values = rng.choice(vocabularies.get(spec.name, _WORDS), shape)
         elif dtype == "bool" or "mask" in spec.name:
             values = np.ones(shape, dtype)
         elif len(shape) >= 4:  # images, which come in 0-1 or in 0-255
@@ -190,6 +324,8 @@ def _random_rows(inputs: Sequence[Any], free_size: int, largest_token: int) -> R
             values[int(_is_float(dtype)) :] *= 255
         elif _is_float(dtype):
             values = 2 * rng.random(shape)
+        elif spec.name in vocabularies:
+            values = rng.choice(vocabularies[spec.name], shape)
         else:
             values = rng.integers(1, largest_token + 1, shape)
         rows[spec.name] = values if dtype == "string" else values.astype(dtype)
@@ -197,19 +333,16 @@ def _random_rows(inputs: Sequence[Any], free_size: int, largest_token: int) -> R
 
 
 def _awkward_rows(ordinary: Rows) -> dict[str, Rows]:
-    def blank(values: np.ndarray) -> np.ndarray:
-        return np.full_like(values, "" if values.dtype.kind in "OSU" else 0)
-
     def padded(values: np.ndarray) -> np.ndarray:
         if values.ndim < 2:
             return values
         kept = (values.shape[1] + 1) // 2
-        return np.concatenate([values[:, :kept], blank(values[:, kept:])], axis=1)
+        return np.concatenate([values[:, :kept], blank_like(values[:, kept:])], axis=1)
 
     def negative(values: np.ndarray) -> np.ndarray:
         return -values if _is_float(values.dtype) else values
 
-    changes = {"a padded row": padded, "a row of zeros": blank, "a row of negatives": negative}
+    changes = {"a padded row": padded, "a row of zeros": blank_like, "a row of negatives": negative}
     return {
         description: {name: change(values[:1]) for name, values in ordinary.items()}
         for description, change in changes.items()
@@ -234,27 +367,27 @@ def _fitted(rows: Rows, inputs: Sequence[Any]) -> Rows:
     return {name: x[np.arange(size) % len(x)] for name, x in rows.items()} if size else rows
 
 
-def _noise(source: Runner, rows: Rows, expected: Rows) -> Rows:
-    """Measure how far the source strays from itself, by chance or by rounding.
+def _growing_noise(source: Runner, rows: Rows, expected: Rows) -> Iterator[Rows]:
+    """Yield how far the source has strayed from itself, by rounding or by chance, after each call.
 
-    An output that changes from call to call cannot be compared. One that moves far when its inputs
-    move by a few units in the last place cannot be computed more exactly than that.
+    An output that moves far when its inputs move by a few units in the last place cannot be
+    computed more exactly than that. One that changes from call to call cannot be compared.
     """
 
     def strayed(factor: float) -> Rows:
         moved = {n: (x * factor).astype(x.dtype) for n, x in rows.items() if _is_float(x.dtype)}
-        outputs = source(rows | moved)
+        outputs = answer_to(source, rows | moved) or expected
         return {name: _row_maxima(_distances(y, outputs[name])) for name, y in expected.items()}
 
-    again, below, above = strayed(1), strayed(1 - 1e-6), strayed(1 + 1e-6)
-    return {
-        name: np.where(
-            again[name].max() > TOLERANCE * _row_sizes(y).max() if _is_float(y.dtype) else 0,
-            np.inf,
-            4 * np.maximum(below[name], above[name]),
-        )
-        for name, y in expected.items()
-    }
+    below, above = strayed(1 - 1e-6), strayed(1 + 1e-6)
+    noise = {name: 4 * np.maximum(below[name], above[name]) for name in expected}
+    yield noise
+    for _ in range(_MOST_REPEATS):  # a random class, or a narrow dropout, can repeat itself
+        for name, distances in strayed(1).items():
+            y = expected[name]
+            if distances.max() > (TOLERANCE * _row_sizes(y).max() if _is_float(y.dtype) else 0):
+                noise[name] = np.full_like(distances, np.inf)
+        yield noise
 
 
 def _distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

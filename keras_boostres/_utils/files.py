@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -41,10 +42,8 @@ def staged(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield a local scratch path that becomes `path` if, and only if, the block succeeds."""
     is_remote = paths.is_remote(path)
     target = Path(path) if is_remote else Path(path).resolve()  # a link stays a link
-    if not is_remote:
-        target.parent.mkdir(parents=True, exist_ok=True)
-    beside = None if is_remote else target.parent
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=beside) as folder, _no_space(path):
+    staging = tempfile.TemporaryDirectory() if is_remote else _folder_beside(target)
+    with staging as folder, _no_space(path):
         scratch = Path(folder, Path(path).name)
         yield scratch
         if is_remote:
@@ -102,6 +101,23 @@ def exclusive(path: PathLike) -> Iterator[Callable[[], None]]:
         yield check_unchanged
 
 
+@contextlib.contextmanager
+def _folder_beside(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder. If the block fails, the folders that were made for it go too."""
+    folder = target.parent / f".staging-{uuid.uuid4().hex}"
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    # On Windows, what leaves a private folder such as mkdtemp's stays private, even from a server.
+    # Elsewhere a file's replacement is hidden until it has that file's mode.
+    folder.mkdir(0o700 if target.exists() and os.name != "nt" else 0o777, parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # it holds the result, or another program's
+            for parent in new_parents:
+                parent.rmdir()
+
+
 def _locked(path: PathLike) -> filelock.BaseFileLock:
     name = paths.join(path) if paths.is_remote(path) else Path(path).resolve()
     key = hashlib.sha256(f"{Path.home()}:{name}".encode()).hexdigest()[:32]
@@ -134,31 +150,52 @@ def _upload(scratch: Path, target: str, overwrite: bool) -> None:
     if not overwrite:
         check_unused(target)
     with paths.store() as gfile:
-        if scratch.is_file():
-            folder = paths.parent(target)
-            partial = f"{folder}/.staging-{uuid.uuid4().hex}"
-            gfile.makedirs(folder)
+        if scratch.is_dir():
+            _upload_folder(gfile, scratch, target)
+            return
+        folder = paths.parent(target)
+        partial = str(paths.join(folder, f".staging-{uuid.uuid4().hex}"))
+        gfile.makedirs(folder)
+        with _removed_on_failure(gfile.remove, partial):
             gfile.copy(str(scratch), partial)
             gfile.rename(partial, target, overwrite)
-            return
-        # A store cannot rename a folder atomically. Of two writers, one sees the other's claim.
-        claim = f".claim-{uuid.uuid4().hex}"
+
+
+def _upload_folder(gfile: Any, scratch: Path, target: str) -> None:
+    """A store cannot rename a folder atomically. Of two writers, one sees the other's claim."""
+    claim = f".claim-{uuid.uuid4().hex}"
+
+    def withdraw(folder: str) -> None:
+        if gfile.exists(f"{folder}/{claim}"):
+            gfile.remove(f"{folder}/{claim}")
+        if not paths.children(folder):
+            gfile.rmtree(folder)
+
+    with _removed_on_failure(withdraw, target):
         gfile.makedirs(target)
         with gfile.GFile(f"{target}/{claim}", "w") as file:
             file.write(claim)
         if paths.children(target) != [claim]:
-            gfile.remove(f"{target}/{claim}")
             raise FileExistsError(f"Another program is writing {target}. Try again.")
-        written = [f"{target}/{claim}"]
+    # A server takes the highest version number without looking inside, so no folder may remain.
+    with _removed_on_failure(gfile.rmtree, target):
+        for part in sorted(scratch.rglob("*"), key=lambda p: (p.name == _WRITTEN_LAST, p)):
+            copy = f"{target}/{part.relative_to(scratch).as_posix()}"
+            if part.is_dir():
+                gfile.makedirs(copy)
+            else:
+                gfile.copy(str(part), copy)
+    gfile.remove(f"{target}/{claim}")
+
+
+@contextlib.contextmanager
+def _removed_on_failure(remove: Callable[[str], None], path: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
         try:
-            for part in sorted(scratch.rglob("*"), key=lambda p: (p.name == _WRITTEN_LAST, p)):
-                copy = f"{target}/{part.relative_to(scratch).as_posix()}"
-                if part.is_dir():
-                    gfile.makedirs(copy)
-                else:
-                    gfile.copy(str(part), copy)
-                    written.append(copy)
-            del written[1:]
-        finally:
-            for file in written:
-                gfile.remove(file)
+            with contextlib.suppress(FileNotFoundError), paths.store():
+                remove(path)
+        except OSError:
+            error.add_note(f"Delete {path} if it exists: it may be half written.")
+        raise

@@ -1,5 +1,7 @@
 """What a model's output means."""
 
+from typing import Any
+
 import keras
 
 LOGITS = "class_logits"  # names the last layer of a classifier that has no activation
@@ -19,13 +21,30 @@ def gives_logits(layer: keras.Layer) -> bool:
     """Whether it is known to: it is KerasHub's classifier, or ends in a layer named LOGITS."""
     if not isinstance(layer, keras.Model):
         return layer.name == LOGITS
-    last = layer.layers[-1] if layer.layers else None
-    return last is not None and (_is_linear(last) if _is_hub_task(layer) else gives_logits(last))
+    if _is_hub_task(layer):
+        return _is_linear(layer) and _is_linear(_last_step(layer))
+    return bool(layer.layers) and gives_logits(layer.layers[-1])
 
 
 def _is_hub_task(layer: keras.Layer) -> bool:
     return all(hasattr(layer, name) for name in ("backbone", "preprocessor", "num_classes"))
 
 
-def _is_linear(layer: keras.Layer) -> bool:
-    return getattr(layer, "activation", "linear") in ("linear", keras.activations.linear)
+def _last_step(step: Any) -> Any:
+    """Return the last layer or op that changes values, inside whatever models hold it."""
+    if not isinstance(step, keras.Model):
+        return step
+    steps = map(_last_step, reversed(getattr(step, "operations", step.layers)))
+    return next((each for each in steps if not _passes_values_on(each)), None)
+
+
+def _passes_values_on(step: Any) -> bool:
+    is_identity = isinstance(step, keras.layers.Activation) and _is_linear(step)
+    kinds = ("Identity", "Dropout", "Cast", "Flatten", "Reshape", "Squeeze")
+    return step is None or is_identity or type(step).__name__ in kinds
+
+
+def _is_linear(step: Any) -> bool:
+    if type(step).__name__ in ("Softmax", "Sigmoid"):  # as a layer or as an op
+        return False
+    return getattr(step, "activation", None) in (None, "linear", keras.activations.linear)

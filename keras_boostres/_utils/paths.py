@@ -9,8 +9,8 @@ from typing import Any
 
 from keras_boostres._utils.typing import PathLike
 
-# pathlib turns gs://bucket into gs:/bucket. One letter before the colon is a Windows drive.
-_URL = re.compile(r"([a-z][a-z0-9+]+):(?://|/)(.*?)/*")
+# One letter before the colon is a Windows drive.
+_URL = re.compile(r"([a-z][a-z0-9+]+):(//|/|\\)(.*?)/*")
 
 
 def is_remote(path: PathLike) -> bool:
@@ -19,13 +19,20 @@ def is_remote(path: PathLike) -> bool:
 
 def join(path: PathLike, *names: str) -> Path | str:
     """A Path, or on a store a string."""
-    if url := _URL.fullmatch(os.fspath(path)):
-        return "/".join([f"{url[1]}://{url[2]}", *names])
-    return Path(path, *names)
+    if not (url := _URL.fullmatch(os.fspath(path))):
+        return Path(path, *names)
+    scheme, slashes, rest = url.groups()
+    if slashes != "//":  # pathlib makes gs://bucket gs:/bucket, or on Windows gs:\bucket
+        rest = ("/" if scheme == "file" else "") + rest.replace(slashes, "/")
+    return "/".join([f"{scheme}://{rest}", *names])
 
 
 def parent(path: PathLike) -> Path | str:
-    return join(Path(path).parent)
+    if not is_remote(path):
+        return Path(path).parent
+    scheme, _, rest = str(join(path)).partition("://")
+    folder, slash, _ = rest.rpartition("/")
+    return f"{scheme}://{folder or slash or rest}"
 
 
 def exists(path: PathLike) -> bool:

@@ -118,7 +118,10 @@ class TreeEnsemble(keras.layers.Layer):
             values = gather(table, row_starts + gather(self.columns, nodes))
             return gather(self.successors, 2 * nodes + self.goes_right(nodes, values))
 
-        nodes = ops.fori_loop(0, self.depth, step, self.roots + 0 * row_starts)
+        # The first step gives the roots a batch axis, which LiteRT's converter fails to broadcast.
+        nodes = step(0, ops.expand_dims(self.roots, 0))
+        if self.depth > 1:
+            nodes = ops.fori_loop(1, self.depth, step, nodes)
         return ops.cast(nodes - (self.num_nodes - self.num_leaves), "int32")
 
     def scores(self, x: Tensor) -> Tensor:

@@ -1,77 +1,147 @@
-"""A serving function as a LiteRT file, checked against the function itself."""
+"""Writes a serving function as a LiteRT file, in float32 or int8, and checks it."""
 
+import contextlib
+import re
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_boostres._utils.equivalence import Batch, Rows, answer_to, overall_difference
+from keras_boostres._utils.keras_internals import layers_within
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.serving.references import Reference, count_rows
+from keras_boostres.serving.saved_model import write_saved_model
+
 _CHECKED_ROWS, _CALIBRATION_ROWS = 64, 500
-# The largest root mean square error, relative to that of the outputs themselves.
-_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.25
+_INT8_TOLERANCE = 0.25  # a root mean square error, relative to that of the outputs themselves
+_ADVICE = "Export a SavedModel, or try ONNX."
+_INT8_ADVICE = "Export it without `sample_data`, in float32."
 
 
-def as_litert(
-    write_saved_model: Callable[[Path], None],
-    function: Any,
-    inputs: list[tf.TensorSpec],
-    sample: Any,
-) -> bytes:
-    """With `sample`, an array for each input, weights and activations are int8."""
-    if any(spec.dtype == tf.string for spec in inputs):
-        raise ValueError("LiteRT cannot take string inputs. Export a model of encoded ones.")
-    rows = _random_rows(inputs) if sample is None else _sample_rows(inputs, sample)
-    with tempfile.TemporaryDirectory() as folder:
-        write_saved_model(Path(folder, "model"))
-        converter = tf.lite.TFLiteConverter.from_saved_model(f"{folder}/model", ["serving_default"])
+def write_litert(
+    model: keras.Layer, function: Any, reference: Reference, file: Path, sample: Rows | None
+) -> None:
+    """Write a `tf.function` of `model`. With `sample`, weights and activations are int8."""
+    if sample is not None and any(isinstance(each, TreeEnsemble) for each in layers_within(model)):
+        raise ValueError(f"int8 would move rows across the trees' thresholds. {_INT8_ADVICE}")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
+        warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
+        write_saved_model(model, {"serving_default": function}, Path(folder))
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
         if sample is not None:
-            converter.optimizations = [tf.lite.Optimize.DEFAULT]
-            converter.representative_dataset = lambda: (
-                {name: values[row : row + 1] for name, values in rows.items()}
-                for row in range(min(len(rows[inputs[0].name]), _CALIBRATION_ROWS))
-            )
-        checked = {name: values[:_CHECKED_ROWS] for name, values in rows.items()}
-        try:
+            _write_int8(converter, _tests_for_nan(function), reference, file, sample)
+            return
+        with _refusing(_ADVICE):
+            file.write_bytes(converter.convert())
+            runner = _interpreter(file.read_bytes()).get_signature_runner()
+        reference.check(lambda rows: runner(**rows), "The LiteRT file", _ADVICE)
+
+
+def _write_int8(
+    converter: Any, tests_for_nan: bool, reference: Reference, file: Path, sample: Rows
+) -> None:
+    """Only rows like the sample are checked, since int8 clips whatever lies beyond their range."""
+    rows, calibration = _spread(sample, _CHECKED_ROWS), _spread(sample, _CALIBRATION_ROWS)
+    batches = [Batch("`sample_data`", rows, reference.answer(rows))]
+    holed = _with_gaps(rows)
+    if tests_for_nan and (expected := answer_to(reference.answer, holed)):
+        batches.append(Batch("`sample_data` with NaN", holed, expected))
+
+    def representative_rows() -> Iterator[Rows]:
+        # The rows with gaps give a range to whatever indicates a missing value.
+        for each in [calibration, *(batch.rows for batch in batches[1:])]:
+            for row in range(count_rows(each)):
+                yield {name: values[row : row + 1] for name, values in each.items()}
+
+    with _refusing(_INT8_ADVICE):
+        # int8 has no NaN, so the ops that one passes through stay in float32.
+        in_float = _tensors_with_nan(converter.convert(), holed) if len(batches) > 1 else []
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = representative_rows
+        if in_float:
+            content = tf.lite.experimental.QuantizationDebugger(
+                converter=converter,
+                debug_dataset=representative_rows,
+                debug_options=tf.lite.experimental.QuantizationDebugOptions(
+                    denylisted_nodes=in_float
+                ),
+            ).get_nondebug_quantized_model()
+        else:
             content = converter.convert()
-            with warnings.catch_warnings(action="ignore"):  # that it will move to another package
-                actual = tf.lite.Interpreter(model_content=content).get_signature_runner()(
-                    **checked
-                )
-        except Exception as error:  # the converter's errors share no base class
-            reason = " ".join(str(error).split())[:500]
-            raise ValueError(f"This model has no LiteRT form that runs: {reason}") from error
-
-    for name, expected in function(*checked.values()).items():
-        if expected.dtype.is_floating:
-            error_size = np.linalg.norm(actual[name] - expected) / (np.linalg.norm(expected) or 1)
-            if not error_size <= (_TOLERANCE if sample is None else _INT8_TOLERANCE):
-                advice = "" if sample is None else " Export it without `sample_data`, in float32."
-                raise ValueError(
-                    f"In LiteRT, {name!r} is {error_size:.1%} off the model's.{advice}"
-                )
-    return content
-
-
-def _random_rows(inputs: list[tf.TensorSpec]) -> dict[str, np.ndarray]:
-    rng, rows = np.random.default_rng(0), {}
-    for spec in inputs:
-        values = rng.random([4, *(size or 32 for size in spec.shape[1:])])
-        rows[spec.name] = (values * (255 if spec.shape.rank == 4 else 1)).astype(spec.dtype.name)
-    return rows
-
-
-def _sample_rows(inputs: list[tf.TensorSpec], sample: Any) -> dict[str, np.ndarray]:
-    arrays = (
-        [sample] if len(inputs) == 1 and not isinstance(sample, dict) else tf.nest.flatten(sample)
+        runner = _interpreter(content).get_signature_runner()
+    reference.check(
+        lambda rows: runner(**rows),
+        "The int8 file",
+        _INT8_ADVICE,
+        batches=batches,
+        tolerance=_INT8_TOLERANCE,
+        compare=overall_difference,
     )
-    rows = {s.name: np.asarray(a, s.dtype.name) for s, a in zip(inputs, arrays, strict=True)}
-    for spec in inputs:
-        if not (spec.shape.is_compatible_with(rows[spec.name].shape) and len(rows[spec.name])):
-            raise ValueError(
-                f"`sample_data` for {spec.name!r} must have the shape {spec.shape}. "
-                f"Received: {rows[spec.name].shape}."
-            )
-    return rows
+    file.write_bytes(content)
+
+
+def _interpreter(content: bytes, **options: Any) -> Any:
+    return tf.lite.Interpreter(model_content=content, **options)
+
+
+@contextlib.contextmanager
+def _refusing(advice: str) -> Iterator[None]:
+    """Put the converter's pages of diagnostics into one sentence."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # the converter's errors share no base class
+        lacking = sorted(set(re.findall(r"'tf\.(\w+)' op (?:is neither|requires)", str(error))))
+        reason = " ".join(str(error).split())[:300]
+        if lacking:
+            reason, advice = f"it lacks {', '.join(lacking)} as the model uses it.", _ADVICE
+        raise ValueError(f"LiteRT cannot run this model: {reason} {advice}") from error
+
+
+def _spread(rows: Rows, count: int) -> Rows:
+    """Take rows from all over the sample, which may be sorted."""
+    total = count_rows(rows)
+    chosen = np.linspace(0, total - 1, min(count, total)).astype(int)
+    return {name: values[chosen] for name, values in rows.items()}
+
+
+def _with_gaps(rows: Rows) -> Rows:
+    """Put NaN in about one cell of each row of floats, so that every column has one."""
+    holed = {name: values.copy() for name, values in rows.items()}
+    tables = [x.reshape(len(x), -1) for x in holed.values() if x.dtype.kind == "f"]
+    columns = [table[:, index] for table in tables for index in range(min(table.shape[1], 4096))]
+    for turn in range(max(len(columns), count_rows(rows)) if columns else 0):
+        columns[turn % len(columns)][turn % count_rows(rows)] = np.nan
+    return holed
+
+
+def _tests_for_nan(function: Any) -> bool:
+    """Return whether the graph has an op that a model reads missing values with."""
+    graph = function.get_concrete_function().graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    return any(
+        node.op in ("IsNan", "IsFinite") or (node.op.endswith("Equal") and len({*node.input}) == 1)
+        for node in nodes
+    )
+
+
+def _tensors_with_nan(content: bytes, rows: Rows) -> list[str]:
+    interpreter = _interpreter(content, experimental_preserve_all_tensors=True)
+    interpreter.get_signature_runner()(**rows)
+    names = []
+    for tensor in interpreter.get_tensor_details():
+        with contextlib.suppress(ValueError):  # it is a kernel's scratch space, and holds nothing
+            if (
+                tensor["dtype"] == np.float32
+                and np.isnan(interpreter.get_tensor(tensor["index"])).any()
+            ):
+                names.append(tensor["name"])
+    return names

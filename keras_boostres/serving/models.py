@@ -7,12 +7,8 @@ from typing import Any
 import keras
 
 from keras_boostres._utils.outputs import gives_logits, is_classifier
-from keras_boostres._utils.typing import PathLike, Tensor
-from keras_boostres.graphs.early_exit import EarlyExit
-from keras_boostres.graphs.preprocessing import with_preprocessing
-from keras_boostres.models import GrowNet
-from keras_boostres.models.stem import StemLayout
-from keras_boostres.serving.precision import in_float32
+from keras_boostres._utils.typing import PathLike
+from keras_boostres.layers.image_input import class_names_of
 
 
 def export(
@@ -28,7 +24,8 @@ def export(
     Inputs keep their names: "images" or "features" in the zoo. A classifier's output is
     "probabilities", beside any "logits"; any other single output is "prediction", and several keep
     their names. An image model also gets the signature "serving_encoded", for JPEG or PNG bytes. A
-    model of float16 or bfloat16 is exported in float32.
+    model of float16 or bfloat16 is exported in float32, and batch normalisation is folded into its
+    convolution. The export is loaded and compared with the model before it is kept.
 
     Args:
         model: A built model.
@@ -39,12 +36,23 @@ def export(
         class_names: Adds the output "label", the name of the likeliest class. Shipped weights
             bring their own.
         sample_data: For "litert": a few hundred typical inputs, from which it quantises to int8.
+            Several inputs are a dictionary by name, or a list in the model's order.
 
     Returns:
         The path that was written: a Path, or for a URL such as gs://bucket/NAME a string.
+
+    Raises:
+        ValueError: If the export does not answer as the model does. Nothing is written then.
     """
-    known = getattr(model, "class_names", None)
-    if class_names is None and known is not None and is_classifier(model):
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            "export takes a Keras model. A BoostRes estimator has its own `export` method, and "
+            "`kb.from_trees` makes a Keras model of scikit-learn's, LightGBM's or XGBoost's trees. "
+            f"Received: {type(model).__name__}."
+        )
+    if sample_data is not None and format != "litert":
+        raise ValueError(f"`sample_data` is for format='litert'. Received: format={format!r}.")
+    if class_names is None and (known := _own_class_names(model)):
         return export_model(model, path, format, known, ["label"], sample_data)
     return export_model(model, path, format, class_names, (), sample_data)
 
@@ -57,55 +65,15 @@ def export_model(
     saved_model_only: Sequence[str],
     sample_data: Any = None,
 ) -> Path | str:
-    import tensorflow as tf
+    """Like `export`, with a choice of the outputs that ONNX and LiteRT files leave out."""
+    from keras_boostres.serving.model_signatures import write_model  # which imports TensorFlow
 
-    from keras_boostres.serving.encoded import encoded_signature, takes_images
-    from keras_boostres.serving.writers import Signature, class_outputs, write_export
-
-    def widened(dtype: Any) -> tf.DType:
-        return tf.float32 if dtype in ("float16", "bfloat16") else tf.as_dtype(dtype)
-
-    model = with_preprocessing(model)
-    symbolic, model = symbolic_inputs(model), in_float32(model)
-    inputs = [
-        tf.TensorSpec((None, *x.shape[1:]), widened(x.dtype), x.name)
-        for x in keras.tree.flatten(symbolic)
-    ]
-
-    def serve(*tensors: Tensor) -> dict[str, Tensor]:
-        outputs = model(keras.tree.pack_sequence_as(symbolic, tensors), training=False)
-        outputs = keras.tree.map_structure(lambda y: tf.cast(y, widened(y.dtype)), outputs)
-        if isinstance(outputs, dict):
-            return outputs
-        if isinstance(outputs, list | tuple):
-            return dict(zip(model.output_names, outputs, strict=True))
-        named = {"probabilities" if is_classifier(model) else "prediction": outputs}
-        if gives_logits(model) and outputs.shape[-1] > 1:
-            named = {"logits": outputs, "probabilities": tf.nn.softmax(outputs)}
-        if class_names is None:
-            return named
-        named.pop("prediction", None)
-        return named | class_outputs(named.get("probabilities", outputs), class_names)
-
-    signatures = {"serving_default": Signature(serve, inputs, saved_model_only)}
-    if takes_images(inputs):
-        signatures["serving_encoded"] = encoded_signature(
-            signatures["serving_default"], class_names
-        )
-    return write_export(model, signatures, path, format, sample_data=sample_data)
+    return write_model(model, path, format, class_names, saved_model_only, sample_data)
 
 
-def symbolic_inputs(model: keras.Model) -> Any:
-    if isinstance(model, GrowNet) and model.stem is not None:
-        return StemLayout(model.stem, model.num_features, model.members).inputs
-    if isinstance(model, keras.Function | EarlyExit):
-        return model.input
-    config = model.get_build_config() if isinstance(model, keras.Model) else None
-    if not config or "input_shape" not in config:
-        raise ValueError(
-            "export takes a functional model, or a built one with a single input. "
-            f"Received: {type(model).__name__}."
-        )
-    if isinstance(model, keras.Sequential):
-        return model.inputs[0]
-    return keras.Input(config["input_shape"][1:], name="features")
+def _own_class_names(model: keras.Model) -> Sequence[Any] | None:
+    """Return the names that travel with a classifier, if there is one for each of its outputs."""
+    names = class_names_of(model)
+    if names is None or not (is_classifier(model) or gives_logits(model)):
+        return None
+    return names if getattr(model, "output_shape", [len(names)])[-1] == len(names) else None

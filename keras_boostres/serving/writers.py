@@ -1,9 +1,9 @@
-"""Writes serving functions as a SavedModel, an ONNX file or a LiteRT file."""
+"""Writes serving functions as a SavedModel, an ONNX file or a LiteRT file, and checks each."""
 
+import contextlib
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,23 @@ import tensorflow as tf
 
 from keras_boostres._utils import paths
 from keras_boostres._utils.checks import check_choice
+from keras_boostres._utils.equivalence import Rows, blank_like
 from keras_boostres._utils.files import check_unused
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
-from keras_boostres.serving.litert import as_litert
+from keras_boostres.serving.litert import write_litert
+from keras_boostres.serving.onnx import write_onnx
+from keras_boostres.serving.references import Reference
+from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_request
 from keras_boostres.serving.versions import version_folder
-from keras_boostres.serving.warmup import write_warmup_request
 
 _SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
+# TensorFlow Serving's REST API cannot write these types.
+_WIDER = {"float16": "float32", "bfloat16": "float32", "uint16": "int32"}
+_ADVICE = (
+    "Look for a layer that computes otherwise in a graph than eagerly, such as one that keeps "
+    "state or draws numbers in Python, and write it with `keras.ops`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +40,34 @@ class Signature:
     inputs: list[tf.TensorSpec]
     saved_model_only: Sequence[str] = ()  # outputs that other formats leave out
 
-    def portable(self) -> "Signature":
+    def traced(self) -> Any:
+        """Return a `tf.function`. However often saving retraces it, `function` is traced once."""
+        return tf.function(lambda *x: self._graph(*x), input_signature=self.inputs, autograph=False)
+
+    def portable(self) -> Any:
+        """Return a `tf.function` for a converter to trace."""
+
         def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
             named = self.function(*inputs)
             return {name: named[name] for name in named if name not in self.saved_model_only}
 
-        return Signature(outputs, self.inputs)
+        return tf.function(outputs, input_signature=self.inputs, autograph=False)
 
-    def traced(self) -> Any:
-        return tf.function(self.function, input_signature=self.inputs, autograph=False)
+    @functools.cached_property
+    def _graph(self) -> Any:
+        function = tf.function(self.function, input_signature=self.inputs, autograph=False)
+        return function.get_concrete_function()
+
+
+def in_served_dtype(tensor: tf.Tensor) -> tf.Tensor:
+    wider = _WIDER.get(tensor.dtype.name)
+    return tf.cast(tensor, wider) if wider else tensor
 
 
 def label_table(classes: Sequence[Any]) -> tf.Tensor:
     labels = np.asarray(classes)
-    return tf.constant(labels if labels.dtype.kind in "biuf" else [str(c) for c in classes])
+    table = tf.constant(labels if labels.dtype.kind in "biuf" else [str(c) for c in classes])
+    return in_served_dtype(table)
 
 
 def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str, tf.Tensor]:
@@ -56,70 +79,84 @@ def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str,
     return {"label": tf.gather(table, tf.argmax(probabilities, -1)), "probabilities": probabilities}
 
 
-def write_export(
-    model: keras.Model,
-    signatures: dict[str, Signature],
-    path: PathLike,
-    format: str,
-    extras: dict[str, str] | None = None,
-    sample_data: Any = None,
-) -> Path | str:
-    """Write `signatures`, which use `model`, atomically. `extras` are texts for assets.extra/."""
+def check_request(path: PathLike, format: str) -> None:
+    """Refuse an export that cannot succeed, before any work is spent on it."""
     check_choice("format", format, ["saved_model", *_SUFFIXES])
-    if sample_data is not None and format != "litert":
-        raise ValueError(f"`sample_data` is for format='litert'. Received: format={format!r}.")
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError(
             f"Export needs the TensorFlow backend, and this is {keras.backend.backend()}. Save "
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
-    is_file = Path(path).suffix == _SUFFIXES.get(format)
-    target = paths.join(path) if is_file else version_folder(path)
     if is_chief():
-        check_unused(target)
+        check_unused(_target(path, format))
+
+
+def write_export(
+    model: keras.Layer,
+    signatures: Mapping[str, tuple[Signature, Reference]],
+    path: PathLike,
+    format: str,
+    *,
+    extras: Mapping[str, str] | None = None,
+    sample: Rows | None = None,
+) -> Path | str:
+    """Write signatures atomically, and only if each answers as its reference does.
+
+    Args:
+        model: Holds the weights and tables that the signatures use.
+        signatures: By name. Other formats than the SavedModel have "serving_default" alone.
+        path: As in `kb.export`.
+        format: As in `kb.export`. `check_request` has accepted both.
+        extras: Texts for the SavedModel's assets.extra/, by file name.
+        sample: The rows from which LiteRT quantises to int8.
+    """
+    target, (default, reference) = _target(path, format), signatures["serving_default"]
+    if format != "saved_model" and any(spec.dtype == tf.string for spec in default.inputs):
+        raise ValueError(
+            f"format={format!r} cannot take string inputs, because it lacks TensorFlow's ops for "
+            "text. Export a SavedModel."
+        )
+    portable = default.portable(), reference.without(default.saved_model_only)
     with staged_on_chief(target, overwrite=False) as scratch:
-        portable, content = signatures["serving_default"].portable(), None
+        file = scratch
+        if not names_a_file(path, format):  # TensorFlow Serving tries to load every version folder
+            _write_checked_saved_model(model, signatures, extras or {}, scratch)
+            file = scratch / f"model{_SUFFIXES.get(format)}"
         if format == "onnx":
-            content = _as_onnx(portable)
+            write_onnx(*portable, file)
         elif format == "litert":
-            write = functools.partial(_write_saved_model, model, {"serving_default": portable}, {})
-            content = as_litert(write, portable.traced(), portable.inputs, sample_data)
-        if not is_file:  # TensorFlow Serving tries to load every version folder
-            _write_saved_model(model, signatures, extras or {}, scratch)
-        if content:
-            (scratch if is_file else scratch / f"model{_SUFFIXES[format]}").write_bytes(content)
+            write_litert(model, *portable, file, sample)
     return target
 
 
-def _write_saved_model(
-    model: keras.Model, signatures: dict[str, Signature], extras: dict[str, str], folder: Path
+def names_a_file(path: PathLike, format: str) -> bool:
+    """Return whether the export is one ONNX or LiteRT file, and not a version folder."""
+    return Path(path).suffix == _SUFFIXES.get(format)
+
+
+def _target(path: PathLike, format: str) -> Path | str:
+    return paths.join(path) if names_a_file(path, format) else version_folder(path)
+
+
+def _write_checked_saved_model(
+    model: keras.Layer,
+    signatures: Mapping[str, tuple[Signature, Reference]],
+    extras: Mapping[str, str],
+    folder: Path,
 ) -> None:
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    for name, signature in signatures.items():
-        function = signature.traced()
-        function.get_concrete_function()
-        archive.add_endpoint(name, function)
-    archive.write_out(str(folder), verbose=False)
-    write_warmup_request(folder, signatures["serving_default"].inputs)
+    write_saved_model(
+        model, {name: each.traced() for name, (each, _) in signatures.items()}, folder
+    )
+    (folder / "assets.extra").mkdir()
     for name, text in extras.items():
         (folder / "assets.extra" / name).write_text(text, encoding="utf-8")
-
-
-def _as_onnx(signature: Signature) -> bytes:
-    if any(spec.dtype == tf.string for spec in signature.inputs):
-        raise ValueError(
-            "ONNX export cannot take string inputs: tf2onnx turns their lookups into a file that "
-            "does not load. Export a SavedModel, or a model of already encoded inputs."
-        )
-    import onnxruntime
-    import tf2onnx
-
-    graph, _ = tf2onnx.convert.from_function(signature.traced(), signature.inputs, opset=18)
-    content = graph.SerializeToString()
-    try:
-        onnxruntime.InferenceSession(content)
-    except Exception as error:  # onnxruntime's errors share no base class
-        reason = re.sub(r"\s+", " ", str(error))
-        raise ValueError(f"This model has no ONNX form that loads: {reason}") from error
-    return content
+    with loaded(folder) as send:
+        for name, (_, reference) in signatures.items():
+            reference.check(functools.partial(send, name), f"The SavedModel's {name!r}", _ADVICE)
+        # A warm-up request that fails stops the server from loading the model, so it is run first.
+        for batch in signatures["serving_default"][1].batches[:1]:
+            request = batch.rows
+            with contextlib.suppress(tf.errors.OpError):
+                send("serving_default", blank := {n: blank_like(x) for n, x in request.items()})
+                request = blank
+            write_warmup_request(folder, request)

@@ -1,5 +1,6 @@
 """The signatures that an estimator exports."""
 
+import dataclasses
 import functools
 import json
 import keyword
@@ -9,17 +10,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_boostres._utils.backend import in_pieces
 from keras_boostres._utils.compiled import ROWS_AT_ONCE, served
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.serving.examples import Examples
-from keras_boostres.serving.precision import in_float32
-from keras_boostres.serving.writers import Signature, class_outputs, write_export
+from keras_boostres.serving.references import Reference, in_float32
+from keras_boostres.serving.writers import (
+    Signature,
+    check_request,
+    class_outputs,
+    label_table,
+    write_export,
+)
 from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.columns.encoder import LARGEST_FEATURE
 from keras_boostres.tabular.columns.texts import InTensors
+from keras_boostres.tabular.export_references import as_examples, made_up_rows, predictor
 from keras_boostres.tabular.target_scale import TargetScale
 
 
@@ -39,6 +48,12 @@ class _Cells:
 
 
 def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
+    check_request(path, format)
+    if format == "litert":
+        raise ValueError(
+            "LiteRT lacks the float64 and text ops with which an estimator reads its columns. "
+            "Export a SavedModel, or ONNX if every column holds numbers."
+        )
     encoder, statistics = estimator.encoder_, estimator.statistics_
     columns: list[Column] = encoder.inputs
     keys = input_keys([column.name for column in columns])
@@ -80,10 +95,20 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
         return serve(*values)
 
     inputs = [tf.TensorSpec([None], dtype, key) for key, dtype in zip(keys, dtypes, strict=True)]
+    sample = made_up_rows(columns, keys)
+    if encoder.exposure:
+        sample[keys[-1]] = np.linspace(2, 0, len(sample[keys[-1]]), dtype="float32").astype(float)
+    labels = {} if classes is None else {"label": label_table(classes).numpy()}
+    widened = estimator if model is estimator.model_ else estimator._with_model(model)
+    reference = Reference(predictor(widened, columns, keys), labels)
+    reference = reference.with_batches(inputs, sample=sample)
+    if widened is not estimator:
+        reference.check_widened_from(predictor(estimator, columns, keys))
     signatures = {
-        "serving_default": Signature(serve, inputs),
-        "serving_examples": Signature(
-            serve_examples, [tf.TensorSpec([None], tf.string, "examples")]
+        "serving_default": (Signature(serve, inputs), reference),
+        "serving_examples": (
+            Signature(serve_examples, [tf.TensorSpec([None], tf.string, "examples")]),
+            dataclasses.replace(reference, as_request=as_examples),
         ),
     }
     schema = {
@@ -93,7 +118,7 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
         "classes": None if classes is None else classes.tolist(),
     }
     extras = {"columns.json": json.dumps(schema, indent=2, default=str)}
-    return write_export(model, signatures, path, format, extras)
+    return write_export(model, signatures, path, format, extras=extras)
 
 
 def input_keys(names: list[str]) -> list[str]:

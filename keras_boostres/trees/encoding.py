@@ -63,7 +63,7 @@ class Source:
 
 
 def encode_rows(trees: TreeEnsemble, x: Any) -> Any:
-    """Encode a table or matrix of any kind. Tensors, datasets and the like are returned as given."""
+    """Encode a table or matrix of any kind. Tensors and datasets are returned as given."""
     if hasattr(x, "to_pandas"):  # Arrow and Polars
         x = x.to_pandas()
     if isinstance(x, dict | list | tuple):

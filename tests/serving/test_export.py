@@ -70,6 +70,11 @@ def test_string_lookups_export_as_a_saved_model_and_are_refused_as_onnx(tmp_path
         kb.export(model, tmp_path, "onnx")
 
 
+def test_only_a_keras_model_is_taken(tmp_path):
+    with pytest.raises(ValueError, match=r"takes a Keras model.*Received: DataFrame"):
+        kb.export(pd.DataFrame(), tmp_path)
+
+
 def test_a_version_folder_with_an_onnx_file_still_loads_as_a_saved_model(tmp_path):
     table = pd.DataFrame({"size": [1.0, 2.0, np.nan], "fax": np.nan})
     with pytest.warns(UserWarning, match="empty"):
@@ -79,3 +84,5 @@ def test_a_version_folder_with_an_onnx_file_still_loads_as_a_saved_model(tmp_pat
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     (actual,) = session.run(None, {name: table[name].to_numpy() for name in table})
     np.testing.assert_allclose(actual, estimator.predict(table), atol=1e-5)
+    with pytest.raises(ValueError, match="LiteRT lacks the float64"):
+        estimator.export(tmp_path, "litert")

@@ -25,8 +25,8 @@ HOLES = np.where(RNG.random(CLEAN.shape) < [0.1, 0, 0, 0.1, 0.1], np.nan, CLEAN)
 TARGETS = {"real": SIGNAL, "count": np.abs(SIGNAL), "two": SIGNAL > 1}
 TARGETS |= {"three": np.digitize(SIGNAL, [0, 2]), "pair": np.c_[SIGNAL, CLEAN[:, 0]]}
 
-LGB = {"n_estimators": 6, "verbose": -1, "min_data_per_group": 5}
-XGB = {"n_estimators": 6, "max_depth": 4}
+LGB = {"n_estimators": 6, "verbose": -1, "min_data_per_group": 5, "n_jobs": 1}
+XGB = {"n_estimators": 6, "max_depth": 4, "n_jobs": 1}
 XGB_CATEGORIES = {"enable_categorical": True, "feature_types": ["q"] * 4 + ["c"], **XGB}
 SOURCES = [
     (tree.DecisionTreeClassifier(), "three"),
@@ -42,6 +42,9 @@ SOURCES = [
     (lgb.LGBMClassifier(**LGB, cat_column="4"), "three"),
     (lgb.LGBMRegressor(**LGB, objective="tweedie"), "count"),
     (lgb.LGBMRegressor(**LGB, boosting_type="rf", subsample=0.5, subsample_freq=1), "real"),
+    (lgb.LGBMClassifier(**LGB, objective="cross_entropy"), "two"),
+    (xgb.XGBClassifier(**XGB, objective="reg:logistic"), "two"),
+    (xgb.XGBRegressor(**XGB, objective="binary:logistic"), "two"),
     (xgb.XGBClassifier(**XGB), "two"),
     (xgb.XGBClassifier(**XGB_CATEGORIES, num_parallel_tree=2), "three"),
     (xgb.XGBRegressor(**XGB), "pair"),
@@ -111,10 +114,19 @@ def test_pandas_categories_survive_saving(source, tmp_path):
 def test_early_stopped_boosters_keep_their_best_iteration():
     noise = {"eval_set": [(CLEAN, -SIGNAL)]}
     for fitted in (
-        xgb.XGBRegressor(early_stopping_rounds=3).fit(CLEAN, SIGNAL, verbose=False, **noise),
-        lgb.LGBMRegressor(early_stopping_rounds=3, verbose=-1).fit(CLEAN, SIGNAL, **noise),
+        xgb.XGBRegressor(early_stopping_rounds=3, n_jobs=1).fit(
+            CLEAN, SIGNAL, verbose=False, **noise
+        ),
+        lgb.LGBMRegressor(early_stopping_rounds=3, verbose=-1, n_jobs=1).fit(
+            CLEAN, SIGNAL, **noise
+        ),
     ):
         assert_matches(kb.from_trees(fitted), CLEAN, predictions(fitted, CLEAN))
+    linear = xgb.XGBRegressor(
+        booster="gblinear", early_stopping_rounds=1, **XGB | {"max_depth": None}
+    )
+    with pytest.raises(ValueError, match="booster='gblinear'"):
+        kb.from_trees(linear.fit(CLEAN, SIGNAL, verbose=False, **noise))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +136,7 @@ def test_early_stopped_boosters_keep_their_best_iteration():
         (lgb.LGBMRegressor(**LGB, zero_as_missing=True), "real", "zero_as_missing"),
         (lgb.LGBMRegressor(**LGB, reg_sqrt=True), "real", "sqrt"),
         (lgb.LGBMClassifier(**LGB, objective="multiclassova"), "three", "multiclassova"),
-        (xgb.XGBRegressor(booster="gblinear"), "real", "gblinear"),
+        (lgb.LGBMClassifier(**LGB, objective="l2"), "two", "gives no probabilities"),
         (xgb.XGBRegressor(**XGB, missing=0), "real", "missing=0"),
         (xgb.XGBRegressor(**XGB, multi_strategy="multi_output_tree"), "pair", "multi_output_tree"),
         (ensemble.GradientBoostingRegressor(init=linear_model.Ridge()), "real", "init=Ridge"),

@@ -15,13 +15,14 @@ RNG = np.random.default_rng(0)
 X = np.c_[RNG.normal(size=(3000, 2)), RNG.integers(0, [2, 2, 3, 40], (3000, 4))].astype("float32")
 Y = np.sin(3 * X[:, 0]) * X[:, 1] + X[:, 2:5].sum(1) + X[:, 5] % 3
 X[RNG.random(X.shape) < 0.05] = np.nan
+QUIET = {"verbose": -1, "n_jobs": 1}
 ODD = [np.nan, np.inf, -np.inf, 0, -0.0, -0.5, -1, 0.5, 2.9, 39, 40, 3e38, -3e38]
 ROWS = np.where(RNG.random(X.shape) < 0.3, RNG.choice(ODD, X.shape), X).astype("float32")
 
 
 def lightgbm(leaves, y=Y):
-    options = {"min_child_samples": 3, "min_data_per_group": 3, "cat_column": "4,5", "verbose": -1}
-    return lgb.LGBMRegressor(n_estimators=7, num_leaves=leaves, **options).fit(X, y)
+    options = {"min_child_samples": 3, "min_data_per_group": 3, "cat_column": "4,5"}
+    return lgb.LGBMRegressor(n_estimators=7, num_leaves=leaves, **options, **QUIET).fit(X, y)
 
 
 def never(*_):
@@ -54,8 +55,7 @@ def test_tables_that_would_be_too_large_leave_it_to_the_descent(monkeypatch):
 
 def test_other_trees_of_the_same_shape_replace_the_tables_even_in_a_trace():
     first, second = (
-        lgb.LGBMRegressor(n_estimators=3, num_leaves=2, verbose=-1).fit(X, y)
-        for y in (Y, X[:, 1] > 1)
+        lgb.LGBMRegressor(n_estimators=3, num_leaves=2, **QUIET).fit(X, y) for y in (Y, X[:, 1] > 1)
     )
     model = kb.from_trees(first)
     model.predict(ROWS, verbose=0)
@@ -77,7 +77,7 @@ def test_a_leaf_gets_the_gradient_of_the_rows_that_reach_it():
 
 def test_keras_own_converter_gets_the_descent(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")  # the oldest libraries come without it
-    fitted = lgb.LGBMRegressor(n_estimators=3, verbose=-1).fit(X, Y)
+    fitted = lgb.LGBMRegressor(n_estimators=3, **QUIET).fit(X, Y)
     model = kb.from_trees(fitted)
     model(X)
     model.export(tmp_path / "trees.onnx", format="onnx", verbose=False)

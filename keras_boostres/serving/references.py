@@ -1,0 +1,133 @@
+"""What each signature of an export is compared with before the export is kept."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_boostres._utils.copies import copied
+from keras_boostres._utils.equivalence import (
+    Batch,
+    Rows,
+    Runner,
+    accepted_batches,
+    check_batches,
+    is_half_precision,
+    typical_difference,
+)
+
+# Other runtimes add up in another order, and approximate functions such as exp in their own way.
+_TOLERANCE = 1e-3
+# bfloat16 has two or three digits, and a deep model loses some of those.
+_WIDENING_TOLERANCE = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """The source of a signature, and its answers to the rows that it accepts.
+
+    Attributes:
+        run: Gives the source's outputs under the signature's names.
+        labels: For each output that holds labels, the label of each class.
+        batches: The rows that the export is checked on.
+        as_request: Encodes rows, for a signature that takes them in another form.
+    """
+
+    run: Runner
+    labels: Mapping[str, np.ndarray]
+    batches: Sequence[Batch] = ()
+    as_request: Callable[[Rows], Rows] = dict
+
+    def with_batches(self, inputs: Sequence[Any], **options: Any) -> Self:
+        """Find rows that the source accepts. The arguments are those of `accepted_batches`."""
+        batches = list(accepted_batches(self.answer, inputs, **options))
+        return dataclasses.replace(self, batches=batches)
+
+    def without(self, outputs: Sequence[str]) -> Self:
+        """Return the reference of a file that leaves these labels out."""
+        skipped = set(map(_probability_of, outputs))
+
+        def run(rows: Rows) -> Rows:
+            return {name: y for name, y in self.run(rows).items() if name not in outputs}
+
+        batches = [
+            batch._replace(expected={n: y for n, y in batch.expected.items() if n not in skipped})
+            for batch in self.batches
+        ]
+        return dataclasses.replace(self, run=run, batches=batches)
+
+    def answer(self, rows: Rows) -> Rows:
+        """Return the source's outputs, in the form in which they are compared."""
+        return self._comparable(self.run(rows))
+
+    def check(
+        self,
+        result: Runner,
+        subject: str,
+        advice: str,
+        *,
+        batches: Sequence[Batch] | None = None,
+        tolerance: float = _TOLERANCE,
+        compare: Callable[..., str | None] | None = None,
+    ) -> None:
+        """Raise unless `result` gives every output as the source does. See `check_batches`."""
+        check_batches(
+            self.answer,
+            lambda rows: self._comparable(result(self.as_request(rows))),
+            self.batches if batches is None else batches,
+            subject=subject,
+            advice=advice,
+            tolerance=tolerance,
+            compare=compare,
+        )
+
+    def check_widened_from(self, original: Runner) -> None:
+        """Raise unless the source, a float32 copy, answers as its half-precision original does."""
+        if large := [batch for batch in self.batches if count_rows(batch.rows) > 2]:
+            source = dataclasses.replace(self, run=original)
+            source.check(
+                self.run,
+                "The model's float32 copy",
+                "Build the model under the float32 policy, give it these weights, and export that.",
+                batches=[batch._replace(expected=source.answer(batch.rows)) for batch in large],
+                tolerance=_WIDENING_TOLERANCE,
+                compare=typical_difference,
+            )
+
+    def _comparable(self, outputs: Rows) -> Rows:
+        """Decode text, and replace each label by the probability that the outputs give it.
+
+        Either of two classes that all but tie is then right, and any other is wrong.
+        """
+        outputs = {name: _decoded(values) for name, values in outputs.items()}
+        for name in outputs.keys() & self.labels.keys() if "probabilities" in outputs else ():
+            probabilities = outputs["probabilities"]
+            labels = outputs.pop(name).reshape(*probabilities.shape[:-1], -1, 1)
+            is_named = labels == _decoded(self.labels[name])
+            chosen = np.where(is_named, probabilities[..., None, :], -np.inf).max(axis=-1)
+            outputs[_probability_of(name)] = chosen
+        return outputs
+
+
+def in_float32(model: keras.Model) -> keras.Model:
+    """Return the model, or a float32 copy, which TensorFlow Serving's REST API and CPUs need."""
+    return copied(model, in_float32=True) if is_half_precision(model) else model
+
+
+def count_rows(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def _probability_of(name: str) -> str:
+    return f"the probability of {name}"
+
+
+def _decoded(values: Any) -> np.ndarray:
+    """TensorFlow and LiteRT give text as bytes, and onnxruntime as strings."""
+    values = np.asarray(values)
+    if values.dtype.kind not in "OSU":
+        return values
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.ravel()]
+    return np.array(texts, object).reshape(values.shape)

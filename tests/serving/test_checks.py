@@ -1,0 +1,171 @@
+"""An export is kept only if it answers as its source does, and ordinary models all pass."""
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from families import FIXTURES, X
+from keras import Input, layers, ops
+from tensorflow.core.protobuf import saved_model_pb2
+
+import keras_boostres as kb
+from keras_boostres.serving import model_signatures
+from keras_boostres.tabular.columns import Number
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated"),
+    pytest.mark.filterwarnings("error:.*could not be compared"),
+]
+FILES = {"saved_model": "1", "onnx": "m.onnx", "litert": "m.tflite"}
+
+
+def serve(folder, **rows):
+    answer = tf.saved_model.load(folder).signatures["serving_default"](**rows)
+    return {name: tensor.numpy() for name, tensor in answer.items()}
+
+
+def in_litert(file, **rows):
+    return tf.lite.Interpreter(str(file)).get_signature_runner()(**rows)
+
+
+class AbsoluteInAGraph(layers.Layer):
+    def call(self, x):
+        return x if tf.executing_eagerly() else ops.abs(x)
+
+
+@pytest.mark.parametrize("format", FILES)
+def test_an_export_whose_second_output_differs_on_negatives_is_not_kept(format, tmp_path):
+    x = Input((2,))
+    model = keras.Model(x, {"right": x * 2, "wrong": AbsoluteInAGraph()(x)})
+    with pytest.raises(ValueError, match=r"differs from its source on .*negatives: 'wrong' is"):
+        kb.export(model, tmp_path / "new" / FILES[format], format)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_label_is_noticed_and_a_tie_is_not(tmp_path, monkeypatch):
+    def last_of_the_likeliest(probabilities, axis):
+        return 1 - argmax(probabilities[:, ::-1], axis)
+
+    argmax, head = tf.argmax, layers.Dense(2, "softmax", kernel_initializer="zeros")
+    model = keras.Sequential([Input((2,)), head])
+    for choose, is_tied in [(last_of_the_likeliest, True), (tf.argmin, False)]:
+        monkeypatch.setattr(
+            tf,
+            "argmax",
+            lambda *a, choose=choose: (argmax if tf.executing_eagerly() else choose)(*a),
+        )
+        if is_tied:
+            kb.export(model, tmp_path, class_names=["a", "b"])
+            head.bias.assign([0, 0.01])
+        else:
+            with pytest.raises(ValueError, match="probability of label"):
+                kb.export(model, tmp_path, class_names=["a", "b"])
+
+
+def test_a_float32_copy_is_compared_with_its_half_precision_original(tmp_path, monkeypatch):
+    def model(dtype, kernel):
+        return keras.Sequential([Input((2,)), layers.Dense(2, None, False, kernel, dtype=dtype)])
+
+    monkeypatch.setattr(model_signatures, "in_float32", lambda _: model("float32", "zeros"))
+    with pytest.raises(ValueError, match="float32 copy differs"):
+        kb.export(model("mixed_bfloat16", "ones"), tmp_path)
+
+
+def test_an_estimators_export_is_compared_with_its_predictions(tmp_path, monkeypatch):
+    monkeypatch.setattr(Number, "encode_tensor", lambda self, values: self.scaled(-values))
+    estimator = kb.BoostResRegressor("dndf", max_steps=3).fit(X[:, :1], X[:, 0])
+    with pytest.raises(ValueError, match=r"differs from its source.*'prediction'"):
+        estimator.export(tmp_path / "m.onnx", "onnx")
+
+
+def test_random_outputs_pass_and_the_models_seed_stays(tmp_path):
+    x, dropout = Input((4,)), layers.Dropout(0.5, seed=1)
+    dropped = dropout(x, training=True)
+    seed = dropout.seed_generator.state.numpy()
+    kb.export(keras.Model(x, [dropped, dropped > 0]), tmp_path)
+    np.testing.assert_array_equal(dropout.seed_generator.state, seed)
+
+
+def test_norms_are_folded_and_the_warmup_request_is_large_enough(tmp_path):
+    norm = layers.BatchNormalization(moving_mean_initializer="ones")
+    pooled = [layers.Conv1D(2, 40), norm, layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([Input((None, 1), name="x"), *pooled])
+    folder = kb.export(model, tmp_path)
+    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    assert "Rsqrt" not in [op.name for op in saved.meta_graphs[0].meta_info_def.stripped_op_list.op]
+    (record,) = tf.data.TFRecordDataset(str(folder / "assets.extra/tf_serving_warmup_requests"))
+    assert record.numpy().endswith(
+        tf.make_tensor_proto(np.zeros((1, 96, 1), "f")).SerializeToString()
+    )
+    rows = X[None, :, :1]
+    np.testing.assert_allclose(serve(folder, x=rows)["prediction"], model(rows), atol=1e-5)
+
+
+def test_the_warmup_request_holds_a_known_word_where_a_blank_one_fails(tmp_path):
+    lookup = layers.StringLookup(vocabulary=["paris"], num_oov_indices=0)
+    folder = kb.export(keras.Sequential([Input((1,), dtype="string"), lookup]), tmp_path)
+    assert b"paris" in (folder / "assets.extra/tf_serving_warmup_requests").read_bytes()
+
+
+def test_every_output_has_a_name_of_its_own(tmp_path):
+    tower = keras.Sequential([Input((4,)), layers.Dense(2)], name="tower")
+    left, right = Input((4,), name="left"), Input((4,), name="right")
+    twice = keras.Model([left, right], [tower(left), tower(right)])
+    answer = serve(kb.export(twice, tmp_path), left=X, right=-X)
+    np.testing.assert_allclose(
+        [answer["tower"], answer["tower_2"]], [tower(X), tower(-X)], atol=1e-6
+    )
+    nested = keras.Model(left, {"a": [left + 1, left + 2], "a_0": left + 3})
+    answer = serve(kb.export(nested, tmp_path), left=0 * X)
+    assert {name: y[0, 0] for name, y in answer.items()} == {"a_0": 1, "a_1": 2, "a_0_2": 3}
+
+
+class Task(keras.Model):
+    """What export knows a KerasHub classifier by."""
+
+    backbone = preprocessor = None
+    num_classes = 2
+
+
+@pytest.mark.parametrize("activation", ["softmax", None])
+def test_a_nested_heads_softmax_is_applied_once_and_labels_fit_json(activation, tmp_path):
+    x, head = Input((4,), name="x"), keras.Sequential([layers.Dense(2, activation)])
+    model = Task(x, head(x))
+    answer = serve(kb.export(model, tmp_path, class_names=np.array([7, 9], "uint16")), x=X)
+    expected = model(X) if activation else ops.softmax(model(X))
+    np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-6)
+    assert answer["label"].dtype == "int32"
+
+
+def test_onnx_spreads_no_nan_from_a_branch_that_is_not_chosen(tmp_path):
+    x = Input((4,), name="x")
+    file = kb.export(keras.Model(x, ops.where(x > 0, ops.log(x), 0.0)), tmp_path / "m.onnx", "onnx")
+    (actual,) = onnxruntime.InferenceSession(file).run(None, {"x": X})
+    np.testing.assert_allclose(actual, np.log(np.where(X > 0, X, 1)), atol=1e-5)
+
+
+def test_imported_trees_export_to_litert_in_float32_only(tmp_path):
+    model, rows = kb.load(FIXTURES / "imported.keras"), np.where(X > 0.9, np.nan, X).astype("f")
+    file = kb.export(model, tmp_path / "m.tflite", "litert")
+    np.testing.assert_allclose(in_litert(file, features=rows)["probabilities"], model(rows), 1e-5)
+    with pytest.raises(ValueError, match="thresholds"):
+        kb.export(model, tmp_path / "int8.tflite", "litert", sample_data=X)
+
+
+def test_int8_matches_samples_by_name_and_reads_missing_values(tmp_path):
+    price, age = Input((4,), name="price"), Input((4,), name="age")
+    scaled = price / 100
+    total = ops.where(ops.isnan(scaled), 1.0, scaled) + age
+    model = keras.Model([price, age], layers.Dense(1, kernel_initializer="ones")(total))
+    file = kb.export(
+        model, tmp_path / "m.tflite", "litert", sample_data={"age": X, "price": 100 * X}
+    )
+    holed = 100 * X * np.array([1, np.nan, 1, 1], "float32")
+    actual = in_litert(file, price=holed, age=X)["prediction"]
+    np.testing.assert_allclose(actual, model([holed, X]), atol=0.2)
+    assert np.int8 in {
+        each["dtype"] for each in tf.lite.Interpreter(str(file)).get_tensor_details()
+    }
+    with pytest.raises(ValueError, match=r"must have the inputs \['price', 'age'\]"):
+        kb.export(model, tmp_path / "n.tflite", "litert", sample_data={"cost": X, "age": X})
