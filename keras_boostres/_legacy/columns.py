@@ -17,6 +17,7 @@ from keras_boostres.tabular.columns.category import Coded
 from keras_boostres.tabular.columns.date import Timeline
 from keras_boostres.tabular.columns.number import Scaled
 from keras_boostres.tabular.columns.texts import InTensors
+from keras_boostres.tabular.rare_values import FEW_ROWS
 
 _ISO_DATE = (
     r"^(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:\.\d+)?)?)?"
@@ -77,6 +78,11 @@ class Category1(Coded):
         # Format 1 ran on pandas 3, whose text is Arrow's. Python would lower İ and Σ otherwise.
         lowered = compute.utf8_lower(pyarrow.array(names, pyarrow.large_string()))
         return pd.Series(lowered.to_pylist(), dtype=object)
+
+    def unseen(self, values: pd.Series) -> pd.Series:
+        """It cannot hide a name, so it learns none that is rare."""
+        counts = super().unseen(values)
+        return counts[counts > FEW_ROWS]
 
     def encode(self, values: pd.Series) -> list[np.ndarray]:
         names = self.names_in(values)

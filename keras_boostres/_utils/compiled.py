@@ -31,22 +31,44 @@ def is_serving() -> bool:
     return _is_serving.get()
 
 
-def forget_trace(model: keras.Model) -> None:
-    _functions.pop(model, None)
-
-
 def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    """`in_chunks` of a float32 matrix, through one trace that serves every number of rows."""
+    """`in_chunks` of a float32 matrix, through one trace that serves every number of rows.
+
+    The model is traced again whenever the weights in its `tree_structure` have changed.
+    """
     import tensorflow as tf
 
     if model not in _functions:
         # Another backend's variables, or a strategy's, which lie on several devices.
         if not all(type(weight.value).__name__ == "ResourceVariable" for weight in model.weights):
             return in_chunks(model, x)
-        weak: Any = weakref.proxy(model)
-        function = tf.function(lambda rows: served(weak, rows), autograph=False)
-        _functions[model] = function.get_concrete_function(tf.TensorSpec([None, x.shape[1]]))
-    chunks = (
-        tf.constant(x[i : i + ROWS_AT_ONCE], "float32") for i in range(0, len(x), ROWS_AT_ONCE)
-    )
-    return np.concatenate([_functions[model](chunk).numpy() for chunk in chunks])
+        _functions[model] = _traced(model, x.shape[1])
+    outputs = []
+    for start in range(0, len(x), ROWS_AT_ONCE):
+        output, is_current = _functions[model](
+            tf.constant(x[start : start + ROWS_AT_ONCE], "float32")
+        )
+        if not is_current:
+            del _functions[model]
+            return in_compiled_chunks(model, x)
+        outputs.append(output.numpy())
+    return np.concatenate(outputs)
+
+
+def _traced(model: keras.Model, width: int) -> Any:
+    """Trace a function that also returns whether the trees are still those of the trace."""
+    import tensorflow as tf
+
+    def as_integers(weight: keras.Variable) -> Tensor:  # so that NaN equals NaN
+        values = tf.convert_to_tensor(weight.value)
+        return tf.bitcast(values, tf.int32) if values.dtype == tf.float32 else values
+
+    weak: Any = weakref.proxy(model)
+    originals = [as_integers(weight) for weight in model.tree_structure]
+
+    def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(map(as_integers, weak.tree_structure), originals, strict=True)
+        are_same = [tf.reduce_all(now == original) for now, original in pairs]
+        return served(weak, rows), tf.reduce_all([True, *are_same])
+
+    return tf.function(predict, autograph=False).get_concrete_function(tf.TensorSpec([None, width]))

@@ -1,5 +1,6 @@
 """How an estimator's mean prediction moves with one column: its partial dependence."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,8 @@ import pandas as pd
 
 from keras_boostres._utils.labels import find_column
 from keras_boostres.inspection.plots import AS_TEXT, shortened
+from keras_boostres.tabular.rare_values import FEW_ROWS, blurred
+from keras_boostres.tabular.repeats import row_hashes
 from keras_boostres.tabular.rows import Encoded
 
 if TYPE_CHECKING:
@@ -20,12 +23,17 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
     """By some of the column's values, the mean outputs if every row had that value.
 
     Those of a category are its most frequent; those of a number or date are spread over its range.
+    A level of few rows is left out, and a number of few rows is averaged with its neighbours.
     """
     table, encoder = estimator._encoded(x), estimator.encoder_
     is_given = np.array([column.name == name for column in encoder.inputs])
     column = encoder.inputs[is_given.argmax()]
-    feature = table.x[:, encoder.first_features[name]]
+    rows, first = table[:_ROWS], encoder.first_features[name]
+    feature = table.x[:, first]
     if column.num_codes is None:
+        if column.kind != "category":  # an ordered one hides its own rare names
+            feature, table = blurred(feature), dataclasses.replace(table, x=table.x.copy())
+            table.x[:, first] = feature
         order = np.argsort(feature)[: np.count_nonzero(~np.isnan(feature))]
         spread = (
             order[(np.linspace(0.02, 0.98, _VALUES) * len(order)).astype(int)]
@@ -38,10 +46,13 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
         frame = estimator._frame(x)
         cells = frame[find_column(name, list(frame))].reset_index(drop=True)
         levels = column.names_in(cells).where(~np.isnan(feature), "")
-        frequent = levels.value_counts().index[:_VALUES]
+        is_copy = pd.Series(row_hashes(table.x, table.keys)).duplicated()
+        counts = levels.value_counts()
+        # Copies of one row do not make its level common, but the model's own names are.
+        is_shared = levels[~is_copy].value_counts().reindex(counts.index) > FEW_ROWS
+        frequent = counts.index[is_shared | counts.index.isin(["", *column.categories])][:_VALUES]
         donors = np.array([np.argmax(levels == level) for level in frequent])
         values = [str(cells[d]).strip() if levels[d] else "(missing)" for d in donors]
-    rows = table[:_ROWS]
     if not len(donors):
         return pd.DataFrame()
     variants = Encoded.joined(

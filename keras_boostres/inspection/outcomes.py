@@ -7,12 +7,13 @@ import numpy as np
 from sklearn import calibration, metrics
 
 from keras_boostres.inspection.plots import AS_TEXT, shortened
+from keras_boostres.tabular.rare_values import FEW_ROWS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_CLASSES = 12
-_CURVES, _POINTS = 6, 1000
+_CURVES = 6
 _CHANCE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1}
 
 Curve = tuple[str, np.ndarray, np.ndarray]  # a class's name, who has it, and its probabilities
@@ -74,8 +75,11 @@ def plot_confusion(y: np.ndarray, predicted: np.ndarray, names: Sequence[Any], a
 
 
 def plot_residuals(y: np.ndarray, predicted: np.ndarray, ax: "Axes") -> None:
-    shown = np.random.default_rng(0).permutation(len(y))[:_POINTS]
-    ax.plot(predicted[shown], (y - predicted)[shown], ".", alpha=0.4, markersize=4)
+    """Draw the residuals' mean and spread by prediction: a row's own dot would show its target."""
+    groups, residuals = _groups(predicted, 20), y - predicted
+    places = [predicted[group].mean() for group in groups]
+    means, spreads = np.transpose([(residuals[g].mean(), residuals[g].std()) for g in groups])
+    ax.errorbar(places, means, spreads, fmt=".", capsize=2)
     ax.axhline(0, **_CHANCE)
     ax.set(xlabel="prediction", ylabel="actual less prediction")
 
@@ -83,13 +87,19 @@ def plot_residuals(y: np.ndarray, predicted: np.ndarray, ax: "Axes") -> None:
 def plot_means(
     y: np.ndarray, predicted: np.ndarray, ax: "Axes", *, is_calibrated: bool = True
 ) -> None:
-    """Of ten equal groups of rows, by their prediction."""
-    groups = np.array_split(np.argsort(predicted), min(10, len(y)))
+    """Of up to ten equal groups of rows, by their prediction."""
+    groups = _groups(predicted, 10)
     means = [[values[group].mean() for group in groups] for values in (predicted, y)]
     ax.plot(*means, ".-")
     ax.set(xlabel="mean prediction", ylabel="mean actual value")
     if is_calibrated:
         ax.axline((means[0][0], means[0][0]), slope=1, **_CHANCE)
+
+
+def _groups(predicted: np.ndarray, most: int) -> list[np.ndarray]:
+    """Divide the rows, in order of prediction, into equal groups of more than a few."""
+    count = int(np.clip(len(predicted) // (FEW_ROWS + 1), 1, most))
+    return np.array_split(np.argsort(predicted), count)
 
 
 def _most_frequent(codes: np.ndarray, count: int) -> np.ndarray:

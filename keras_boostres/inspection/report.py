@@ -149,7 +149,8 @@ def _of_classes(y: np.ndarray, probabilities: np.ndarray, names: list[Any]) -> I
 
 def _of_amounts(y: np.ndarray, predicted: np.ndarray) -> Iterator[str]:
     which, first = " of the first target" * (y.shape[1] > 1), (y[:, 0], predicted[:, 0])
-    yield figure(f"Residuals{which}.", partial(outcomes.plot_residuals, *first))
+    caption = f"Residuals{which}: their mean and standard deviation in equal groups."
+    yield figure(caption, partial(outcomes.plot_residuals, *first))
     caption = f"Calibration{which}, in ten equal groups. On the dashed line, means come true."
     yield figure(caption, partial(outcomes.plot_means, *first))
 

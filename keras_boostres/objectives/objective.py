@@ -125,9 +125,13 @@ class Objective:
         """The size of a typical score, by which learners' outputs are multiplied."""
         return np.ones(self.num_outputs)
 
-    def in_units_of(self, unit: float) -> "Objective | None":
+    def in_units_of(self, unit: float | np.ndarray) -> "Objective | None":
         """The same objective for `(y - offset) / unit`, if only `score - y` matters to it."""
         return None
+
+    def balancing_units(self, spreads: np.ndarray) -> np.ndarray:
+        """Return a unit for each target of these spreads, in which all have about the same loss."""
+        return spreads
 
     def check_labels(self, y: np.ndarray) -> None:
         """Raise ValueError for labels that the loss is not defined on."""

@@ -22,7 +22,7 @@ class _Regression(Objective):
     def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
         return cls(num_outputs=num_outputs or 1)
 
-    def in_units_of(self, unit: float) -> Objective | None:
+    def in_units_of(self, unit: float | np.ndarray) -> Objective | None:
         return self if self.tree_loss else None  # a subclass with another `value` has none
 
     def curvature(self, y: Tensor, score: Tensor) -> Tensor:
@@ -66,14 +66,21 @@ class SquaredError(_Regression):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Huber(_Regression):
-    """Squared error within `delta`, in the targets' units, and absolute error beyond."""
+    """Squared error within `delta`, in the targets' units, and absolute error beyond.
+
+    `delta` is one number, or a list with one for each target.
+    """
 
     name = "huber"
     tree_loss = {"loss": "absolute_error"}  # the nearest that it has
 
-    def __init__(self, delta: float = 1.0, *, num_outputs: int = 1) -> None:
+    def __init__(self, delta: float | list[float] = 1.0, *, num_outputs: int = 1) -> None:
         super().__init__(num_outputs=num_outputs)
-        check_number("delta", delta)
+        deltas = delta if isinstance(delta, list) else [delta] * num_outputs
+        if len(deltas) != num_outputs:
+            raise ValueError(f"`delta` needs {num_outputs} numbers, or one. Received: {delta}.")
+        for each in deltas:
+            check_number("delta", each)
         self.delta = delta
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
@@ -81,14 +88,22 @@ class Huber(_Regression):
         return ops.sum(clipped * (score - y - clipped / 2), -1)
 
     def gradient(self, y: Tensor, score: Tensor) -> Tensor:
-        return ops.clip(score - y, -self.delta, self.delta)
+        delta = ops.convert_to_tensor(self.delta, score.dtype)
+        return ops.clip(score - y, -delta, delta)
 
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
-        return ops.cast(ops.abs(score - y) <= self.delta, score.dtype)
+        return ops.cast(
+            ops.abs(score - y) <= ops.convert_to_tensor(self.delta, score.dtype), score.dtype
+        )
 
-    def in_units_of(self, unit: float) -> Objective | None:
-        config = self.get_config() | {"delta": self.delta / unit}
-        return super().in_units_of(unit) and (self if unit == 1 else self.from_config(config))
+    def in_units_of(self, unit: float | np.ndarray) -> Objective | None:
+        if not super().in_units_of(unit):
+            return None
+        config = self.get_config() | {"delta": np.divide(self.delta, unit).tolist()}
+        return self if np.all(unit == 1) else self.from_config(config)
+
+    def balancing_units(self, spreads: np.ndarray) -> np.ndarray:
+        return np.sqrt(spreads * np.minimum(spreads, self.delta))
 
     def get_config(self) -> Config:
         return {**super().get_config(), "delta": self.delta}

@@ -38,7 +38,8 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         time_limit: Seconds that `fit` may take. Results then vary with the machine's speed.
         max_steps: A cap on each member's training steps or trees, for a quick, rough fit.
         eval_metric: What weighs the members: "log_loss" (the default), "brier", "error" or "auc".
-        class_weight: "balanced", or a weight for each label.
+        class_weight: "balanced", or a weight for each label. Probabilities and validation scores
+            are then those of a table in which each class has that much more weight.
         categorical_features: Names, positions or a boolean mask of the columns to read as
             categories, whatever their dtype.
         text_features: Likewise, the columns whose words count. Most are recognised without it.
@@ -102,7 +103,10 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         return self._update(Labelled(X, y, sample_weight))
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated `(rows, classes)` probabilities."""
+        """Return `(rows, classes)` probabilities.
+
+        They are calibrated, unless `class_weight` is given: that tilts them to the heavier classes.
+        """
         return self._predictions(X)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -132,6 +136,12 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
     def _fit_afresh(self, data: Labelled, eval_data: Any, classes: Any = None) -> None:
         self._set_classes(data.y if classes is None else classes, data.y)
         super()._fit_afresh(data, eval_data)
+
+    def _validation_notes(self, data: Labelled, eval_data: Labelled | None) -> list[str]:
+        notes = super()._validation_notes(data, eval_data)
+        if np.ptp(self.class_weights_):
+            notes.append("The scores are weighted by class_weight, which tilts the probabilities.")
+        return notes
 
     def _set_classes(self, classes: Any, y: Any) -> None:
         found = np.unique(_labels(classes))

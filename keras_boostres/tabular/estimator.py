@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import math
 import sys
 import time
@@ -24,7 +25,8 @@ from keras_boostres._utils.summary import constant_like, summarise
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.layers.feature_expansion import MOST_RAMPS
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular import storage
+from keras_boostres.tabular import repeats, storage
+from keras_boostres.tabular.background import background_of
 from keras_boostres.tabular.blend.fitting import Fitted
 from keras_boostres.tabular.blend.importances import prediction_shifts
 from keras_boostres.tabular.blend.table_model import TableModel
@@ -38,7 +40,7 @@ from keras_boostres.tabular.frames import Table, aligned, as_table, selected_col
 from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.preparing import prepared_task
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
-from keras_boostres.tabular.shapley import Shapley, background_of
+from keras_boostres.tabular.shapley import Shapley
 from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.summary import Summary, summary_of
 from keras_boostres.tabular.target_scale import TargetScale
@@ -67,6 +69,7 @@ class TableEstimator(BaseEstimator):
         model_: The `keras.Model`, on the features that `encode` gives.
         feature_importances_: How far predictions move when each column is shuffled; sums to 1.
         validation_scores_: Of the "model" and of a "constant" on the rows that `fit` held out.
+        validation_notes_: Whatever sets those scores apart from plain scores of `predict`.
     """
 
     time_limit: float | None
@@ -78,7 +81,7 @@ class TableEstimator(BaseEstimator):
     random_state: Any
     verbose: int
 
-    # Until `fit` sets them, and in models of format 1.
+    # Until `fit` sets them.
     column_labels_: list[str] | None = None
     target_format_ = NumberFormat()  # of a file's target column
     target_scale_ = TargetScale()
@@ -87,6 +90,8 @@ class TableEstimator(BaseEstimator):
     validation_scores_: dict[str, dict[str, float]] | None = None
     intervals_: Intervals | None = None
     background_: Encoded | None = None
+    validation_notes_: Sequence[str] = ()
+    seen_rows_: repeats.SeenRows | None = None
 
     def encode(self, X: Any) -> np.ndarray:
         """The float32 features that `model_` takes."""
@@ -128,6 +133,15 @@ class TableEstimator(BaseEstimator):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return storage.for_pickle(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, which is handed on, a copy keeps its `init_model`."""
+        restore, arguments, state = storage.for_pickle(self)
+        if hasattr(self, "init_model"):
+            state["init_model"] = self.init_model
+        other = restore(*arguments)
+        vars(other).update(copy.deepcopy(state, memo))
+        return other
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -180,18 +194,22 @@ class TableEstimator(BaseEstimator):
             fit_model = self._fit_columns(as_table(data.x))
             rows = self._rows(data, is_fitting=True)
             self.weight_unit_ = float(rows.weights.mean())
-            rows, objective = rows.normalised(), self._objective(rows.y)
+            rows = repeats.merge_copies(self.encoder_, rows).normalised()
+            self.encoder_.drop_lone_levels(rows.x, getattr(self, "init_model", None) is not None)
+            objective = self._objective(rows.y)
             objective.check_labels(rows.y)
             masks = [] if eval_data else self._splits(rows, rng)
             task, self.statistics_ = prepared_task(
                 objective, self.encoder_, rows, masks, self._most_ramps(), self.max_steps, rng
             )
-            validation = eval_data and self._with_statistics(self._rows(eval_data).normalised())
+            self.validation_notes_ = self._validation_notes(data, eval_data)
+            validation = eval_data and self._validation_rows(eval_data, rows)
             fitted = fit_model(task, validation, budget)
             self.model_ = fitted.model
             if fitted.held_out is not None:
                 self._learn_from_validation(fitted.held_out, fitted.predictions, rng)
-            self._survey(rows, task.rows.x, rng)
+            self.encoder_.hide_rare_names(rows.x)
+            self._survey(rows, rng)
         self.target_name_ = getattr(data.y, "name", None)
 
     def _fit_columns(
@@ -220,6 +238,19 @@ class TableEstimator(BaseEstimator):
             self.feature_names_in_ = np.array(table.labels, object)
         return self._fit_model
 
+    def _validation_notes(self, data: Labelled, eval_data: Labelled | None) -> list[str]:
+        is_weighted = (eval_data or data).sample_weight is not None
+        return ["Rows count by their sample weights."] if is_weighted else []
+
+    def _validation_rows(self, eval_data: Labelled, training: Rows) -> Rows:
+        """Return the rows of an `eval_set`, less any that are copies of training rows."""
+        given = self._rows(eval_data)
+        rows = repeats.without_copies_of(training, given, self.encoder_)
+        if rows is None:
+            note = "The validation rows are training rows, so these scores flatter the model."
+            rows, self.validation_notes_ = given, [*self.validation_notes_, note]
+        return self._with_statistics(rows.normalised())
+
     def _learn_from_validation(
         self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator
     ) -> None:
@@ -231,34 +262,61 @@ class TableEstimator(BaseEstimator):
         scores = [summarise(y, each, is_classifier, rows.weights / rows.exposure) for each in both]
         self.validation_scores_ = dict(zip(["model", "constant"], scores, strict=True))
 
-    def _survey(self, rows: Rows, features: np.ndarray, rng: np.random.Generator) -> None:
-        """Note the columns' importances, and typical rows for `explain`."""
+    def _survey(self, rows: Rows, rng: np.random.Generator) -> None:
+        """Note the columns' importances, a background for `explain`, and which rows were seen."""
         keys = rows.keys if self.statistics_ else rows.keys[:, :0]
         table = Encoded(rows.x, keys, rows.exposure)
-        shifts = prediction_shifts(self._outputs, self.encoder_, table, rng)
+        spreads = self.model_.score_scale.numpy() * np.array(self.target_scale_.unit)
+        shifts = prediction_shifts(lambda r: self._outputs(r) / spreads, self.encoder_, table, rng)
         self.feature_importances_ = np.array([shifts.get(n, 0.0) for n in self._column_names()])
-        self.background_ = background_of(table, features, self._outputs, rng)
+        self.background_ = background_of(self.encoder_, table, self._outputs, rng)
+        self.seen_rows_ = repeats.SeenRows.of(self.encoder_, rows)
 
     def _update(self, data: Labelled) -> Self:
-        """A failure leaves the categories as they were, and the model's guard its weights."""
-        updated, expansion = self._with_model(self.model_), self.model_.expansion
-        learnt = updated.encoder_.learn_categories(self._frame(data.x))
-        rows, tables = updated._rows(data), expansion.get_weights()
+        """A failure changes nothing."""
+        updated, weights = self._with_model(self.model_), self.model_.get_weights()
+        updated.validation_scores_, updated.intervals_ = self.validation_scores_, self.intervals_
         try:
-            expansion.add_categories(learnt)
-            self._learn_from(rows)
+            learnt = updated.encoder_.learn_categories(self._new_cells(data))
+            self.model_.expansion.add_categories(learnt)
+            updated._learn_from_update(updated._rows(data))
         except BaseException:
-            expansion.set_weights(tables)
+            self.model_.set_weights(weights)
             raise
-        self.encoder_ = updated.encoder_
+        self.__dict__ = vars(updated)
         return self
 
+    def _new_cells(self, data: Labelled) -> pd.DataFrame:
+        """Return the table of an update, without the rows that repeat or have no weight."""
+        rows = self._all_rows(data, warn=False)
+        originals = repeats.find_originals(self.encoder_, rows, are_unique=bool(self.seen_rows_))
+        is_new = (originals == np.arange(len(rows))) & (rows.weights > 0) & ~self._were_seen(rows)
+        return self._frame(data.x)[is_new]
+
+    def _were_seen(self, rows: Rows) -> np.ndarray:
+        if self.seen_rows_ is None:
+            return np.zeros(len(rows), bool)
+        return self.seen_rows_.recognise(self.encoder_, rows)
+
+    def _learn_from_update(self, rows: Rows) -> None:
+        """Learn from the rows of a `partial_fit`. A subclass adds what else must follow them."""
+        self._learn_from(rows)
+
     def _learn_from(self, rows: Rows, rate: float = UPDATE_RATE) -> None:
-        """The model meets the rows before the statistics do, so they leak no target."""
+        """Train on the rows, none of which may find its own target in its statistics."""
         self.model_.objective.check_labels(rows.y)
-        statistics = self.statistics_ and self.statistics_.learnt(rows)
-        learn_from(self.model_, self._with_statistics(rows), rate)
-        self.statistics_ = statistics
+        statistics, seen, were_seen = self.statistics_, self.seen_rows_, self._were_seen(rows)
+        old, new = rows[were_seen], rows[~were_seen]
+        if seen and len(old):
+            # The rate falls from pass to pass, or the model would learn the rows by heart.
+            slower = rate / (1 + seen.repeated_passes) ** 2
+            learn_from(self.model_, statistics.applied_again(old) if statistics else old, slower)
+        if len(new):
+            learn_from(self.model_, self._with_statistics(new), rate)
+        if statistics and len(new):
+            counted = repeats.merge_copies(self.encoder_, new, are_unique=bool(seen))
+            self.statistics_ = statistics.learnt(counted)
+        self.seen_rows_ = seen and seen.after(self.encoder_, new, len(old))
 
     def _encoded(self, X: Any) -> Encoded:
         if not self.__sklearn_is_fitted__():  # scikit-learn's check is slow beside one row
@@ -313,13 +371,19 @@ class TableEstimator(BaseEstimator):
         return table.frame.set_axis(names, axis=1)
 
     def _rows(self, data: Labelled, *, is_fitting: bool = False) -> Rows:
+        """Return the encoded rows that have any weight."""
+        rows = self._all_rows(data, warn=not is_fitting)
+        if is_fitting and self.cv is not None:
+            y = self._targets(data.y)
+            labels = y[:, 0] if y.shape[1] == 1 else y
+            roles = roles_in(self.cv, data.x, labels, data.groups, hasattr(self, "classes_"))
+            rows = dataclasses.replace(rows, roles=roles)
+        return rows[rows.weights > 0]
+
+    def _all_rows(self, data: Labelled, *, warn: bool) -> Rows:
         """Weights are relative to training's mean, so a batch of heavy rows stays heavy."""
-        keyed = (
-            [c.name for c in self.encoder_.key_slots.values()]
-            if is_fitting
-            else self._keyed_columns()
-        )
-        encoded = self.encoder_.encoded(self._frame(data.x), keyed, warn=not is_fitting)
+        keyed = [column.name for column in self.encoder_.key_slots.values()]
+        encoded = self.encoder_.encoded(self._frame(data.x), keyed, warn=warn)
         targets, count = self._targets(data.y), len(encoded)
         weights = np.asarray(
             np.ones(count) if data.sample_weight is None else data.sample_weight, float
@@ -334,15 +398,10 @@ class TableEstimator(BaseEstimator):
         weights = self._row_weights(targets, weights) * encoded.exposure
         if not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
             raise ValueError("Sample weights must be finite, non-negative and not all zero.")
-        groups, roles = group_numbers(data.qid if data.groups is None else data.groups, count), None
-        if is_fitting and self.cv is not None:
-            labels = targets[:, 0] if targets.shape[1] == 1 else targets
-            roles = roles_in(self.cv, data.x, labels, data.groups, hasattr(self, "classes_"))
+        groups = group_numbers(data.qid if data.groups is None else data.groups, count)
         rates = targets / np.where(encoded.exposure > 0, encoded.exposure, 1)[:, None]
         y, weights = self.target_scale_.to_model(rates), weights / self.weight_unit_
-        return Rows(encoded.x, encoded.keys, encoded.exposure, y, weights, data.qid, groups, roles)[
-            weights > 0
-        ]
+        return Rows(encoded.x, encoded.keys, encoded.exposure, y, weights, data.qid, groups)
 
     @contextlib.contextmanager
     def _budget(self) -> Iterator[Budget]:
@@ -369,10 +428,13 @@ def numeric_targets(y: Any) -> np.ndarray:
 
 
 def eval_pair(eval_set: Any) -> Labelled | None:
-    """Takes (X, y), or a list of that one pair, as LightGBM does."""
+    """Take (X, y) or (X, y, sample_weight), alone or, as LightGBM does, in a list of one."""
     if eval_set is None:
         return None
     pair = eval_set[0] if len(eval_set) == 1 else eval_set
-    if len(pair) != 2 or isinstance(pair[0], tuple):
-        raise ValueError("`eval_set` must be one pair (X, y), or a list of one such pair.")
-    return Labelled(pair[0], pair[1])
+    if len(pair) not in (2, 3) or isinstance(pair[0], tuple):
+        raise ValueError(
+            "`eval_set` must be one pair (X, y) or one triple (X, y, sample_weight), or a list "
+            "that holds one of these."
+        )
+    return Labelled(*pair)

@@ -17,6 +17,9 @@ from keras_boostres.trees.importing import checked_forest
 from keras_boostres.trees.packing import pack
 
 _FOLDS, _MOST_ROWS = 3, 10_000
+_RECENT_ROWS = 500  # whose errors the intervals rest on after an update, at least
+_CLEARLY_LARGER = 1.2  # the ratio of two mean errors
+_STEPS_A_SPREAD = 50  # to which errors are rounded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +28,16 @@ class Intervals:
 
     Attributes:
         config, weights: Of the trees that predict the size of a row's error, in units of `unit`.
-        scores: Sorted held-out errors, each divided by a size predicted without it.
+        scores: Sorted held-out errors, each divided by a size predicted without it. They are
+            rounded outwards, so that none is a row's exact error.
+        can_be_negative: Whether any target has been.
     """
 
     config: Config
     weights: list[np.ndarray]
     unit: float
     scores: np.ndarray
+    can_be_negative: bool = True
 
     @classmethod
     def fit(
@@ -61,7 +67,41 @@ class Intervals:
         for train, held_out in group_splits(rows, rng, _FOLDS):
             expected[held_out] = trees(train).predict(x[held_out])
         layer = pack(checked_forest(trees(slice(None))))
-        return cls(layer.get_config(), layer.get_weights(), unit, np.sort(errors / unit / expected))
+        return cls(
+            layer.get_config(), layer.get_weights(), unit, _rounded(errors / unit / expected)
+        )
+
+    def updated(
+        self, rows: Rows, predictions: np.ndarray, move: float, max_steps: int | None
+    ) -> Self:
+        """Return intervals that follow the errors of later rows.
+
+        Enough rows replace all that was learnt. The errors of fewer replace as many earlier ones.
+
+        Args:
+            predictions: Made before the model learnt `rows`, which flatters their errors.
+            move: The mean change that learning them made. It holds for other rows too.
+        """
+        scores = self._scores_of(rows, predictions + move)
+        rng = np.random.default_rng(scores.sum().view("uint64"))  # another draw for each update
+        if len(rows) >= _RECENT_ROWS:
+            fresh = self.fit(rows, predictions + move, max_steps, rng)
+            return dataclasses.replace(fresh, can_be_negative=self.can_be_negative)
+        earlier = rng.permutation(self.scores)[: _RECENT_ROWS - len(rows)]
+        earlier += np.mean(scores - self._scores_of(rows, predictions))
+        later = _rounded(scores, like=np.r_[earlier, scores])
+        return dataclasses.replace(self, scores=np.sort(np.r_[earlier, later]))
+
+    def are_too_narrow_for(self, rows: Rows, predictions: np.ndarray) -> bool:
+        """Return whether these rows' errors are clearly larger than those that it has learnt."""
+        chance = 2 / math.sqrt(min(len(rows), len(self.scores)))
+        sizes = np.abs(self._scores_of(rows, predictions))
+        return sizes.mean() > (_CLEARLY_LARGER + chance) * np.abs(self.scores).mean()
+
+    def _scores_of(self, rows: Rows, predictions: np.ndarray) -> np.ndarray:
+        """Return each row's error, divided by the size that is expected of it."""
+        errors = (rows.y - predictions)[:, 0] * rows.exposure
+        return errors / self._sizes(rows.x, rows.exposure, predictions)[:, 0]
 
     def around(
         self, x: np.ndarray, exposure: np.ndarray, predictions: np.ndarray, coverage: float
@@ -75,10 +115,20 @@ class Intervals:
                 f"The {count} held-out rows support a coverage of {(count - 1) / (count + 1):.4g} "
                 f"at most. Received: coverage={coverage}."
             )
+        return self._sizes(x, exposure, predictions) * self.scores[[outside - 1, count - outside]]
+
+    def _sizes(self, x: np.ndarray, exposure: np.ndarray, predictions: np.ndarray) -> np.ndarray:
         layer = TreeEnsemble.from_config(self.config)
         layer.set_weights(self.weights)
-        sizes = self.unit * in_chunks(layer, _inputs(x, exposure, predictions))
-        return sizes * self.scores[[outside - 1, count - outside]]
+        return self.unit * in_chunks(layer, _inputs(x, exposure, predictions))
+
+
+def _rounded(scores: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
+    """Sort the scores, and round them away from the median of `like`, or from their own."""
+    low, middle, high = np.quantile(scores if like is None else like, [0.1, 0.5, 0.9])
+    step = (high - low) / 2 / _STEPS_A_SPREAD or 1e-6
+    steps = (np.sort(scores) - middle) / step
+    return middle + step * np.sign(steps) * np.ceil(np.abs(steps))
 
 
 def _inputs(x: np.ndarray, exposure: np.ndarray, predictions: np.ndarray) -> np.ndarray:

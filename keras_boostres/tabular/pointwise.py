@@ -34,7 +34,7 @@ class PointwiseEstimator(TableEstimator):
         """Train afresh.
 
         Args:
-            eval_set: A pair (X, y), which replaces the rows that would be held out.
+            eval_set: (X, y) or (X, y, sample_weight), in place of the rows that would be held out.
             groups: A value for each row, such as its customer. A group is held out together.
         """
         return self._fit(Labelled(X, y, sample_weight, groups=groups), eval_pair(eval_set))
@@ -47,6 +47,12 @@ class PointwiseEstimator(TableEstimator):
         own = OwnTrees(self.init_model, table.frame, table.has_names)
         super()._fit_columns(table, own.levels)
         return functools.partial(self._fit_model, own=own)
+
+    def _validation_notes(self, data: Labelled, eval_data: Labelled | None) -> list[str]:
+        notes = super()._validation_notes(data, eval_data)
+        if self.init_model is not None and eval_data is None:
+            notes.append("The scores leave out init_model, which only an eval_set can judge.")
+        return notes
 
     def _most_ramps(self) -> int:
         """In a blend, trees make the fine cuts."""
@@ -73,5 +79,7 @@ class PointwiseEstimator(TableEstimator):
                 return fit_alone(GrowNetMember(task, options), validation, budget)
             return fit_alone(ZooMember(task, self.model, options), validation, budget)
         member = OwnTreesMember(task, own, self.encoder_, self.target_scale_) if own else None
+        if member and hasattr(self, "classes_"):
+            member.check_classes(self.classes_)
         has_trees = self.boosted_trees and not own
         return fit_blend(task, validation, loss, budget, has_trees=has_trees, own=member)

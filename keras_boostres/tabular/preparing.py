@@ -6,6 +6,7 @@ from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.folds import Split
+from keras_boostres.tabular.rare_values import blurred
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.task import Task
@@ -33,8 +34,10 @@ def prepared_task(
     counts = {feature: column.num_codes or 0 for feature, column in coded.items()}
     first = len(encoder.sources)
     of_levels = range(first, first + (plan.means.num_features if plan else 0))
+    # Bins end on values of the table, and the outermost would be one row's.
+    binned = np.column_stack([x if f in coded else blurred(x) for f, x in enumerate(rows.x.T)])
     expansion = FeatureExpansion.fit(
-        rows.x, counts, encoder.spare_categories, most_ramps, coarse=of_levels
+        binned, counts, encoder.spare_categories, most_ramps, coarse=of_levels
     )
     wide = [feature for feature, column in coded.items() if column.has_many_levels]
     added = rows.x.shape[1] - first

@@ -1,5 +1,6 @@
 """The regressor."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from sklearn.utils import Tags
 
 from keras_boostres import objectives
 from keras_boostres._utils.compiled import in_compiled_chunks
+from keras_boostres.tabular import repeats
 from keras_boostres.tabular.estimator import Labelled, numeric_targets
 from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.pointwise import PointwiseEstimator
@@ -74,7 +76,8 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """`(rows, 2)` bounds that hold this fraction of targets like those that `fit` held out.
 
-        They are conformal, and wider where the model's errors were larger.
+        They are conformal, and wider where the model's errors were larger. After `partial_fit`
+        they follow its rows. No bound is below 0 unless some target was.
         """
         rows = self._with_statistics(self._encoded(X))
         if self.intervals_ is None:
@@ -85,7 +88,8 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         rates, scale = in_compiled_chunks(self.model_, rows.x).astype(float), self.target_scale_
         distances = self.intervals_.around(rows.x, rows.exposure, rates, coverage)
         bounds = scale.from_model(rates) * rows.exposure[:, None] + distances * scale.unit
-        return bounds.clip(0) if self.model_.objective.link_name == "exponential" else bounds
+        is_signed = self.model_.objective.link_name != "exponential"
+        return bounds if is_signed and self.intervals_.can_be_negative else bounds.clip(0)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -96,6 +100,31 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         y = self._targets(data.y)
         self.target_scale_ = TargetScale.fit(y, self._objective(y))
         super()._fit_afresh(data, eval_data)
+        if self.intervals_:
+            given = [y] if eval_data is None else [y, self._targets(eval_data.y)]
+            has_negative = bool(np.concatenate(given).min() < 0)
+            self.intervals_ = dataclasses.replace(self.intervals_, can_be_negative=has_negative)
+
+    def _learn_from_update(self, rows: Rows) -> None:
+        """Let the intervals follow the errors that the model makes before it learns the rows."""
+        if (intervals := self.intervals_) is None:
+            return super()._learn_from_update(rows)
+        distinct = repeats.merge_copies(self.encoder_, rows, are_unique=bool(self.seen_rows_))
+        were_seen, unlearnt = self._were_seen(distinct), self._with_statistics(distinct)
+        before = in_compiled_chunks(self.model_, unlearnt.x).astype(float)
+        super()._learn_from_update(rows)
+        after = in_compiled_chunks(self.model_, self._features(distinct))
+
+        # The errors of seen rows are too small, unless their targets have changed.
+        if were_seen.any() and not intervals.are_too_narrow_for(
+            unlearnt[were_seen], before[were_seen]
+        ):
+            unlearnt, before, after = (each[~were_seen] for each in (unlearnt, before, after))
+        if len(unlearnt):
+            intervals = intervals.updated(unlearnt, before, np.mean(after - before), self.max_steps)
+        if self.target_scale_.from_model(rows.y).min() < 0:
+            intervals = dataclasses.replace(intervals, can_be_negative=True)
+        self.intervals_ = intervals
 
     def _learn_from_validation(
         self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator
@@ -111,4 +140,4 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         objective = objectives.get(self.objective, num_outputs=y.shape[1])
         if objective.num_classes or objective.listwise:
             raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
-        return objective.in_units_of(self.target_scale_.unit) or objective
+        return objective.in_units_of(np.array(self.target_scale_.unit)) or objective

@@ -7,37 +7,8 @@ import numpy as np
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.rows import Encoded
 
-_BACKGROUND_ROWS, _CANDIDATES = 64, 2000
-_OUTPUT_WEIGHT = 3  # the mean prediction is the baseline, so it matters most
 _STEPS_A_ROW, _FEWEST_DONORS = 240, 4
 _CELLS_AT_ONCE = 4_000_000
-
-
-def background_of(
-    rows: Encoded,
-    features: np.ndarray,
-    predict: Callable[[Encoded], np.ndarray],
-    rng: np.random.Generator,
-) -> Encoded:
-    """A few rows, of which the first already have about the table's quartiles and predictions."""
-    candidates = rng.permutation(len(rows))[:_CANDIDATES]
-    inputs = np.nan_to_num(features[candidates], nan=-np.inf)
-    quartiles = np.quantile(inputs, [0.25, 0.5, 0.75], axis=0, method="nearest")
-    is_above = np.hstack([inputs > quartile for quartile in quartiles])
-    centred = np.c_[_standard(is_above), _OUTPUT_WEIGHT * _standard(predict(rows[candidates]))]
-    chosen, total = list[int](), np.zeros(centred.shape[1])
-    lengths = np.sum(centred**2, axis=1)
-    for _ in range(min(_BACKGROUND_ROWS, len(candidates))):
-        distances = lengths + 2 * centred @ total
-        distances[chosen] = np.inf
-        chosen.append(int(distances.argmin()))
-        total += centred[chosen[-1]]
-    return rows[candidates[chosen]]
-
-
-def _standard(values: np.ndarray) -> np.ndarray:
-    values = values.astype(float)
-    return (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-9)
 
 
 class Shapley:

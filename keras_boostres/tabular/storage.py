@@ -22,9 +22,11 @@ from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import records
 from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.blend.updating import without_traces_of_few_rows
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.intervals import Intervals
+from keras_boostres.tabular.repeats import SeenRows
 from keras_boostres.tabular.rows import Encoded
 from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.target_scale import TargetScale
@@ -36,12 +38,14 @@ _VALUES = [
     "column_labels_",
     "weight_unit_",
     "validation_scores_",
+    "validation_notes_",
 ]
 _ARRAYS = ["classes_", "class_weights_", "feature_names_in_", "feature_importances_"]
 _PARTS: dict[str, Callable[..., Any]] = {
     "statistics_": TargetStatistics.from_dict,
     "intervals_": lambda stored: Intervals(**stored),
     "background_": lambda stored: Encoded(**stored),
+    "seen_rows_": lambda stored: SeenRows(**stored),
 }
 
 
@@ -71,7 +75,8 @@ def _write(estimator: Any, file: Path) -> None:
         **{name: records.packed(getattr(estimator, name)) for name in _PARTS},
     }
     estimator.model_.record = json.dumps(record, default=_plain)
-    estimator.model_.save(file)
+    with without_traces_of_few_rows(estimator.model_):
+        estimator.model_.save(file)
 
 
 def load(path: PathLike) -> Any:
@@ -109,7 +114,9 @@ def _read(file: Path, path: PathLike, *, safe_mode: bool = True) -> Any:
         parameters["cv"] = records.splitter_from(parameters["cv"])
     scale = TargetScale(**record["target_scale_"])
     if parameters.get("objective", "") is None:
-        parameters["objective"] = model.objective.in_units_of(1 / scale.unit) or model.objective
+        parameters["objective"] = (
+            model.objective.in_units_of(1 / np.array(scale.unit)) or model.objective
+        )
     kind = _class_of(record)
     accepted = inspect.signature(kind).parameters
     estimator = kind(**{name: value for name, value in parameters.items() if name in accepted})
@@ -136,6 +143,7 @@ def for_pickle(estimator: Any) -> tuple[Any, ...]:
             state.pop(name, None)
         if isinstance(state.get("objective"), Objective):
             del state["objective"]
+        state.pop("init_model", None)  # its trees are in the model, and it spells out every level
     return unpickle, (kind.__name__ if _is_ours(kind) else kind, content), state
 
 

@@ -53,6 +53,7 @@ def summary_of(estimator: Any) -> Summary:
     if scores := estimator.validation_scores_:
         title = f"Validation in fit, on {scores['model']['rows']:,} held-out rows"
         tables[title] = pd.DataFrame(scores).drop("rows").reset_index(names="metric")
+        tables["About these scores"] = pd.DataFrame({"note": list(estimator.validation_notes_)})
     return Summary({title: table for title, table in tables.items() if len(table)})
 
 

@@ -78,7 +78,7 @@ def test_extra_trees_learn_from_gaps_within_a_bounded_size(rows, trees, monkeypa
     fitted = kb.BoostResRegressor().fit(x[:rows], y[:rows])
     (forest,) = fitted.model_.members
     assert (forest.name, forest.num_trees) == ("extra_trees", trees)
-    assert forest.num_leaves <= 150_000
+    assert forest.num_leaves <= min(150_000, trees * rows // 2)  # no leaf is one row's
     assert fitted.score(x[rows:], y[rows:]) > 0.9
 
 

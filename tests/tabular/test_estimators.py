@@ -2,6 +2,7 @@ import json
 import zipfile
 
 import joblib
+import keras
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
@@ -118,6 +119,18 @@ def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
     rows = new[:3].astype({"2nd visit": str})
     answer = serve(resumed.export(tmp_path / "served"), request_for(rows))
     np.testing.assert_allclose(answer["probabilities"], resumed.predict_proba(rows), atol=1e-5)
+
+
+def test_an_update_scales_a_float16_loss_and_its_xla_is_not_saved(policy, tmp_path):
+    policy("mixed_float16")
+    fitted = kb.BoostResClassifier(**TINY | {"max_steps": 1}).fit(TABLE, LABELS)
+    before = fitted.predict_proba(TABLE)
+    assert np.abs(fitted.partial_fit(TABLE, LABELS).predict_proba(TABLE) - before).max() > 0
+    fitted.model_.jit_compile = True  # as on a GPU
+    fitted.save(tmp_path / "model.keras")
+    model = kb.load(tmp_path / "model.keras").model_
+    assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    assert not model.jit_compile
 
 
 def test_columns_are_matched_by_name_from_any_kind_of_table(auto_file):

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import keras_boostres as kb
+from keras_boostres._utils.eager import in_chunks
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.tabular import budget
 from keras_boostres.tabular.blend import runs
@@ -51,21 +52,23 @@ def test_one_row_is_encoded_as_it_is_in_a_table():
 
     new = TABLE[:1].assign(city="Quito")
     unseen = encoded_row(encoder, new, []).x
-    encoder.learn_categories(new)
+    encoder.learn_categories(pd.concat([new] * 2))
     assert np.nansum(encoded_row(encoder, new, []).x - unseen) > 0
 
 
-def test_predictions_follow_new_weights_without_a_new_trace(monkeypatch):
+def test_predictions_follow_new_weights_in_the_same_trace_and_new_trees_in_another(monkeypatch):
     x, y = TABLE[["years"]], TABLE["years"]
     fitted = kb.BoostResRegressor(max_steps=5, time_limit=40).fit(x, y)
-    other = kb.BoostResRegressor(max_steps=5, time_limit=40).fit(x, -y)
     with monkeypatch.context() as patch:
         patch.setattr(type(fitted.model_), "call", None)
         before = [fitted.predict(x[:count]) for count in (1, 7, 400)][-1]
         fitted.model_.baseline.assign_add([1.0])
         np.testing.assert_allclose(fitted.predict(x), before + 1, atol=1e-5)
-    fitted.model_.set_weights(other.model_.get_weights())
-    np.testing.assert_allclose(fitted.predict(x), other.predict(x), atol=1e-6)
+    (trees,) = fitted.model_.members
+    trees.thresholds.assign(-trees.thresholds.numpy())
+    expected = in_chunks(fitted.model_, fitted.encode(x))[:, 0]
+    assert np.abs(expected - (before + 1)).max() > 0.01
+    np.testing.assert_allclose(fitted.predict(x), expected, atol=1e-6)
 
 
 def test_a_banks_selected_networks_predict_as_they_did():

@@ -67,9 +67,13 @@ def test_level_means_match_pandas_however_the_rows_arrive():
     table = pd.DataFrame(
         {"a": keys[:, 0], "b": keys[:, 1], "rows": 1, "w": weights, "sum": weights * y[:, 0]}
     )
-    expected = []
+    expected, is_later = [], pd.Series(np.arange(200) >= 120)
     for by, prior in zip((["a"], ["a", "b"]), means.priors, strict=True):
-        sums = table.groupby(by).transform("sum")
+        # A level is counted from the first batch in which several rows have it.
+        levels = [table[name] for name in by]
+        is_shared = is_later.groupby([*levels, is_later]).transform("size") > 1
+        is_counted = is_shared.groupby(levels).cummax()
+        sums = table[["rows", "w", "sum"]].mul(is_counted, axis=0).groupby(levels).transform("sum")
         expected += [2 * sums["sum"] / (sums["w"] + prior), np.log1p(sums["rows"]) / 2 - 1]
     np.testing.assert_allclose(means.features(keys), np.transpose(expected), atol=1e-5)
     np.testing.assert_equal(means.features(np.array([[99, 1]])), [[0, -1, 0, -1]])
@@ -80,7 +84,7 @@ def test_the_ridge_matches_scikit_learns_on_tf_idf():
     column = Text.of_words(texts)
     keys = column.keys(texts)
     ridge = dataclasses.replace(SparseRidge.empty([], [[1, column.num_keys]], 1), penalty=0.7)
-    words = TfidfVectorizer(ngram_range=(1, 2), binary=True).fit(texts[:200])
+    words = TfidfVectorizer(ngram_range=(1, 2), binary=True, min_df=2).fit(texts[:200])
     reference = Ridge(0.7, fit_intercept=False).fit(words.transform(texts[:200]), y[:, 0], weights)
     actual = ridge.learnt(keys[:200], y, weights).features(keys)[:, 0]
     np.testing.assert_allclose(actual, reference.predict(words.transform(texts)), atol=3e-3)

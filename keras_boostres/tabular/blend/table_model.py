@@ -5,11 +5,11 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._utils.compiled import forget_trace
 from keras_boostres._utils.copies import copied
 from keras_boostres._utils.side_channel import attach, recall
-from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.feature_expansion import FeatureExpansion
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.models.objective_model import ObjectiveModel
 from keras_boostres.models.scored_batch import ScoredBatch
 from keras_boostres.objectives import Objective
@@ -37,6 +37,7 @@ class TableModel(ObjectiveModel):
     """
 
     config_names = ("objective", "expansion", "members", "record")
+    rows_in_last_update = 0
 
     def __init__(
         self,
@@ -84,13 +85,15 @@ class TableModel(ObjectiveModel):
         """Another name for `blend_weights`."""
         return self.blend_weights
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        forget_trace(self)
-        super().set_weights(weights)
+    @property
+    def tree_structure(self) -> list[keras.Variable]:
+        """The weights that route rows through imported trees, which a trace holds as constants."""
+        trees = [layer for layer in self.members if isinstance(layer, TreeEnsemble)]
+        return [weight for layer in trees for weight in layer.non_trainable_weights]
 
-    def load_own_variables(self, store: Any) -> None:
-        forget_trace(self)
-        super().load_own_variables(store)
+    def compile_from_config(self, config: Config) -> None:
+        """Choose XLA afresh: it suited the device of the last update, and may not suit this one."""
+        super().compile_from_config({**config, "jit_compile": "auto"})
 
     def member_scores(self, rows: Tensor, training: bool | None = None) -> Tensor:
         """`(rows, predictors, outputs)`."""

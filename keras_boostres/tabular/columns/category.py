@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.tabular.columns.category_format import CategoryFormat
+from keras_boostres.tabular.columns import hidden_names
+from keras_boostres.tabular.columns.category_format import TRUTH_VALUES, CategoryFormat
 from keras_boostres.tabular.columns.column import MANY_LEVELS, Column
 from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts, hashed
 
@@ -29,12 +31,13 @@ class Coded(Column):
         raise NotImplementedError
 
     def spell(self, part: int, value: float) -> str:
-        return self.categories[int(value) - 1] if 0 < value <= len(self.categories) else "other"
+        is_known = 0 < value <= len(self.categories)
+        return hidden_names.shown(self.categories[int(value) - 1]) if is_known else "other"
 
     def unseen(self, values: pd.Series) -> pd.Series:
         return self.names_in(values)[self.encode(values)[0] == 0].value_counts()
 
-    def learn(self, name: str) -> int:
+    def learn(self, name: str, rows: int) -> int:
         self.categories.append(name)
         return len(self.categories)
 
@@ -98,11 +101,31 @@ class Category(Coded, CategoryFormat):
         """Where most levels have no code, the statistics alone learn new ones."""
         return super().unseen(values[: 0 if self.num_levels > MAX_CATEGORIES else None])
 
+    def learn(self, name: str, rows: int) -> int:
+        return super().learn(*self._with_rare_hidden([name], np.array([rows])), rows)
+
+    def drop_lone_levels(self, feature: np.ndarray, keep_codes: bool) -> np.ndarray:
+        frequent = self.categories[: self.num_frequent]
+        shared = list(itertools.compress(frequent, self._counts(feature) > 1))
+        others = sorted(set(self.categories) - set(shared))
+        kept = shared + [name for name in others if keep_codes or name in TRUTH_VALUES]
+        new_codes = np.r_[0, pd.Index(kept).get_indexer(self.categories) + 1]
+        self.categories, self.num_frequent = kept, len(shared)
+        return np.where(feature > 0, new_codes[np.nan_to_num(feature).astype(int)], feature)
+
+    def hide_rare_names(self, feature: np.ndarray) -> None:
+        self.categories = self._with_rare_hidden(self.categories, self._counts(feature))
+
     def describe(self) -> str:
         return f"category of {self.num_levels or len(self.categories):,} levels"
 
     def identifies_rows(self, values: pd.Series) -> bool:
         return True
+
+    def _counts(self, feature: np.ndarray) -> np.ndarray:
+        """Count the rows of each of `categories`."""
+        codes = np.nan_to_num(feature).astype(int)
+        return np.bincount(codes, minlength=len(self.categories) + 1)[1:]
 
     def _levels(self, ops: Texts, cells: Any) -> Any:
         """Each cell's one name, with "" for missing."""
@@ -124,4 +147,4 @@ class Category(Coded, CategoryFormat):
 
     def _codes(self, ops: Texts, cells: Any) -> Any:
         codes: dict[str, float] = {name: code for code, name in enumerate(self.categories, 1)}
-        return ops.look_up(self.names(ops, cells), self.spellings(codes), 0)
+        return hidden_names.look_up(ops, self.names(ops, cells), self.spellings(codes), 0)

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres.tabular.columns import missing
+from keras_boostres.tabular.columns import hidden_names, missing
 from keras_boostres.tabular.columns.texts import InArrays, Texts, distinct_texts
+from keras_boostres.tabular.rare_values import FEW_ROWS
 
 # What a change of dtype adds to a value.
 _DTYPE_MARKS = [(r"^(-?\d+)[.,]0$", r"\1"), (r"^(\d{4}-\d\d-\d\d)[ tT]00:00:00$", r"\1")]
@@ -18,6 +19,7 @@ _NUMERALS = [
     (r"^(-?\d+)(?:\.0*|(\.\d*[1-9])0+)$", r"\1\2"),
 ]
 _BOOLEANS = [("false", "true"), ("0", "1"), ("f", "t"), ("no", "yes"), ("n", "y")]
+TRUTH_VALUES = {word for pair in _BOOLEANS for word in pair}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -59,7 +61,7 @@ class CategoryFormat:
     def names(self, ops: Texts, cells: Any) -> Any:
         names = ops.fold(cells)
         if self.cased:
-            is_cased = ops.look_up(names, dict.fromkeys(self.cased, 1), 0) > 0
+            is_cased = hidden_names.is_among(ops, names, self.cased)
             names = ops.where(is_cased, ops.fold(cells, ignore_case=False), names)
         return ops.rewrite(names, _DTYPE_MARKS + ([] if self.keeps_zeros else _NUMERALS))
 
@@ -74,6 +76,17 @@ class CategoryFormat:
             if name[1:].startswith("00000") and name.isdecimal() and not int(name[1:]):
                 others[f"{int(name):.0e}"] = code  # R writes 100000 as 1e+05
         return others | codes
+
+    def _with_rare_hidden(self, names: list[str], counts: np.ndarray) -> list[str]:
+        """Hide those of the `names` that few rows have, and `cased`, which is never shown.
+
+        A truth value names nobody, and its other spellings are found from its text.
+        """
+        self.cased = hidden_names.hide(self.cased)
+        return [
+            name if count > FEW_ROWS or name in TRUTH_VALUES else hidden
+            for name, hidden, count in zip(names, hidden_names.hide(names), counts, strict=True)
+        ]
 
 
 def _repeated(names: Any) -> list[str]:

@@ -90,9 +90,24 @@ class Column:
         """The counts of the values that `learn` could give a code."""
         return pd.Series()
 
-    def learn(self, name: str) -> int:
-        """Give a value a code of its own, and return that."""
+    def learn(self, name: str, rows: int) -> int:
+        """Give a value of so many `rows` a code of its own, and return that."""
         raise NotImplementedError
+
+    def drop_lone_levels(self, feature: np.ndarray, keep_codes: bool) -> np.ndarray:
+        """Take the indicator from each level of one row, whose weights would learn its target.
+
+        Args:
+            feature: The column's first, in the training rows.
+            keep_codes: Whether those levels must still be told apart.
+
+        Returns:
+            `feature`, as the column encodes it from now on.
+        """
+        return feature
+
+    def hide_rare_names(self, feature: np.ndarray) -> None:
+        """Keep only a hash of each name that few rows have, given their first `feature`."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"class": type(self).__name__, **dataclasses.asdict(self)}

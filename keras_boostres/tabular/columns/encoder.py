@@ -170,17 +170,33 @@ class ColumnEncoder:
             np.where(is_given[..., -1], donors.exposure, rows.exposure),  # all ones, if it is none
         )
 
+    def drop_lone_levels(self, x: np.ndarray, keep_codes: bool) -> None:
+        """Apply `Column.drop_lone_levels` to the columns, and in place to the training rows `x`."""
+        for column, feature in self._with_first_features(x):
+            feature[:] = column.drop_lone_levels(feature, keep_codes)
+            self.gap_rates[column.name] = drift.gap_rates(column, feature)
+
+    def hide_rare_names(self, x: np.ndarray) -> None:
+        """Keep only a hash of each name that few of the training rows `x` have."""
+        for column, feature in self._with_first_features(x):
+            column.hide_rare_names(feature)
+
     def learn_categories(self, table: pd.DataFrame) -> list[tuple[int, int]]:
-        """Add unseen categories, the most frequent first. Returns each one's (feature, code)."""
+        """Add the unseen categories of several rows, the most frequent first.
+
+        Returns:
+            Each one's (feature, code).
+        """
         sources = self.sources
         unseen = [
             (count, sources.index(column), name)
             for column, values in self._beside(table)
             for name, count in column.unseen(values).items()
+            if count > 1
         ]
         learnt = [
-            (feature, sources[feature].learn(name))
-            for _, feature, name in sorted(unseen, reverse=True)[: self.spare_categories]
+            (feature, sources[feature].learn(name, count))
+            for count, feature, name in sorted(unseen, reverse=True)[: self.spare_categories]
         ]
         self.spare_categories -= len(learnt)
         self.known_cells.clear()
@@ -191,6 +207,10 @@ class ColumnEncoder:
                 stacklevel=2,
             )
         return learnt
+
+    def _with_first_features(self, x: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        first_features = self.first_features
+        return ((column, x[:, first_features[column.name]]) for column in self.columns)
 
     def _beside(self, table: pd.DataFrame) -> Iterator[tuple[Column, pd.Series]]:
         names = find_columns([column.name for column in self.columns], list(table.columns))

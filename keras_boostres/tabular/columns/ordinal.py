@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.typing import Tensor
+from keras_boostres.tabular.columns import hidden_names
 from keras_boostres.tabular.columns.category_format import CategoryFormat
 from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts
@@ -40,7 +41,15 @@ class Ordinal(Column, CategoryFormat):
         return f"ordered category of {len(self.levels):,} levels"
 
     def spell(self, part: int, value: float) -> str:
-        return self.levels[max(int(np.sum(self._steps <= value + 1e-6)) - 1, 0)]
+        return hidden_names.shown(self.levels[self._indices(value)])
+
+    def hide_rare_names(self, feature: np.ndarray) -> None:
+        counts = np.bincount(self._indices(feature[~np.isnan(feature)]), minlength=len(self.levels))
+        self.levels = self._with_rare_hidden(self.levels, counts)
+
+    def _indices(self, ranks: Any) -> Any:
+        """Return the index of the last level at or below each rank."""
+        return np.maximum(np.searchsorted(self._steps, ranks + 1e-6, "right") - 1, 0)
 
     @property
     def _steps(self) -> np.ndarray:
@@ -48,4 +57,4 @@ class Ordinal(Column, CategoryFormat):
 
     def _ranks(self, ops: Texts, cells: Any) -> Any:
         ranks = dict(zip(self.levels, self._steps.tolist(), strict=True))
-        return ops.look_up(self.names(ops, cells), self.spellings(ranks), np.nan)
+        return hidden_names.look_up(ops, self.names(ops, cells), self.spellings(ranks), np.nan)

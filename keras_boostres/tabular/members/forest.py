@@ -1,5 +1,6 @@
 """Forests: a member for small tables, and a first look at which features matter."""
 
+import math
 from typing import Any, Self
 
 import keras
@@ -14,7 +15,8 @@ from keras_boostres.tabular.task import Task
 from keras_boostres.trees.importing import checked_forest
 
 SMALL_TABLE = 3000  # rows; a forest's size, and so its latency, grows with them
-_MOST_TREES, _MOST_LEAVES = 100, 150_000  # a tree has a leaf for each row at most
+_MOST_TREES, _MOST_LEAVES = 100, 150_000  # a tree has fewer leaves than rows
+_FEWEST_CHOICES = 4  # of features, at a split
 # (focus, ramp gain): with few rows for each feature, attend more to what a forest finds relevant.
 _EMPHASIS, _WIDE_EMPHASIS, _ROWS_A_FEATURE = (0.5, 0.5), (1.25, 0.25), 15
 _EXTRA_TREES = (ensemble.ExtraTreesRegressor, ensemble.ExtraTreesClassifier)
@@ -40,7 +42,12 @@ class ForestMember(ImportedMember):
     def train(self, rows: Rows, validation: Rows | None, budget: Budget) -> keras.Layer:
         rows = with_every_class(self.task, rows)
         trees = min(_MOST_TREES, _MOST_LEAVES // len(self.task.rows))
-        fitted = _forest(_EXTRA_TREES, self.task, rows, trees, max_features="sqrt")
+        # A leaf of one row would store that row's target. A node ends when each of its random
+        # splits would make such a leaf, so it needs several to choose from.
+        width = rows.x.shape[1]
+        choices = min(max(math.isqrt(width), _FEWEST_CHOICES), width)
+        settings = {"max_features": choices, "min_samples_leaf": 2}
+        fitted = _forest(_EXTRA_TREES, self.task, rows, trees, **settings)
         budget.advance(1)
         return self.as_layer(checked_forest(fitted))
 

@@ -22,9 +22,8 @@ class OwnTrees:
 
     def __init__(self, fitted: Any, table: pd.DataFrame, has_labels: bool) -> None:
         # FrozenEstimator is how a fitted model survives `clone`.
-        self.forest = checked_forest(
-            fitted.estimator if isinstance(fitted, FrozenEstimator) else fitted
-        )
+        source = fitted.estimator if isinstance(fitted, FrozenEstimator) else fitted
+        self.forest, self.classes = checked_forest(source), getattr(source, "classes_", None)
         self.table, self.names = table, list(table.columns)
         if self.forest.feature_names and has_labels:
             self.names = find_columns(self.forest.feature_names, self.names)

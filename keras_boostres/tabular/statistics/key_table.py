@@ -23,6 +23,9 @@ class KeyTable:
     def empty(cls, width: int) -> Self:
         return cls(np.array([_END]), np.zeros((1, width), "float32"))
 
+    def emptied(self) -> Self:
+        return self.empty(self.values.shape[1])
+
     def __getitem__(self, keys: Any) -> Any:
         xp = operations_for(keys)
         index = xp.searchsorted(self.keys, keys)

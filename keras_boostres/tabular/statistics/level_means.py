@@ -44,7 +44,7 @@ class LevelMeans:
         return xp.flatten(xp.concatenate([2 * means, xp.log(1 + found[..., :1]) / 2 - 1], 2))
 
     def learnt(self, keys: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Self:
-        levels, cells = indicators(term_keys(keys, self.terms))
+        levels, cells = indicators(term_keys(keys, self.terms), self.table)
         sums = (
             cells.T
             @ np.c_[
@@ -77,10 +77,16 @@ def term_keys(keys: Any, terms: list[list[int]]) -> Any:
     return joined(xp.take(keys, first, 1), xp.take(keys, second, 1)) + salts
 
 
-def indicators(keys: np.ndarray) -> tuple[np.ndarray, scipy.sparse.csr_array]:
-    """The distinct keys other than 0, and a sparse `(rows, distinct)` matrix of who has which."""
+def indicators(keys: np.ndarray, table: KeyTable) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+    """Return the keys that may be learnt, and a sparse `(rows, keys)` matrix of who has which.
+
+    A key is learnt if `table` has it or several rows do. Whatever was stored under the key of one
+    row would give that row's target away.
+    """
     is_key = keys != 0
-    distinct, columns = np.unique(keys[is_key], return_inverse=True)
+    distinct, columns, counts = np.unique(keys[is_key], return_inverse=True, return_counts=True)
     starts = np.r_[0, np.cumsum(is_key.sum(axis=1))]
     shape = (len(keys), len(distinct))
-    return distinct, scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), shape)
+    cells = scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), shape)
+    learnt = np.flatnonzero((counts > 1) | (table[distinct][:, 0] > 0))
+    return distinct[learnt], cells[:, learnt]

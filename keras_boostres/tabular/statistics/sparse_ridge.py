@@ -50,7 +50,7 @@ class SparseRidge:
         grown = dataclasses.replace(self, rows=self.rows + len(keys))
         distinct, blocks, table = [], [], self.table
         for tokens, is_text in self._parts(keys):
-            own, cells = indicators(tokens)
+            own, cells = indicators(tokens, self.table)
             rarity = np.log((1 + grown.rows) / (1 + cells.sum(axis=0))) + 1
             known = self.table[own][:, 0]
             values = np.where(known > 0, known, rarity if is_text else _LEVEL_VALUE)
@@ -61,6 +61,8 @@ class SparseRidge:
             distinct.append(own)
             blocks.append(cells)
         own, root = np.concatenate(distinct), np.sqrt(weights)[:, None]
+        if not len(own):
+            return grown
         x, found = scipy.sparse.hstack(blocks, "csr"), table[own]
         residuals, x = root * (targets - x @ found[:, 2:]), (x * root).tocsr()
         freedom = (self.penalty + found[:, 1]) ** -0.5

@@ -117,6 +117,21 @@ class TargetStatistics:
             features[held_out] = plan._fitted(rows[train]).features(rows.keys[held_out])
         return plan._fitted(rows), dataclasses.replace(rows, x=np.hstack([rows.x, features]))
 
+    def applied_again(self, rows: Rows) -> Rows:
+        """Give rows that it has learnt from the statistics of each other, in folds.
+
+        Its own tables would show each row its target.
+        """
+        blank = dataclasses.replace(
+            self,
+            means=dataclasses.replace(self.means, table=self.means.table.emptied()),
+            ridge=dataclasses.replace(self.ridge, rows=0, table=self.ridge.table.emptied()),
+        )
+        features = blank.features(rows.keys)
+        for train, held_out in cross_fitting_splits(rows, np.random.default_rng(0)):
+            features[held_out] = blank.learnt(rows[train]).features(rows.keys[held_out])
+        return dataclasses.replace(rows, x=np.hstack([rows.x, features]))
+
     def _fitted(self, rows: Rows) -> Self:
         targets = StandardTargets.of(rows, self.targets.classes)
         return dataclasses.replace(self, targets=targets).learnt(rows)
