@@ -77,9 +77,10 @@ def test_an_upload_that_fails_halfway_leaves_nothing(is_folder, tmp_path, monkey
             file.write_text("weights")
 
     for store in (f"ram://{uuid.uuid4().hex}", tmp_path.as_uri()):
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="connection"):
-            patch.setattr(tf.io.gfile, "copy", copy_and_fail)
+        monkeypatch.setattr(tf.io.gfile, "copy", copy_and_fail)
+        with pytest.raises(OSError, match="connection"):
             upload(store)
+        monkeypatch.undo()
         assert paths.children(store) == []
         upload(store)
         assert paths.children(store) == ["1"]

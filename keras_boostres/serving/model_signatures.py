@@ -28,6 +28,8 @@ from keras_boostres.serving.writers import (
     write_export,
 )
 
+_TOP_CLASSES = 5  # that "serving_encoded" ranks
+
 
 def write_model(
     model: keras.Model,
@@ -56,7 +58,7 @@ def write_model(
     if takes_images(default.inputs) and not names_a_file(path, format):
         signatures["serving_encoded"] = (
             encoded_signature(Signature(default.traced(), default.inputs), class_names, crop=crop),
-            _encoded_reference(reference, default.inputs, class_names, crop),
+            _encoded_reference(reference, class_names, crop),
         )
     return write_export(served, signatures, path, format, sample=sample)
 
@@ -149,24 +151,22 @@ class _Interface:
 
 
 def _encoded_reference(
-    default: Reference,
-    inputs: list[tf.TensorSpec],
-    class_names: Sequence[Any] | None,
-    crop: float | None,
+    default: Reference, class_names: Sequence[Any] | None, crop: float | None
 ) -> Reference:
-    """Expect, for a PNG and a JPEG file, what the source gives for their decoded pixels."""
+    """Expect, for two PNG files of the model's size, what the source gives for their pixels."""
     if not default.batches:
         return default
     ((name, accepted),) = default.batches[0].rows.items()
-    colours = np.random.default_rng(0).integers(256, size=(*accepted.shape[1:3], 3), dtype="uint8")
-    files = tf.stack([tf.io.encode_png(colours), tf.io.encode_jpeg(colours[::-1])])
-    decoder = encoded_signature(Signature(lambda x: {name: x}, inputs), None, crop=crop)
-    pixels = {name: decoder.function(files)[name].numpy()}
+    shape = (2, *accepted.shape[1:])
+    # An image of one colour is the same however it is cropped.
+    drawn = np.random.default_rng(0).integers(256, size=(2, 1, 1, shape[-1]) if crop else shape)
+    images = np.broadcast_to(drawn, shape).astype("uint8")
+    files, pixels = tf.io.encode_png(images), {name: images.astype(accepted.dtype)}
 
     def run(rows: Rows) -> Rows:
         outputs = default.run(rows)
         if np.ndim(probabilities := outputs.get("probabilities", 0)) == 2:
-            top = np.argsort(-probabilities)[:, :5]
+            top = np.argsort(-probabilities)[:, :_TOP_CLASSES]
             outputs["top_labels"] = labels["top_labels"][top]
             outputs["top_probabilities"] = np.take_along_axis(probabilities, top, axis=1)
         return outputs
@@ -176,5 +176,5 @@ def _encoded_reference(
         classes = range(np.shape(probabilities)[1]) if class_names is None else class_names
         labels["top_labels"] = label_table(classes).numpy()
     expected = answer_to(Reference(run, labels).answer, pixels)
-    batches = [Batch("a PNG and a JPEG file", pixels, expected)] if expected else []
+    batches = [Batch("two PNG files", pixels, expected)] if expected else []
     return Reference(run, labels, batches, lambda _: {"images": files.numpy()})

@@ -10,25 +10,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_boostres._utils.backend import in_pieces
 from keras_boostres._utils.compiled import ROWS_AT_ONCE, served
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.serving.examples import Examples
-from keras_boostres.serving.references import Reference, in_float32
+from keras_boostres.serving.references import in_float32
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
     class_outputs,
-    label_table,
     write_export,
 )
 from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.columns.encoder import LARGEST_FEATURE
 from keras_boostres.tabular.columns.texts import InTensors
-from keras_boostres.tabular.export_references import as_examples, made_up_rows, predictor
+from keras_boostres.tabular.export_references import as_examples, reference_of
 from keras_boostres.tabular.target_scale import TargetScale
 
 
@@ -85,6 +83,9 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
             outputs *= tf.cast(values[-1][:, None], outputs.dtype)
         return {"prediction": outputs[:, 0] if outputs.shape[1] == 1 else outputs}
 
+    inputs = [tf.TensorSpec([None], dtype, key) for key, dtype in zip(keys, dtypes, strict=True)]
+    default = Signature(serve, inputs)
+
     def serve_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
         parsed, values = Examples(examples), []
         for column, key, dtype in zip(columns, keys, dtypes, strict=True):
@@ -92,20 +93,11 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
             values.append(
                 parsed.column([key] if column.name in keys else [key, column.name], dtype)
             )
-        return serve(*values)
+        return default.traced()(*values)
 
-    inputs = [tf.TensorSpec([None], dtype, key) for key, dtype in zip(keys, dtypes, strict=True)]
-    sample = made_up_rows(columns, keys)
-    if encoder.exposure:
-        sample[keys[-1]] = np.linspace(2, 0, len(sample[keys[-1]]), dtype="float32").astype(float)
-    labels = {} if classes is None else {"label": label_table(classes).numpy()}
-    widened = estimator if model is estimator.model_ else estimator._with_model(model)
-    reference = Reference(predictor(widened, columns, keys), labels)
-    reference = reference.with_batches(inputs, sample=sample)
-    if widened is not estimator:
-        reference.check_widened_from(predictor(estimator, columns, keys))
+    reference = reference_of(estimator, model, inputs)
     signatures = {
-        "serving_default": (Signature(serve, inputs), reference),
+        "serving_default": (default, reference),
         "serving_examples": (
             Signature(serve_examples, [tf.TensorSpec([None], tf.string, "examples")]),
             dataclasses.replace(reference, as_request=as_examples),
