@@ -50,19 +50,19 @@ def _write_int8(
     """Only rows like the sample are checked, since int8 clips whatever lies beyond their range."""
     rows, calibration = _spread(sample, _CHECKED_ROWS), _spread(sample, _CALIBRATION_ROWS)
     batches = [Batch("`sample_data`", rows, reference.answer(rows))]
-    holed = _with_gaps(rows)
-    if tests_for_nan and (expected := answer_to(reference.answer, holed)):
-        batches.append(Batch("`sample_data` with NaN", holed, expected))
+    holed = _accepted(_with_gaps(rows), reference) if tests_for_nan else None
+    if holed:
+        batches.append(Batch("`sample_data` with NaN", holed, reference.answer(holed)))
 
     def representative_rows() -> Iterator[Rows]:
         # The rows with gaps give a range to whatever indicates a missing value.
-        for each in [calibration, *(batch.rows for batch in batches[1:])]:
+        for each in filter(None, [calibration, holed]):
             for row in range(count_rows(each)):
                 yield {name: values[row : row + 1] for name, values in each.items()}
 
     with _refusing(_INT8_ADVICE):
         # int8 has no NaN, so the ops that one passes through stay in float32.
-        in_float = _tensors_with_nan(converter.convert(), holed) if len(batches) > 1 else []
+        in_float = _tensors_with_nan(converter.convert(), holed) if holed else []
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = representative_rows
         if in_float:
@@ -121,6 +121,17 @@ def _with_gaps(rows: Rows) -> Rows:
     for turn in range(max(len(columns), count_rows(rows)) if columns else 0):
         columns[turn % len(columns)][turn % count_rows(rows)] = np.nan
     return holed
+
+
+def _accepted(rows: Rows, reference: Reference) -> Rows | None:
+    """Return the rows for which the source has a number in every output, if there are any."""
+    if not (outputs := answer_to(reference.answer, rows)):
+        return None
+    is_kept = np.ones(count_rows(rows), bool)
+    for values in outputs.values():
+        if values.dtype.kind == "f" and values.shape[:1] == is_kept.shape:
+            is_kept &= np.isfinite(values).reshape(len(values), -1).all(axis=1)
+    return {name: values[is_kept] for name, values in rows.items()} if is_kept.any() else None
 
 
 def _tests_for_nan(function: Any) -> bool:

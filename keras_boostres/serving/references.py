@@ -13,6 +13,7 @@ from keras_boostres._utils.equivalence import (
     Rows,
     Runner,
     accepted_batches,
+    answer_to,
     check_batches,
     is_half_precision,
     typical_difference,
@@ -85,13 +86,18 @@ class Reference:
 
     def check_widened_from(self, original: Runner) -> None:
         """Raise unless the source, a float32 copy, answers as its half-precision original does."""
-        if large := [batch for batch in self.batches if count_rows(batch.rows) > 2]:
-            source = dataclasses.replace(self, run=original)
+        source = dataclasses.replace(self, run=original)
+        batches = [
+            batch._replace(expected=expected)
+            for batch in self.batches
+            if count_rows(batch.rows) > 2 and (expected := answer_to(source.answer, batch.rows))
+        ]
+        if batches:
             source.check(
                 self.run,
                 "The model's float32 copy",
                 "Build the model under the float32 policy, give it these weights, and export that.",
-                batches=[batch._replace(expected=source.answer(batch.rows)) for batch in large],
+                batches=batches,
                 tolerance=_WIDENING_TOLERANCE,
                 compare=typical_difference,
             )
