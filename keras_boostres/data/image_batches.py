@@ -133,21 +133,34 @@ def array_loader(pixels: np.ndarray) -> Loader:
     return lambda row, _: tf.gather(tensor, row)
 
 
-def file_loader(files: ImageFiles) -> Loader:
-    """Load files as an export does."""
-    paths, how = tf.constant(files.paths), files.preparation
+def file_loader(files: ImageFiles, *, rounds: bool = True) -> Loader:
+    """Load files as an export does. Without `rounds`, pixels stay in float32, which is quicker."""
+    how = files.preparation
+    whole = whole_file_loader(files, image_decoding.needed_side(how.size, how.crop))
 
-    def load(row: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        file = tf.io.read_file(tf.gather(paths, row))
-        return image_decoding.prepared(file, how.size, how.channels, how.crop)
+    if files.plain_jpeg_sizes == {how.size} and how.crop in (None, 1) and how.channels == 3:
+        return lambda row, draws: tf.ensure_shape(whole(row, draws), [*how.size, 3])
+
+    def load(row: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
+        pixels = image_decoding.fitted(whole(row, draws), how.size, how.crop)
+        pixels = image_decoding.in_channels(pixels, how.channels)
+        return image_decoding.rounded(pixels) if rounds else pixels
 
     return load
 
 
 def whole_file_loader(files: ImageFiles, side: int) -> Loader:
     """Load files uncropped and in RGB, at any size that leaves `side` pixels each way."""
-    paths = tf.constant(files.paths)
-    return lambda row, _: image_decoding.decoded(tf.io.read_file(tf.gather(paths, row)), side)
+    paths, sizes = tf.constant(files.paths), files.plain_jpeg_sizes
+
+    def load(row: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        file = tf.io.read_file(tf.gather(paths, row))
+        if sizes is None:
+            return image_decoding.decoded(file, side)
+        can_shrink = any(min(size) >= 2 * side for size in sizes)
+        return image_decoding.decoded_jpeg(file, side if can_shrink else None)
+
+    return load
 
 
 def cached_loader(files: ImageFiles, side: int) -> Loader:

@@ -4,6 +4,7 @@ Training, `boostres predict` and an export's "serving_encoded" all run these Ten
 file means the same to each of them.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -33,16 +34,17 @@ def prepared(
         crop: None stretches the whole image to `size`. A number keeps the proportions, and takes
             that share of each side of the largest central box that has the shape of `size`.
     """
-    return rounded(in_channels(fitted(decoded_for(file, size, crop), size, crop), channels))
+    pixels = decoded(file, needed_side(size, crop))
+    return rounded(in_channels(fitted(pixels, size, crop), channels))
 
 
-def decoded_for(file: tf.Tensor, size: Sequence[int | None], crop: float | None) -> tf.Tensor:
-    """Decode no more of a large photograph than `size` has a use for."""
+def needed_side(size: Sequence[int | None], crop: float | None) -> int:
+    """Return the shorter side down to which a photograph can shrink before it is fitted."""
     sides = [side for side in size if side is not None]
     if len(sides) < 2:
-        return decoded(file, tf.int32.max)
+        return tf.int32.max
     margin = 4 if min(sides) < _SMALL_SIDE else 1
-    return decoded(file, math.ceil(margin * max(sides) / (crop or 1)))
+    return math.ceil(margin * max(sides) / (crop or 1))
 
 
 @tf.function(
@@ -52,10 +54,22 @@ def decoded(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
     """Return uint8 RGB pixels as a viewer shows them. A JPEG may shrink, down to `min_side`."""
     pixels = tf.cond(
         tf.strings.substr(file, 0, 2) == b"\xff\xd8",
-        lambda: _jpeg(file, min_side),
+        lambda: decoded_jpeg(file, min_side),
         lambda: _on_white(_png_or_webp(file)),
     )
     return tf.ensure_shape(upright(in_srgb(pixels, file), file), [None, None, 3])
+
+
+def decoded_jpeg(file: tf.Tensor, min_side: tf.Tensor | int | None) -> tf.Tensor:
+    """As `decoded`, for a JPEG file that needs no turning and has no colour profile."""
+    decoders = [
+        functools.partial(tf.io.decode_jpeg, file, 3, ratio, dct_method="INTEGER_ACCURATE")
+        for ratio in _JPEG_RATIOS
+    ]
+    if min_side is None:
+        return decoders[0]()
+    spare = tf.reduce_min(tf.image.extract_jpeg_shape(file)[:2]) // min_side
+    return tf.switch_case(tf.reduce_sum(tf.cast(spare >= _JPEG_RATIOS[1:], tf.int32)), decoders)
 
 
 def fitted(pixels: tf.Tensor, size: Sequence[int | None], crop: float | None) -> tf.Tensor:
@@ -133,15 +147,6 @@ def _box(pixels: tf.Tensor, sides: tf.Tensor, position: tf.Tensor | float) -> tf
     corner = tf.round((whole - sides) * position)
     (top, left), (height, width) = (tf.unstack(tf.cast(v, tf.int32)) for v in (corner, sides))
     return tf.slice(pixels, [top, left, 0], [height, width, pixels.shape[-1]])
-
-
-def _jpeg(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
-    spare = tf.reduce_min(tf.image.extract_jpeg_shape(file)[:2]) // min_side
-    branches = [
-        lambda ratio=ratio: tf.io.decode_jpeg(file, 3, ratio, dct_method="INTEGER_ACCURATE")
-        for ratio in _JPEG_RATIOS
-    ]
-    return tf.switch_case(tf.reduce_sum(tf.cast(spare >= _JPEG_RATIOS[1:], tf.int32)), branches)
 
 
 def _png_or_webp(file: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -68,10 +69,15 @@ class Scratch:
 
 @dataclasses.dataclass(frozen=True)
 class ImageFiles:
-    """Local JPEG, PNG and WebP files, with a digest of each image's original bytes."""
+    """Local JPEG, PNG and WebP files, with a digest of each image's original bytes.
+
+    If all are JPEG files that need no turning and have no colour profile, `plain_jpeg_sizes` holds
+    each `(height, width)` among them, and a pipeline leaves out the steps that none of them needs.
+    """
 
     paths: np.ndarray
     digests: np.ndarray
+    plain_jpeg_sizes: frozenset[tuple[int, int]] | None
     preparation: Preparation
     scratch: Scratch
 
@@ -95,10 +101,12 @@ def checked_files(
     """
     needs_size = one_size and None in preparation.size
     paths, digests, sizes, foreign, whites = [], [], [], [], []
+    plain_sizes: set[Any] = set()
     for row, path in enumerate(sources):
         content = path.read_bytes()
         name = f"image {path.name}" if scratch.has_written(path) else str(path)
         with _opened(content, name) as image:
+            plain_sizes.add(image.size[::-1] if _is_plain_jpeg(image) else None)
             if not _is_native(image):
                 foreign.append(row)
                 image.load()
@@ -126,6 +134,7 @@ def checked_files(
     return ImageFiles(
         np.array([os.fsencode(path.absolute()) for path in paths], object),
         np.array(digests, "S16"),
+        None if None in plain_sizes else frozenset(plain_sizes),
         dataclasses.replace(preparation, size=tuple(size), white=white),
         scratch,
     )
@@ -146,6 +155,12 @@ def _is_native(image: Image.Image) -> bool:
     """Return whether TensorFlow decodes it. An MPO file is a JPEG with more images after it."""
     is_still_webp = image.format == "WEBP" and not getattr(image, "is_animated", False)
     return is_still_webp or image.format in ("JPEG", "MPO", "PNG")
+
+
+def _is_plain_jpeg(image: Image.Image) -> bool:
+    if image.format != "JPEG" or "icc_profile" in image.info:
+        return False
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
 def _upright_size(content: bytes, name: str) -> tuple[int, int]:

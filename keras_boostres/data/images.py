@@ -216,7 +216,7 @@ class Images:
         is_small = len(self) * math.prod(self.image_shape) <= MAX_CACHE_BYTES
         if self._files is None or self._is_in_memory or is_small:
             return array_loader(self.pixels)
-        return file_loader(self._files)
+        return file_loader(self._files, rounds=False)
 
     def _crop_loader(self, size: Sequence[Any], min_area: float) -> "Loader":
         from keras_boostres.data import image_batches

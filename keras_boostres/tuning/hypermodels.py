@@ -24,7 +24,7 @@ _RESNETS: dict[str, Any] = {"resnet": zoo.resnet} | {
 
 
 def search_folder(folder: PathLike) -> str:
-    """Return a tuner's `directory`, unless it is a URL that KerasTuner would take for a local path."""
+    """Return a tuner's `directory`, and refuse a URL that KerasTuner would take for a path."""
     if paths.is_remote(folder) and keras.backend.backend() != "tensorflow":
         raise ValueError(
             f"KerasTuner writes to {paths.join(folder)} only with KERAS_BACKEND=tensorflow. "

@@ -97,6 +97,14 @@ def test_resizing_and_cropping_agree_with_pillow(size, crop, format):
     assert np.abs(prepared(content, size, 3, crop).numpy() - np.asarray(expected, float)).mean() < 1
 
 
+@pytest.mark.parametrize("file_size", [(128, 128), (300, 256)])
+def test_the_shortcuts_for_plain_jpegs_change_no_pixel(file_size, tmp_path):
+    (tmp_path / "only").mkdir()
+    (tmp_path / "only/a.jpg").write_bytes(content := encoded(SMOOTH.resize(file_size), "jpeg"))
+    images = kb.data.read_images(tmp_path, size=(128, 128), crop=1.0)["train"]
+    np.testing.assert_array_equal(images.pixels[0], prepared(content, (128, 128), crop=1.0))
+
+
 def test_fine_stripes_do_not_alias():
     stripes = np.tile(np.array([0, 0, 255], "uint8"), (640, 214))[:, :640]
     for format in ("jpeg", "png"):
