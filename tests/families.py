@@ -118,12 +118,36 @@ NON_ASCII = {
     f"cities_{version}": lambda: kb.BoostResRegressor(**TINY | {"max_steps": 30}).fit(
         CITIES, CITY % 3 * (1 + X[:, 1])
     )
-    for version in (1, 3)
+    for version in (1, 3, 4)
+}
+SHIFTS = WRITTEN.join(NOTES).assign(start=[f"{hour % 24:02}:30" for hour in range(48)])
+
+
+def named_resnet():
+    model = resnet("shared")
+    model.class_names = ["a", "b", "c"]
+    return model
+
+
+def online_regression():
+    model = kb.models.OnlineBoosting(dense_layers(1))
+    model.compile()
+    model.fit(X, 20 + 5 * X[:, 0], batch_size=24, verbose=0)
+    return model
+
+
+# Format 4: times of day, a unit for each target, seen rows, class names, and scaled online targets.
+FORMAT_4 = {
+    "regressor_4": lambda: kb.BoostResRegressor(**TINY, objective="huber").fit(
+        SHIFTS, X[:, :2] * [1, 50]
+    ),
+    "resnet_named": named_resnet,
+    "online_regression": online_regression,
 }
 
 
 def inputs_of(name):
-    return IMAGES if name in ("resnet_shrinkage", "resnet_shared") else X
+    return IMAGES if name in ("resnet_shrinkage", "resnet_shared", "resnet_named") else X
 
 
 def trained(name, batch_size=48, **compile_options):
@@ -137,6 +161,8 @@ def trained(name, batch_size=48, **compile_options):
 def predictions(name, model):
     if isinstance(model, keras.Model):
         return keras.ops.convert_to_numpy(model(inputs_of(name)))
+    if name == "regressor_4":
+        return model.predict(SHIFTS) / [1, 50]
     if name == "cities_1":
         return model.predict(RESPELT)
     if name in NON_ASCII:
@@ -147,7 +173,7 @@ def predictions(name, model):
     return getattr(model, "predict_proba", model.predict)(TABLE)
 
 
-BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | NON_ASCII
+BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | FORMAT_4 | NON_ASCII
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or [*MODELS, *BUILT]:

@@ -6,6 +6,7 @@ import pickletools
 import families
 import joblib
 import numpy as np
+import pyarrow
 import pytest
 import tensorflow as tf
 from families import FIXTURES, MODELS, predictions
@@ -19,6 +20,18 @@ def test_fixture_predicts_as_when_it_was_saved_and_saves_again(name, tmp_path):
     kb.load(FIXTURES / f"{name}.keras").save(tmp_path / "again.keras")
     actual = predictions(name, kb.load(tmp_path / "again.keras"))
     np.testing.assert_allclose(actual, np.load(FIXTURES / f"{name}.npy"), rtol=0, atol=1e-4)
+
+
+def test_class_names_are_saved():
+    assert kb.load(FIXTURES / "resnet_named.keras").class_names == ("a", "b", "c")
+
+
+def test_only_old_models_round_long_codes_beside_nulls_as_they_did():
+    codes = pyarrow.table({"şehir": [2**60 + 1, None], "size": [0.0, 0.0]})
+    for version, expected in [(1, 1), (3, 1), (4, 0)]:
+        loaded = kb.load(FIXTURES / f"cities_{version}.keras")
+        loaded.encoder_.columns[0].categories[0] = str(2**60)
+        assert loaded.encode(codes)[0, 0] == expected
 
 
 def test_an_export_of_format_1_lowers_letters_as_python_did():

@@ -22,17 +22,21 @@ _ADDED: dict[str, Any] = {
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """Return a record of any released format, with every entry that today's has."""
     record = _ADDED | record
-    if record["format_version"] == 1:
+    if record["format_version"] < 4:
         record["encoder"] = migrate_encoder(record["encoder"])
-        if record["estimator"] not in _ESTIMATORS:  # a user's subclass, and nothing of its base
-            record |= {"estimator": _base_class_of(record), "subclass": record["estimator"]}
+    if record["estimator"] not in _ESTIMATORS:  # format 1 names a subclass, and not its base
+        record |= {"estimator": _base_class_of(record), "subclass": record["estimator"]}
     return record
 
 
 def migrate_encoder(stored: dict[str, Any]) -> dict[str, Any]:
-    """Name the class of each column of format 1, which stored only its kind."""
-    columns = [{"class": f"{each['kind'].title()}1", **each} for each in stored["columns"]]
-    return stored | {"columns": columns}
+    """Return an encoder of format 1, 2 or 3 as today's."""
+    # Format 1 names a column's kind, and not its class.
+    columns = [
+        each if "class" in each else {**each, "class": f"{each['kind'].title()}1"}
+        for each in stored["columns"]
+    ]
+    return stored | {"columns": columns, "rounds_long_integers": True}
 
 
 def _base_class_of(record: dict[str, Any]) -> str:

@@ -29,7 +29,16 @@ def inputs(subject: Any, x: Any) -> Any:
             else np.asarray(x)
         )
     is_ours = any(kind.__module__.startswith("keras_boostres.") for kind in type(subject).__mro__)
-    return np.asarray(subject.encode(x) if is_ours and hasattr(subject, "encode") else x, "float32")
+    if is_ours and hasattr(subject, "encode"):
+        return np.asarray(subject.encode(x), "float32")
+    # Named or several inputs keep their structure, and ids and strings their types.
+    declared = getattr(subject, "inputs", None) or []
+    if isinstance(x, dict):
+        return {name: np.asarray(part) for name, part in x.items()}
+    if len(declared) > 1:
+        return [np.asarray(part) for part in x]
+    takes_floats = all(keras.backend.is_float_dtype(each.dtype) for each in declared)
+    return np.asarray(x, "float32" if takes_floats else None)
 
 
 def exposure(subject: Any, x: Any) -> np.ndarray:

@@ -24,7 +24,7 @@ def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
     The terms cannot be added up to a bound: the constant in the O is unknown, and so is a
     module's own regret R(T). The corollary assumes `1 / N <= eta <= 1`, modules with bounded
     outputs, a convex loss whose gradient has a norm of at most 1, and training by Algorithm 1,
-    which only `OnlineBoosting` follows.
+    which only `OnlineBoosting` with `learner_loss="linear"` follows.
 
     Returns:
         "comparator_norm" is `|f|`; "initial_error" is the total loss of the score 0, less f's;

@@ -36,8 +36,9 @@ from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.columns.single_row import encoded_row
 from keras_boostres.tabular.folds import Split, group_numbers, roles_in
-from keras_boostres.tabular.frames import Table, aligned, as_table, selected_columns
+from keras_boostres.tabular.frames import Table, aligned, as_table, check_cells, selected_columns
 from keras_boostres.tabular.intervals import Intervals
+from keras_boostres.tabular.odd_rows import refuse_totals
 from keras_boostres.tabular.preparing import prepared_task
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
 from keras_boostres.tabular.shapley import Shapley
@@ -191,7 +192,11 @@ class TableEstimator(BaseEstimator):
             check_integer("max_steps", self.max_steps)
         self.validation_scores_ = self.intervals_ = None
         with self._budget() as budget, seeded(self.random_state) as rng:
-            fit_model = self._fit_columns(as_table(data.x))
+            table = as_table(data.x)
+            check_cells(table.frame)
+            if table.has_names:
+                refuse_totals(table.frame)
+            fit_model = self._fit_columns(table)
             rows = self._rows(data, is_fitting=True)
             self.weight_unit_ = float(rows.weights.mean())
             rows = repeats.merge_copies(self.encoder_, rows).normalised()

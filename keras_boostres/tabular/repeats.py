@@ -103,6 +103,7 @@ class SeenRows:
     _BITS_A_ROW, _FEWEST_BITS, _MOST_BITS = 128, 2**16, 2**24
     _LEAST_FULL, _MOST_FULL = 1 / 8, 1 / 4
     _MOST_SHARED, _SIGNIFICANCE = 0.2, 1e-3
+    _FEWEST_REPEATS = 0.05  # as a share; fewer do less harm than the false matches would
 
     @classmethod
     def of(cls, encoder: ColumnEncoder, rows: Rows) -> Self | None:
@@ -128,6 +129,7 @@ class SeenRows:
         bits = np.unpackbits(self.bits).view(bool)
         places = row_hashes(_cells(encoder, rows)) % len(bits)
         chance = 1 - (1 - bits.mean()) * (1 - self.coincidence) ** self.learnt
+        chance += self._FEWEST_REPEATS * (1 - chance)
         matches = bits[np.unique(places)]
         is_evident = binom.sf(matches.sum() - 1, len(matches), chance) < self._SIGNIFICANCE
         return _in_whole_queries(bits[places] & is_evident, rows)

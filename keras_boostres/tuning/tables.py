@@ -12,12 +12,11 @@ from keras_tuner.engine.base_tuner import BaseTuner
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import train_test_split
 
-from keras_boostres._utils import paths
 from keras_boostres._utils.checks import check_choice
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.tabular.scoring import scores
 from keras_boostres.tabular.task import planned_steps
-from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone
+from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone, search_folder
 
 _SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
 
@@ -41,7 +40,7 @@ def search(
     settings.append(keras.config.dtype_policy().name)
     digest = hashlib.sha256(content + repr(settings).encode()).hexdigest()[:16]
     hypermodel, name = _EstimatorHyperModel(estimator), f"{estimator.model}-{tuner}-{digest}"
-    runner = _Runner(oracle, hypermodel, str(paths.join(folder)), name)
+    runner = _Runner(oracle, hypermodel, search_folder(folder), name)
     runner.search((x_train, y_train), (x_held, y_held))
     best = runner.oracle.get_best_trials()[0]
     if best.score is None:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._utils.labels import find_column, find_columns
+from keras_boostres.data.long_integers import rounded_again
 from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
 from keras_boostres.tabular.columns.texts import InArrays, Texts
 from keras_boostres.tabular.rows import Encoded
@@ -28,6 +29,7 @@ class ColumnEncoder:
         gap_rates: Each column's rates of missing and of unseen values in training.
         left_out: Why each other column of the training table is not read.
         exposure: The column that predictions are proportional to. It is no feature.
+        rounds_long_integers: Whether it knows integers beside nulls only as the nearest floats.
     """
 
     columns: list[Column]
@@ -35,6 +37,7 @@ class ColumnEncoder:
     gap_rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     exposure: Number | None = None
+    rounds_long_integers: bool = False
 
     def __post_init__(self) -> None:
         self.known_cells: dict[Any, Any] = {}  # what `encoded_row` has worked out
@@ -214,7 +217,8 @@ class ColumnEncoder:
 
     def _beside(self, table: pd.DataFrame) -> Iterator[tuple[Column, pd.Series]]:
         names = find_columns([column.name for column in self.columns], list(table.columns))
-        return ((column, table[name]) for column, name in zip(self.columns, names, strict=True))
+        for column, name in zip(self.columns, names, strict=True):
+            yield column, rounded_again(table[name]) if self.rounds_long_integers else table[name]
 
 
 def check_width(columns: int) -> None:
