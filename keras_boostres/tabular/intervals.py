@@ -28,9 +28,10 @@ class Intervals:
 
     Attributes:
         config, weights: Of the trees that predict the size of a row's error, in units of `unit`.
-        scores: Sorted held-out errors, each divided by a size predicted without it. They are
+        scores: Held-out errors, each divided by a size predicted without it. They are
             rounded outwards, so that none is a row's exact error.
         can_be_negative: Whether any target has been.
+        num_recent: How many of the last `scores` came from small updates, the oldest first.
     """
 
     config: Config
@@ -38,6 +39,7 @@ class Intervals:
     unit: float
     scores: np.ndarray
     can_be_negative: bool = True
+    num_recent: int = 0
 
     @classmethod
     def fit(
@@ -76,21 +78,23 @@ class Intervals:
     ) -> Self:
         """Return intervals that follow the errors of later rows.
 
-        Enough rows replace all that was learnt. The errors of fewer replace as many earlier ones.
+        Enough rows replace all that was learnt. The errors of fewer replace the oldest ones.
 
         Args:
             predictions: Made before the model learnt `rows`, which flatters their errors.
             move: The mean change that learning them made. It holds for other rows too.
         """
         scores = self._scores_of(rows, predictions + move)
-        rng = np.random.default_rng(scores.sum().view("uint64"))  # another draw for each update
+        rng = np.random.default_rng(0)
         if len(rows) >= _RECENT_ROWS:
             fresh = self.fit(rows, predictions + move, max_steps, rng)
             return dataclasses.replace(fresh, can_be_negative=self.can_be_negative)
-        earlier = rng.permutation(self.scores)[: _RECENT_ROWS - len(rows)]
+        fitted, recent = np.split(self.scores, [len(self.scores) - self.num_recent])
+        earlier = np.r_[rng.permutation(fitted), recent][len(rows) - _RECENT_ROWS :]
         earlier += np.mean(scores - self._scores_of(rows, predictions))
-        later = _rounded(scores, like=np.r_[earlier, scores])
-        return dataclasses.replace(self, scores=np.sort(np.r_[earlier, later]))
+        later = rng.permutation(_rounded(scores, like=np.r_[earlier, scores]))
+        num_recent = min(self.num_recent + len(rows), _RECENT_ROWS)
+        return dataclasses.replace(self, scores=np.r_[earlier, later], num_recent=num_recent)
 
     def are_too_narrow_for(self, rows: Rows, predictions: np.ndarray) -> bool:
         """Return whether these rows' errors are clearly larger than those that it has learnt."""
@@ -115,7 +119,8 @@ class Intervals:
                 f"The {count} held-out rows support a coverage of {(count - 1) / (count + 1):.4g} "
                 f"at most. Received: coverage={coverage}."
             )
-        return self._sizes(x, exposure, predictions) * self.scores[[outside - 1, count - outside]]
+        quantiles = np.sort(self.scores)[[outside - 1, count - outside]]
+        return self._sizes(x, exposure, predictions) * quantiles
 
     def _sizes(self, x: np.ndarray, exposure: np.ndarray, predictions: np.ndarray) -> np.ndarray:
         layer = TreeEnsemble.from_config(self.config)

@@ -26,6 +26,14 @@ def test_identifiers_are_left_out_with_a_warning():
     assert [column.name for column in encoder.columns] == ["paid"]
 
 
+@pytest.mark.parametrize(
+    ("training", "codes"), [(["Jr", "Oslo"], [2, 1, 1]), (["Jr", "Jr."], [0, 2, 1])]
+)
+def test_a_full_stop_matters_only_if_training_had_both_spellings(training, codes):
+    encoder = ColumnEncoder.fit(pd.DataFrame({"a": training}), {}, True)
+    assert encoder.transform(pd.DataFrame({"a": ["Oslo.", "Jr.", "Jr"]})).ravel().tolist() == codes
+
+
 def test_too_many_columns_are_refused():
     with pytest.raises(ValueError, match="limit is 2,000"):
         ColumnEncoder.fit(pd.DataFrame(np.ones((1, 2001))), {}, True)

@@ -109,7 +109,9 @@ def test_an_update_on_seen_rows_counts_nothing_and_shows_no_row_its_target(fitte
     assert second_rate == first_rate / 4
 
 
-@pytest.mark.parametrize(("batches", "rows", "noise", "shift"), [(1, 1000, 4, 0), (4, 150, 0.2, 3)])
+@pytest.mark.parametrize(
+    ("batches", "rows", "noise", "shift"), [(1, 1000, 4, 0), (5, 100, 4, 0), (4, 150, 0.2, 3)]
+)
 def test_intervals_follow_the_rows_of_updates(fitted, batches, rows, noise, shift):
     for _ in range(batches):
         fitted.partial_fit(*orders(rows, noise, shift))

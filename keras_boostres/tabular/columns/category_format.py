@@ -18,6 +18,7 @@ _NUMERALS = [
     (r"^(-?)0+(\d+(?:\.\d*)?)$", r"\1\2"),
     (r"^(-?\d+)(?:\.0*|(\.\d*[1-9])0+)$", r"\1\2"),
 ]
+_FULL_STOP = [(r"(\pL)\.$", r"\1")]
 _BOOLEANS = [("false", "true"), ("0", "1"), ("f", "t"), ("no", "yes"), ("n", "y")]
 TRUTH_VALUES = {word for pair in _BOOLEANS for word in pair}
 
@@ -29,11 +30,13 @@ class CategoryFormat:
     Attributes:
         cased: The names, in lower case, whose letter case tells values apart, as in m and M.
         keeps_zeros: Whether zeros do, as in 01 and 1, or 1.1 and 1.10.
+        ignores_full_stop: Whether a full stop after a name's last letter makes no difference.
         missing_words: The names that mean a missing value.
     """
 
     cased: list[str] = dataclasses.field(default_factory=list)
     keeps_zeros: bool = False
+    ignores_full_stop: bool = False
     missing_words: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -50,6 +53,8 @@ class CategoryFormat:
         names = set(written.names(InArrays, np.array(list(exact), object)))
         merged = InArrays.rewrite(np.array(list(names), object), _NUMERALS)
         written.keeps_zeros = len(set(merged)) < len(names)
+        merged = InArrays.rewrite(np.array(list(names), object), _FULL_STOP)
+        written.ignores_full_stop = len(set(merged)) == len(names)
 
         categories = names - set(missing.ALWAYS)
         if categories == names:  # then NA is how this column says that a value is missing
@@ -63,7 +68,8 @@ class CategoryFormat:
         if self.cased:
             is_cased = hidden_names.is_among(ops, names, self.cased)
             names = ops.where(is_cased, ops.fold(cells, ignore_case=False), names)
-        return ops.rewrite(names, _DTYPE_MARKS + ([] if self.keeps_zeros else _NUMERALS))
+        numerals = [] if self.keeps_zeros else _NUMERALS
+        return ops.rewrite(names, _DTYPE_MARKS + numerals + _FULL_STOP * self.ignores_full_stop)
 
     def spellings(self, codes: dict[str, float]) -> dict[str, float]:
         """`codes`, and those of the other names that mean the same or nothing."""
