@@ -2,7 +2,7 @@
 
 The flower photographs are enlarged and saved as JPEG files in class folders. `speed` compares
 images a CPU-second with `keras.utils.image_dataset_from_directory`, at 224 pixels and with the
-cache off. `memory` reads 3,000 and 30,000 files, each in a process of its own. Run it on one thread.
+cache off. `memory` reads 3,000 and 30,000 files, each in a process of its own. Use one thread.
 """
 
 import concurrent.futures

@@ -40,7 +40,7 @@ def encoded_signature(
             fn_output_signature={
                 name: y.dtype for name, y in serve_pixels.structured_outputs.items()
             },
-            parallel_iterations=1,
+            parallel_iterations=1,  # overlapping oneDNN ops can deadlock on one thread
         )
 
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -31,6 +31,14 @@ class Stack:
     width: int
 
 
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Float32L2(keras.regularizers.L2):
+    """An L2 penalty for kernels of another dtype, whose own Keras cannot add to a float32 loss."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(keras.ops.cast(x, "float32"))
+
+
 class ResNetGraph:
     """Maps a symbolic batch of images to outputs. Layer names are alike in all variants.
 
@@ -129,6 +137,8 @@ class ResNetGraph:
 
     def _conv(self, filters: int, size: int, strides: int, name: str, padding: str = "same") -> Any:
         l2, bound = self.options["l2"], self.options["kernel_max_norm"]
+        is_float32 = keras.config.dtype_policy().variable_dtype == "float32"
+        penalty = keras.regularizers.L2 if is_float32 else Float32L2
         return layers.Conv2D(
             filters,
             size,
@@ -137,7 +147,7 @@ class ResNetGraph:
             data_format="channels_last",
             use_bias=self.has_bias,
             kernel_initializer="he_normal",
-            kernel_regularizer=keras.regularizers.L2(l2) if l2 else None,
+            kernel_regularizer=penalty(l2) if l2 else None,
             kernel_constraint=keras.constraints.MaxNorm(bound, axis=[0, 1, 2]) if bound else None,
             name=name,
         )

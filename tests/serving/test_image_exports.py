@@ -57,3 +57,16 @@ def test_a_litert_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="off the model's"):
         kb.export(model, tmp_path / "m.tflite", format="litert", sample_data=IMAGES)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_files_of_free_sizes_are_served_under_onednn_on_one_thread(python):
+    program = """
+import faulthandler, tensorflow as tf, keras_boostres as kb
+served = tf.saved_model.load(kb.export(kb.zoo.resnet(8, input_shape=(None, None, 3)), "served"))
+files = [tf.io.encode_png(tf.zeros((20 + extra, 30, 3), "uint8")) for extra in range(12)]
+faulthandler.dump_traceback_later(60, exit=True)
+print(served.signatures["serving_encoded"](images=tf.stack(files))["probabilities"].shape)
+"""
+    threads = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
+    assert "(12, 10)" in python("-c", program, TF_ENABLE_ONEDNN_OPTS="1", **threads)

@@ -85,11 +85,15 @@ def test_fused_batch_norm_equals_the_stock_layer():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
-def test_batch_norm_trains_under_a_policy_of_one_dtype(dtype):
+def test_a_resnet_trains_under_a_policy_of_one_dtype(dtype, policy):
     layer = FusedBatchNorm(momentum=0.5, dtype=dtype)
     outputs = ops.cast(layer(X, training=True), "float32")
     np.testing.assert_allclose(outputs, (X - X.mean()) / X.std(), atol=0.03)
     np.testing.assert_allclose(ops.cast(layer.moving_mean, "float32"), X.mean() / 2, rtol=0.01)
+    policy(dtype)
+    model = kb.zoo.resnet(8, frozen_stacks=2, **SMALL)
+    model.compile(keras.optimizers.SGD(0.02), "sparse_categorical_crossentropy", run_eagerly=True)
+    assert model.train_on_batch(X, Y) > model.train_on_batch(X, Y)
 
 
 def test_class_names_survive_saving_and_rebuilding_but_not_another_head(tmp_path):
