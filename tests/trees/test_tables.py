@@ -91,15 +91,16 @@ def test_categories_of_every_kind_that_the_source_takes(name, kinds, tmp_path):
         }
     )
     y = sum(column.cat.codes % 2 for _, column in x.items())
-    fitted = SOURCES[name]().fit(x.assign(size=0.5), y)
+    reordered = x.apply(lambda column: column.cat.reorder_categories(column.cat.categories[::-1]))
+    x["size"] = reordered["size"] = RNG.normal(size=ROWS)
+    fitted = SOURCES[name]().fit(x, y)
     kb.from_trees(fitted).save(tmp_path / "model.keras")
     model = kb.load(tmp_path / "model.keras")
-    reordered = x.apply(lambda column: column.cat.reorder_categories(column.cat.categories[::-1]))
     for table in (x, reordered, x.astype(object)):
-        assert_reads(model, table.assign(size=0.5), fitted.predict(x.assign(size=0.5)))
+        assert_reads(model, table, fitted.predict(x))
     if "text" in kinds:
         with pytest.raises(ValueError, match=r"labels|not their codes"):
-            model(x.assign(size=0.5, **{"text True": x["text True"].cat.codes}))
+            model(x.assign(**{"text True": x["text True"].cat.codes}))
 
 
 def test_lightgbms_labels_go_to_the_column_of_categories_and_not_to_the_categorical_feature():
