@@ -67,7 +67,6 @@ def from_passes(
     specs: Sequence[tuple[Sequence[int | None], str]],
     steps: int | None,
     seed: int = 0,
-    epoch: int | None = None,
 ) -> "tf.data.Dataset":
     """A dataset that calls `one_pass` for each epoch, with that epoch's random generator.
 
@@ -76,11 +75,10 @@ def from_passes(
         specs: Each array's shape, without the batch axis, and dtype.
         steps: Batches a pass, if that is known.
         seed: Decides all the passes.
-        epoch: Give that one pass every time.
     """
     import tensorflow as tf
 
-    epochs = itertools.count() if epoch is None else itertools.repeat(epoch)
+    epochs = itertools.count()
     dataset = tf.data.Dataset.from_generator(
         lambda: one_pass(np.random.default_rng([seed, next(epochs)])),
         output_signature=tuple(tf.TensorSpec((None, *shape), dtype) for shape, dtype in specs),

@@ -11,10 +11,11 @@ _RESTORED = "has_restored_integers"  # a key in a table's `attrs`
 
 
 def from_arrow(table: Any) -> pd.DataFrame:
-    """Convert an Arrow or Polars table, keeping every digit of its integers."""
-    return with_exact_integers(
-        table.to_pandas(), lambda: table.to_pandas(integer_object_nulls=True)
-    )
+    """Return `table.to_pandas()`, with every digit of an Arrow or Polars table's integers."""
+    frame = table.to_pandas()
+    if not (isinstance(frame, pd.DataFrame) and hasattr(table, "__arrow_c_stream__")):
+        return frame
+    return with_exact_integers(frame, lambda: table.to_pandas(integer_object_nulls=True))
 
 
 def with_exact_integers(table: pd.DataFrame, as_objects: Callable[[], Any]) -> pd.DataFrame:

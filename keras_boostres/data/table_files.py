@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import re
+import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -56,8 +57,8 @@ def read_chunks(
                 yield chunk
     except UnicodeError as error:
         raise ValueError(
-            f"{path} is not {encoding.upper()} text. Name its encoding, as in --encoding cp1252 or "
-            "--encoding utf-16, or save it as CSV UTF-8."
+            f"{path} is not {encoding.upper()} text: {getattr(error, 'reason', error)}. Name its "
+            "encoding, as in --encoding cp1252 or --encoding utf-16, or save it as CSV UTF-8."
         ) from error
     except (csv.Error, pyarrow.ArrowInvalid, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is not a table that can be read: {error}") from error
@@ -90,7 +91,14 @@ def _sheet_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         book.worksheets[0].reset_dimensions()  # some writers state them wrongly
         rows = [list(map(_sheet_value, row)) for row in book.worksheets[0].rows]
+        names = book.sheetnames
     width = max(map(len, rows), default=0)
+    if width <= 1 < len(names):
+        warnings.warn(
+            f"Only a workbook's first sheet is read, and {names[0]!r} looks like a cover. If the "
+            f"table is in one of {names[1:]}, move that to the front.",
+            stacklevel=2,
+        )
     sheet = np.array([row + [""] * (width - len(row)) for row in rows], object)
     filled = sheet != ""
     if filled.any():
@@ -115,7 +123,7 @@ def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFra
     with open_text(path, encoding, newline="") as file:
         head = list(itertools.islice(file, _HEAD_ROWS))
         if any("\0" in line for line in head):
-            raise UnicodeError
+            raise UnicodeError("it holds NUL characters")
         separator = table_layout.find_separator(head)
         attrs = {SEPARATOR: separator}
         if mark := table_layout.find_decimal_mark(head, separator):

@@ -152,11 +152,16 @@ def labels_as(classes: np.ndarray | None, written: NumberFormat, column: pd.Seri
         return _numbers(written, column)
     known = pd.Series(classes, dtype=object)
     reader = Category.fit(known, classes.tolist())
-    codes = pd.Index(reader.encode(known)[0]).get_indexer(reader.encode(column)[0])
+    codes_of = pd.Index(reader.encode(known)[0]).get_indexer
+    codes = codes_of(reader.encode(column)[0])
+    if (is_unknown := codes < 0).any():  # some files end each line with a full stop
+        unstopped = column[is_unknown].astype(str).str.strip().str.removesuffix(".")
+        codes[is_unknown] = codes_of(reader.encode(unstopped)[0])
     if (codes < 0).any():
+        row = int(codes.argmin())
         raise ValueError(
-            f"The label {column[codes < 0].iloc[0]!r} is not among the model's classes, "
-            f"{classes[:20].tolist()}."
+            f"In {place(column, row)}, the label {column.iloc[row]!r} is not among the model's "
+            f"classes, {classes[:20].tolist()}."
         )
     return classes[codes]
 

@@ -93,10 +93,3 @@ def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame(probabilities, columns=estimator.classes_).add_prefix("probability_")
     table.insert(0, "label", estimator.classes_[probabilities.argmax(axis=1)])
     return table
-
-
-def prediction_table(
-    estimator: Any, x: pd.DataFrame, keep: Sequence[str], explain: bool, coverage: float | None
-) -> pd.DataFrame:
-    """Return what `prediction_tables` gives for a file of one chunk."""
-    return next(prediction_tables(estimator, [x], keep, explain, coverage))

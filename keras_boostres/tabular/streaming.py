@@ -49,7 +49,7 @@ def fit_file(
         header: Whether a text file's first row names its columns.
         encoding: That of a text file.
         drop: Columns to leave out.
-        weight: The column of sample weights.
+        weight: The column of sample weights, in `validation` too if that has it.
         group: The column whose rows are held out together, such as a customer's. It is no feature.
         time_column: Validate on later rows than those trained on, by these dates or numbers.
         validation: A second table, to validate on. Give at most one of these three.
@@ -86,11 +86,12 @@ def _fit_sample(
         order = np.argsort(times, kind="stable")
         x, column, cv = x.iloc[order], column.iloc[order], splits_in_time(times[order])
     y, written = new_labels(estimator, column)
-    options = {"sample_weight": side.weights(x), "groups": side.groups(x)}
+    options: dict[str, Any] = {"sample_weight": side.weights(x), "groups": side.groups(x)}
     if held_out:
         held_x, held_column, _ = held_out.sample(estimator)
         classes = np.unique(y) if is_classifier(estimator) else None
-        options["eval_set"] = held_x, labels_as(classes, written, held_column)  # type: ignore[assignment]
+        held_y = labels_as(classes, written, held_column)
+        options["eval_set"] = held_x, held_y, side.weights_if_any(held_x)
     own_cv, estimator.cv = estimator.cv, cv
     try:
         estimator.fit(

@@ -27,7 +27,7 @@ def test_train_predict_evaluate_update_export(boostres):
     accuracy = (predictions["label"] == TABLE["Sold"]).mean()
     assert accuracy > 0.85
 
-    TABLE.assign(Sold=TABLE["Sold"].str.upper()).to_parquet("sales.parquet")
+    TABLE.assign(Sold=TABLE["Sold"].str.upper() + ".").to_parquet("sales.parquet")
     assert f"accuracy: {accuracy:.7g}" in boostres("evaluate model.keras sales.parquet")
     assert boostres("report model.keras sales.parquet") == "report.html\n"
     assert f"<td>{accuracy:.4g}</td>" in Path("report.html").read_text()
@@ -45,6 +45,8 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
     TABLE.assign(Sold="no").to_csv("one.csv", index=False)
     TABLE.assign(Sold="maybe").to_csv("new.csv", index=False)
     TABLE.assign(size=np.inf).to_csv("infinite.csv", index=False)
+    Path("garbled.csv").write_text("size,kind\n1,a\n\nmany,b\n")
+    Path("summed.csv").write_text("size,kind\n1.5,a\n2,b\n3.5,Total\n")
     for command, cause in {
         "train sales.csv --target price": "no column 'price'",
         "train one.csv --target Sold": "1 class",
@@ -52,6 +54,8 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
         "train sales.csv --target Sold --out model.h5": "end in .keras",
         "update model.keras infinite.csv": "'size' holds an infinite value",
         "update model.keras new.csv": "'maybe' is not among",
+        "predict model.keras garbled.csv": "In line 4: Column 'size' holds 'many'",
+        "predict model.keras summed.csv": "In line 4, the numbers are totals",
         "predict model.keras narrow.csv": "no column 'kind'",
         "predict model.keras sales.csv --out sales.csv": "would replace",
         "predict sales.csv sales.csv": "is damaged",
@@ -79,10 +83,13 @@ def test_tune_saves_its_best_settings(boostres):
     assert f"hidden_units: {kb.load('model.keras').model_.members[0].hidden_units}" in printed
 
 
-def test_every_row_gets_a_prediction_and_empty_rows_do_not_train(boostres):
-    Path("gaps.csv").write_text(TABLE.to_csv(index=False) + ",,\n\nNA,NA,NA\n")
+def test_empty_rows_neither_train_nor_get_a_prediction(boostres):
+    table = TABLE.assign(Sold=[" YES", "NO ", *TABLE["Sold"][2:]])
+    Path("gaps.csv").write_text(table.to_csv(index=False) + ",,\n\nNA,NA,NA\n---,---,---\n")
     boostres("train gaps.csv --target Sold --model dndf --max-steps 1")
-    assert len(pd.read_csv(io.StringIO(boostres("predict model.keras gaps.csv")))) == 302
+    assert kb.load("model.keras").classes_.tolist() == ["no", "yes"]
+    predictions = pd.read_csv(io.StringIO(boostres("predict model.keras gaps.csv")))
+    assert predictions["label"][299:].notna().tolist() == [True, False, True, False]
     assert "rows: 300" in boostres("evaluate model.keras gaps.csv")
 
 
@@ -94,12 +101,6 @@ def test_the_whole_target_decides_the_task_and_keeps_its_format(boostres, monkey
     assert "--encoding" in boostres(train)
     assert "regression" in boostres(f"{train} --encoding cp1252")
     assert labelled_file.labels_for(kb.load("model.keras"), pd.Series(["2.000"])) == [2000]
-
-
-def test_one_class_has_one_spelling(boostres):
-    TABLE.assign(Sold=[" YES", "NO ", *TABLE["Sold"][2:]]).to_csv("mixed.csv", index=False)
-    boostres("train mixed.csv --target Sold --model dndf --max-steps 1")
-    assert kb.load("model.keras").classes_.tolist() == ["no", "yes"]
 
 
 def test_an_unwritable_out_is_found_before_the_fit(boostres, monkeypatch):
@@ -141,18 +142,21 @@ def test_business_flags(boostres):
     CLAIMS[:4].reindex(range(5)).to_csv("new.csv", index=False)
     boostres(f"{command} --out padded.csv")
     padded = pd.read_csv("padded.csv")
-    np.testing.assert_allclose(padded["prediction"], [*table["prediction"], 0], rtol=1e-6)
+    np.testing.assert_allclose(padded["prediction"], [*table["prediction"], np.nan], rtol=1e-6)
 
 
 def test_validation_by_time_or_on_a_second_table(boostres):
-    table = CLAIMS[["day"]].assign(y=np.arange(300.0))
+    table = CLAIMS[["day"]].assign(y=np.arange(300.0), w=1)
     table.to_csv("days.csv", index=False)
-    table[:7].to_csv("held.csv", index=False)
-    train = f"train days.csv --target y {TREES}"
+    table[:9].assign(w=np.arange(9) // 2).to_csv("held.csv", index=False)
+    train = f"train days.csv --target y --weight w {TREES}"
     assert "on 60 held-out rows" in boostres(f"{train} --time-column day")
     # The latest fifth has the targets 0 to 59.
     assert kb.load("model.keras").validation_scores_["constant"]["mae"] == pytest.approx(15)
     assert "on 7 held-out rows" in boostres(f"{train} --validation held.csv")
+    model = kb.load("model.keras")
+    mae = np.average(abs(model.predict(table[:9]) - np.arange(9)), weights=np.arange(9) // 2)
+    assert model.validation_scores_["model"]["mae"] == pytest.approx(mae, rel=1e-4)
     assert "in one way" in boostres(f"{train} --validation held.csv --time-column day")
 
 
