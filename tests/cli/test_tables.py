@@ -10,9 +10,10 @@ from keras_boostres.data import table_files
 from keras_boostres.tabular import labelled_file
 
 RNG = np.random.default_rng(0)
-TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(3), "kind": RNG.choice(["a", "b"], 300)})
+TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(6), "kind": RNG.choice(["a", "b"], 300)})
 TABLE["Sold"] = np.where(TABLE["size"] + (TABLE["kind"] == "a") > 0.5, "yes", "no")
 QUICK = "--model dndf --max-steps 100"
+TREES = "--time-limit 19 --max-steps 3"
 
 
 @pytest.fixture(autouse=True)
@@ -70,11 +71,14 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
 def test_a_long_sorted_file_without_a_header_is_streamed(boostres, monkeypatch):
     monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 100)
     monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
+    streamed = []
+    monkeypatch.setattr(kb.BoostResClassifier, "_learn_from", lambda _, r, __: streamed.append(r))
     table = TABLE.sort_values("Sold")
     table.iloc[-1, -1] = "rare"
     table.to_csv("bare.tsv", sep="\t", header=False, index=False)
-    assert "3 classes" in boostres(f"train bare.tsv --no-header --target column_3 {QUICK}")
-    assert kb.load("model.keras").model_.optimizer.iterations.numpy() == 3
+    assert "3 classes" in boostres(f"train bare.tsv --no-header --target column_3 {TREES}")
+    assert sum(map(len, streamed)) == 300
+    assert all(len(np.unique(rows.y)) > 1 for rows in streamed)
 
 
 def test_tune_saves_its_best_settings(boostres):
@@ -119,7 +123,6 @@ CLAIMS = pd.DataFrame(
         "claims": RNG.poisson(np.resize([1, 2, 4], 300)),
     }
 )
-TREES = "--time-limit 19 --max-steps 3"
 
 
 def test_business_flags(boostres):
@@ -162,6 +165,6 @@ def test_validation_by_time_or_on_a_second_table(boostres):
 
 def test_a_long_files_statistics_count_each_row_once(boostres, monkeypatch):
     monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 200)
-    TABLE.assign(kind=[f"k{n % 40}" for n in range(300)]).to_csv("long.csv", index=False)
+    TABLE.assign(kind=[f"k{n % 32}" for n in range(300)]).to_csv("long.csv", index=False)
     boostres(f"train long.csv --target Sold {TREES}")
     assert kb.load("model.keras").statistics_.means.table.values[:, 0].sum() == 300
