@@ -1,6 +1,7 @@
 """The signatures that a Keras model exports, each with the reference that it is checked against."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,8 +79,9 @@ class _Interface:
             for spec in self.checked_inputs
         ]
         is_single = not keras.tree.is_nested(getattr(model, "output", None))
-        has_labels = class_names is not None and is_single
-        self.labels = {"label": label_table(class_names).numpy()} if has_labels else {}
+        self.labels = {}
+        if class_names is not None and is_single:
+            self.labels["label"] = label_table(class_names).numpy()
 
     def outputs(self, layer: keras.Layer, *tensors: Tensor) -> dict[str, Tensor]:
         """Call the model, or a layer that stands for it, and name every output."""
@@ -114,7 +116,8 @@ class _Interface:
         elif len(sample) == len(names) == 1:
             arrays = list(sample.values())
         elif isinstance(self.symbolic, Mapping) and sample.keys() >= self.symbolic.keys():
-            arrays = keras.tree.flatten_up_to(self.symbolic, {k: sample[k] for k in self.symbolic})
+            paths = (path for path, _ in keras.tree.flatten_with_path(self.symbolic))
+            arrays = [functools.reduce(operator.getitem, path, sample) for path in paths]
         else:
             arrays = [sample[name] for name in names if name in sample]
         if len(arrays) != len(names):

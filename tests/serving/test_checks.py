@@ -157,15 +157,17 @@ def test_int8_matches_samples_by_name_and_reads_missing_values(tmp_path):
     price, age = Input((4,), name="price"), Input((4,), name="age")
     scaled = price / 100
     total = ops.where(ops.isnan(scaled), 1.0, scaled) + age
-    model = keras.Model([price, age], layers.Dense(1, kernel_initializer="ones")(total))
+    model = keras.Model({"a": price, "b": age}, layers.Dense(1, kernel_initializer="ones")(total))
     file = kb.export(
         model, tmp_path / "m.tflite", "litert", sample_data={"age": X, "price": 100 * X}
     )
     holed = 100 * X * np.array([1, np.nan, 1, 1], "float32")
     actual = in_litert(file, price=holed, age=X)["prediction"]
-    np.testing.assert_allclose(actual, model([holed, X]), atol=0.2)
+    np.testing.assert_allclose(actual, model({"a": holed, "b": X}), atol=0.2)
     assert np.int8 in {
         each["dtype"] for each in tf.lite.Interpreter(str(file)).get_tensor_details()
     }
     with pytest.raises(ValueError, match=r"must have the inputs \['price', 'age'\]"):
         kb.export(model, tmp_path / "n.tflite", "litert", sample_data={"cost": X, "age": X})
+    with pytest.raises(ValueError, match="for 'age' must have the shape"):  # by the model's keys
+        kb.export(model, tmp_path / "n.tflite", "litert", sample_data={"b": X[:, :1], "a": X})
