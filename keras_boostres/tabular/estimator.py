@@ -51,6 +51,7 @@ FitModel = Callable[[Task, Rows | None, Budget], Fitted]
 
 # What a new fit must not inherit.
 _FITTED = ["model_", "feature_names_in_", "target_format_", "target_scale_", "weight_unit_"]
+_CLEARLY_WORSE = 1.2  # the ratio of two losses
 
 
 class Labelled(NamedTuple):
@@ -312,16 +313,28 @@ class TableEstimator(BaseEstimator):
         self.model_.objective.check_labels(rows.y)
         statistics, seen, were_seen = self.statistics_, self.seen_rows_, self._were_seen(rows)
         old, new = rows[were_seen], rows[~were_seen]
+        repeated = len(old) if len(old) and not self._have_other_targets(old) else 0
         if seen and len(old):
             # The rate falls from pass to pass, or the model would learn the rows by heart.
-            slower = rate / (1 + seen.repeated_passes) ** 2
+            slower = rate / (1 + seen.repeated_passes) ** 2 if repeated else rate
             learn_from(self.model_, statistics.applied_again(old) if statistics else old, slower)
         if len(new):
             learn_from(self.model_, self._with_statistics(new), rate)
         if statistics and len(new):
             counted = repeats.merge_copies(self.encoder_, new, are_unique=bool(seen))
             self.statistics_ = statistics.learnt(counted)
-        self.seen_rows_ = seen and seen.after(self.encoder_, new, len(old))
+        self.seen_rows_ = seen and seen.after(self.encoder_, new, repeated)
+
+    def _have_other_targets(self, seen: Rows) -> bool:
+        """Return whether the model does clearly worse on these seen rows than on held-out ones."""
+        is_classifier = hasattr(self, "classes_")
+        metric = "log_loss" if is_classifier else "rmse"
+        held_out = (self.validation_scores_ or {}).get("model", {}).get(metric)
+        if held_out is None:
+            return False
+        y = self.target_scale_.from_model(seen.y) * seen.exposure[:, None]
+        scores = summarise(y, self._outputs(seen), is_classifier, seen.weights / seen.exposure)
+        return scores[metric] > _CLEARLY_WORSE * held_out
 
     def _encoded(self, X: Any) -> Encoded:
         if not self.__sklearn_is_fitted__():  # scikit-learn's check is slow beside one row

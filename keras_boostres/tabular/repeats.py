@@ -56,13 +56,17 @@ def find_originals(encoder: ColumnEncoder, rows: Rows, *, are_unique: bool = Fal
 def merge_copies(encoder: ColumnEncoder, rows: Rows, *, are_unique: bool = False) -> Rows:
     """Keep one of each row's copies, with the weight of them all.
 
-    A ranker's rows stay, since a document belongs in every list that has it. Queries that are
-    copies of each other become one group, and so are held out together.
+    A ranker's document belongs in every list that has it, so there only whole queries are copies.
     """
     if rows.queries is not None:
-        hashes = pd.Series(row_hashes(_cells(encoder, rows), rows.y))
-        contents = hashes.groupby(rows.groups).transform("sum")
-        return dataclasses.replace(rows, groups=pd.factorize(contents)[0])
+        hashes, queries = (
+            pd.Series(row_hashes(_cells(encoder, rows), rows.y)),
+            pd.Series(rows.groups),
+        )
+        alike = queries.groupby(hashes.groupby(queries).transform("sum"))
+        weights = rows.weights * alike.transform("nunique").to_numpy()
+        is_first = (queries == alike.transform("first")).to_numpy()
+        return dataclasses.replace(rows, weights=weights)[is_first]
     originals = find_originals(encoder, rows, are_unique=are_unique)
     if (is_original := originals == np.arange(len(rows))).all():
         return rows

@@ -71,10 +71,11 @@ def test_rows_that_are_equal_by_chance_stay_and_are_not_remembered(x, y):
     assert repeats.SeenRows.of(encoder, rows) is None
 
 
-def test_copies_of_a_query_are_one_group():
+def test_copies_of_a_query_become_one():
     encoder, rows = as_rows(pd.concat([X, X]), np.r_[Y, Y], np.arange(800) // 8)
+    merged = repeats.merge_copies(encoder, rows)
     np.testing.assert_array_equal(
-        repeats.merge_copies(encoder, rows).groups, np.arange(800) // 8 % 50
+        [merged.queries, merged.weights], [np.arange(400) // 8, [2] * 400]
     )
 
 
@@ -107,6 +108,10 @@ def test_an_update_on_seen_rows_counts_nothing_and_shows_no_row_its_target(fitte
     assert np.corrcoef(fitted.encode(X)[:, 2], Y)[0, 1] > 0.4
     assert abs(np.corrcoef(rows.x[:, 2], Y)[0, 1]) < 0.15
     assert second_rate == first_rate / 4
+
+    low, high = fitted.partial_fit(X, Y + 9).predict_interval(X).T
+    assert passes[-1][1] == first_rate
+    assert np.mean((low < Y + 9) & (high > Y + 9)) > 0.8
 
 
 @pytest.mark.parametrize(
