@@ -45,7 +45,8 @@ class BoostResClassifier(ClassifierMixin, PointwiseEstimator):
         text_features: Likewise, the columns whose words count. Most are recognised without it.
         cv: A scikit-learn splitter, a number of folds, or a list of splits. It decides every row
             that is held out: to weigh members, to calibrate, and for target statistics.
-        random_state: Decides the result.
+        random_state: Seeds every random choice. On a GPU, results repeat exactly only after
+            `tf.config.experimental.enable_op_determinism()`.
         verbose: 1 shows a progress bar, 0 shows one on a terminal alone, and -1 none.
 
     Attributes:

@@ -189,10 +189,20 @@ def test_init_model_reads_encoded_columns_as_it_read_raw_ones(source):
         count=RNG.integers(9, size=300)
     )
     y = SIGNAL + table["flag"] + table["count"] / 2
-    estimator = kb.BoostResRegressor(init_model=source.fit(table, y), max_steps=1)
+    estimator = kb.BoostResRegressor(init_model=source.fit(table, y), time_limit=40, max_steps=1)
     estimator.fit(table[:19], y[:19])
     imported = in_chunks(estimator.model_.member_scores, estimator.encode(table))[:, -1, 0]
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-4)
+
+
+def test_lightgbms_labels_of_an_ordered_category_are_not_given_to_a_column_of_codes():
+    size = pd.Categorical(["s"] * 18, ["s", "m", "l"], ordered=True)
+    table, y = pd.DataFrame({"size": size, "shop": np.arange(18) % 3}), np.arange(18.0) % 3
+    source = lgb.LGBMRegressor(n_estimators=2, min_child_samples=1, verbose=-1)
+    source.fit(table, y, categorical_feature=["shop"])
+    estimator = kb.BoostResRegressor(init_model=source, time_limit=40, max_steps=1).fit(table, y)
+    assert np.ptp(source.predict(table)) > 0
+    np.testing.assert_allclose(estimator.predict(table), source.predict(table), atol=1e-5)
 
 
 def test_grid_search_over_a_pipeline():

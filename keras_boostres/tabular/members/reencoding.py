@@ -11,6 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from keras_boostres._utils.labels import find_columns
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.trees.categories import holds_numbers, placed_labels
 from keras_boostres.trees.fitted import Forest, Tree
 from keras_boostres.trees.importing import checked_forest
 
@@ -32,6 +33,11 @@ class OwnTrees:
                 f"`init_model` was fitted on {self.forest.num_features} columns, and X has "
                 f"{len(self.names)}."
             )
+        # LightGBM does not say which columns its labels are of. Plain numbers cast doubt on that.
+        presumed, unplaced = self.forest.category_labels, self.forest.unplaced_labels
+        if unplaced and any(holds_numbers(table[self.names[feature]]) for feature in presumed):
+            placed = placed_labels(unplaced, table[self.names])
+            self.forest.category_labels = {f: placed[f] for f in presumed if f in placed}
 
     @property
     def levels(self) -> dict[str, Sequence[Any]]:
