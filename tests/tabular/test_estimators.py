@@ -202,7 +202,8 @@ def test_lightgbms_labels_of_an_ordered_category_are_not_given_to_a_column_of_co
     source.fit(table, y, categorical_feature=["shop"])
     estimator = kb.BoostResRegressor(init_model=source, time_limit=40, max_steps=1).fit(table, y)
     assert np.ptp(source.predict(table)) > 0
-    np.testing.assert_allclose(estimator.predict(table), source.predict(table), atol=1e-5)
+    imported = in_chunks(estimator.model_.member_scores, estimator.encode(table))[:, -1, 0]
+    np.testing.assert_allclose(imported, source.predict(table), atol=1e-5)
 
 
 def test_grid_search_over_a_pipeline():
