@@ -214,7 +214,8 @@ class _Totals:
     def _sums_up_all_others(self, row: _Candidate) -> bool:
         total = self.sums[0] + sum(each.numbers for each, _ in self.labelled)
         is_total = _is_close(row.numbers, total - row.numbers)
-        is_total &= abs(row.numbers) > 1.5 * self.largest[0]
+        # The last of 1, 2, 4, 8 and so on is about the sum of the others too.
+        is_total &= abs(row.numbers) > 2 * self.largest[0]
         terms = (self.sums[2] - 1)[is_total].sum()
         return bool(terms >= (_FEWEST_TERMS / 2 if row.has_blank else _FEWEST_TERMS))
 

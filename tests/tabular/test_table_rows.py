@@ -59,7 +59,7 @@ def test_totals_and_units_are_refused_by_line(table, message, options, tmp_path,
 def test_a_table_in_memory_is_checked_for_totals_too():
     table = SHOPS.astype({"shop": "category", "staff": "Int64"})
     table = table.assign(day=pd.Timestamp("2024"), is_open=True, empty=None)
-    refuse_totals(table)
+    refuse_totals(table.assign(doubling=2 ** np.arange(30)))
     with pytest.raises(ValueError, match=r"row 31.*totals"):
         refuse_totals(with_rows(NAMED, {30: [None, *SUMS]}).set_index("shop"))
 
