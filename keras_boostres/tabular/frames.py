@@ -82,10 +82,10 @@ def _dense(matrix: Any) -> np.ndarray:
 def check_cells(table: pd.DataFrame) -> None:
     """Refuse a training table that has a column of arrays, lists or dicts."""
     for name, values in table.items():
-        cells = values.dropna().iloc[:100] if values.dtype.kind == "O" else ()
-        if len(cells) and not any(map(pd.api.types.is_hashable, cells)):
+        cells = values.dropna().iloc[:100].tolist() if values.dtype.kind == "O" else []
+        if cells and not any(map(pd.api.types.is_hashable, cells)):
             raise ValueError(
-                f"Column {name!r} holds a {type(cells.iloc[0]).__name__} in each cell. Give each "
+                f"Column {name!r} holds a {type(cells[0]).__name__} in each cell. Give each "
                 "of their entries a column of its own, or drop the column."
             )
 

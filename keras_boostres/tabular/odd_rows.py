@@ -206,7 +206,7 @@ class _Totals:
         is_mean = np.isclose(row, total / np.maximum(count, 1), _TOLERANCE, 0.005) & (row != 0)
         matches, filled = np.count_nonzero(is_total | is_mean), np.count_nonzero(row)
         if is_total.any():
-            return matches > filled / 2 or nonzero[is_total].max() >= _FEWEST_TERMS
+            return bool(matches > filled / 2 or nonzero[is_total].max() >= _FEWEST_TERMS)
         # A whole number, or the one value of a column, is often a mean by chance.
         is_telling = (row % 1 != 0) & (abs(row) < self.largest[1]) & (count >= 3)
         return bool(matches == filled and is_telling.any())
