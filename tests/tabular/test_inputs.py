@@ -11,6 +11,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
 from keras_boostres.tabular import estimator as base
+from keras_boostres.tabular.frames import as_table, selected_columns
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=200), "shop": RNG.integers(3, size=200)})
@@ -95,12 +96,13 @@ def test_columns_are_matched_by_labels_of_any_type():
         cased.encode(X.set_axis(["other", "age"], axis=1))
 
 
-@pytest.mark.parametrize("selection", [[False, True], np.array([1]), X.columns[1:], "Shop"])
-def test_ways_to_name_categorical_columns_survive_saving(selection, tmp_path):
-    estimator = kb.BoostResClassifier(**TINY, categorical_features=selection)
-    estimator.fit(X, BIG).save(tmp_path / "model.keras")
-    refitted = kb.load(tmp_path / "model.keras").fit(X, BIG)
-    assert [column.kind for column in refitted.encoder_.columns] == ["number", "category"]
+def test_ways_to_name_categorical_columns_survive_saving(tmp_path):
+    fitted = kb.BoostResClassifier(**TINY, categorical_features="Shop").fit(X, BIG)
+    assert [column.kind for column in fitted.encoder_.columns] == ["number", "category"]
+    for selection in ([False, True], np.array([1]), X.columns[1:]):
+        fitted.set_params(categorical_features=selection).save(tmp_path / "model.keras")
+        saved = kb.load(tmp_path / "model.keras").categorical_features
+        assert selected_columns("categorical_features", saved, as_table(X)) == ["shop"]
 
 
 def test_sparse_matrices_empty_columns_and_missing_labels():
