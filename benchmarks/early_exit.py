@@ -1,84 +1,101 @@
-"""Accuracy against time under early exit: python benchmarks/early_exit.py DATA MODEL [PICTURE]
+"""Early exit on pretrained classifiers: python benchmarks/early_exit.py DATA CACHE [MODEL ...]
 
-MODEL is resnet20_shared, or resnet18: timm's ImageNet weights, which keras-hub downloads
-and safetensors reads. At confidence 1 no row stops, which shows what folding the norms saves.
+Run it on one thread, since it measures CPU time. The models are in early_exit_models.py. CACHE is
+a folder for their heads, and for the results that early_exit_serving.py times.
 """
 
-import functools
-import json
+import statistics
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
+import early_exit_models
 import keras
 import numpy as np
-import tensorflow as tf
-from common import RESULTS, median_seconds, record
-from matplotlib.figure import Figure
+from common import record
 
 import keras_boostres as kb
+from keras_boostres.exits import making
 
-BATCH, TIMED_BATCHES, CONFIDENCES = 250, 4, [0.6, 0.8, 0.9, None, 1]
-splits = kb.data.read_images(Path(sys.argv[1], "images", "cifar10"))
-
-
-def resnet20_shared():
-    return kb.zoo.resnet20_shared(weights="cifar10"), splits["test"]
+LIMITS, BATCH, ROWS_A_ROUND = (0.01, 0.02), 32, 256
 
 
-def resnet18():
-    """Frozen, at 64 pixels: a new head on 10,000 images, and then the adapters alone."""
-    import keras_hub
+def timed(function, *args, **kwargs):
+    start = time.process_time()
+    return function(*args, **kwargs), time.process_time() - start
 
-    backbone = keras_hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
-    images = keras.Input((32, 32, 3), name="images")
-    mean, deviation = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-    x = keras.layers.Resizing(64, 64)(
-        keras.layers.Normalization(mean=mean, variance=deviation**2)(images)
+
+def make_exits(model, data, held_out):
+    """Return a model for each limit, and the time of the first. The second reuses its passes."""
+    passes, survey = [], making.survey
+
+    def remembered(*args):
+        passes.append(survey(*args))
+        return passes[-1]
+
+    def make(limit):
+        options = {"validation_data": held_out, "max_disagreement": limit, "verbose": 0}
+        return kb.early_exit(model, data=data, **options)
+
+    with mock.patch.object(making, "survey", remembered):
+        first, seconds = timed(make, LIMITS[0])
+    with mock.patch.object(making, "survey", side_effect=passes):
+        return {LIMITS[0]: first, LIMITS[1]: make(LIMITS[1])}, seconds
+
+
+def measure(name, data, cache):
+    model, fitting, calibration, (x, y) = getattr(early_exit_models, name)(data, cache)
+    fast, making_seconds = make_exits(model, fitting[0], calibration[0])
+    fast[LIMITS[0]].save(cache / f"{name}.keras")
+    np.savez(cache / f"{name}_rows.npz", *keras.tree.flatten(x))
+
+    def part(start, count=ROWS_A_ROUND):
+        return keras.tree.map_structure(lambda values: values[start : start + count], x)
+
+    # A row that never stops shows what is gained, or lost, by anything but stopping.
+    scheduler, few = fast[LIMITS[0]].scheduler, [part(i, BATCH) for i in range(0, 128, BATCH)]
+    scheduler.run(few[:1], np.inf)
+    model.predict_on_batch(few[0])
+    otherwise = statistics.median(
+        timed(model.predict_on_batch, rows)[1] / timed(scheduler.run, [rows], np.inf)[1]
+        for rows in few
     )
-    features = keras.layers.GlobalAveragePooling2D()(backbone(x))
-    x, y = splits["train"].pixels[:10_000], splits["train"].labels[:10_000]
-    head = keras.Sequential([keras.layers.Dense(10, "softmax")])
-    head.compile("adam", "sparse_categorical_crossentropy")
-    head.fit(keras.Model(images, features).predict(x, BATCH, verbose=0), y, epochs=15, verbose=0)
-    model = keras.Model(images, head.layers[0](features))
-    model.trainable = False
-    boosted = kb.boostify(model, shared_head=True, module_weights="equal")
-    boosted.compile(
-        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 626)),
-        "sparse_categorical_crossentropy",
-    )
-    boosted.fit(x, y, epochs=2, verbose=0)
-    return boosted, kb.data.Images(splits["test"].pixels[:2000], splits["test"].labels[:2000])
+
+    models = {"model": model, **fast}
+    fast[LIMITS[1]].scheduler.run(few[:1], np.inf)
+    model.predict(part(0, BATCH + 1), BATCH, verbose=0)
+    rounds = [
+        {key: timed(each.predict, part(start), BATCH, verbose=0) for key, each in models.items()}
+        for start in range(0, len(y), ROWS_A_ROUND)
+    ]
+    answers = {key: np.concatenate([each[key][0] for each in rounds]) for key in models}
+    seconds = {key: np.array([each[key][1] for each in rounds]) for key in models}
+    if answers["model"].min() < 0:
+        answers = {key: np.asarray(keras.ops.softmax(z)) for key, z in answers.items()}
+
+    one_predict = seconds["model"].sum() / len(y) * (len(fitting[1]) + len(calibration[1]))
+    for limit in LIMITS:
+        ours, own = answers[limit], answers["model"]
+        early = np.flatnonzero(np.abs(ours - own).max(axis=1) > 1e-5)
+        chosen = early, ours[early].argmax(axis=1)
+        yield {
+            "model": name,
+            "limit": limit,
+            "speedup": seconds["model"].sum() / seconds[limit].sum(),
+            "median_speedup": np.median(seconds["model"] / seconds[limit]),
+            "without_stopping": otherwise,
+            "disagreement": np.mean(ours.argmax(1) != own.argmax(1)),
+            "accuracy": np.mean(ours.argmax(1) == y),
+            "model_accuracy": np.mean(own.argmax(1) == y),
+            "stopped_early": len(early) / len(y),
+            "early_probability": float(ours[chosen].mean()),
+            "model_probability": float(own[chosen].mean()),
+            "exits": [index + 1 for index in fast[limit].kept],
+            "making_over_predict": making_seconds / one_predict,
+        }
 
 
-def measure(name):
-    keras.utils.set_random_seed(0)
-    model, test = {"resnet20_shared": resnet20_shared, "resnet18": resnet18}[name]()
-    exits = {quick.confidence: quick for quick in (kb.early_exit(model, c) for c in CONFIDENCES)}
-    calls = {key: tf.function(each) for key, each in {"full": model, **exits}.items()}
-    batches = tf.split(test.pixels.astype("float32"), len(test) // BATCH)
-
-    def classes(call, count=None):
-        return np.concatenate([np.argmax(call(batch), axis=1) for batch in batches[:count]])
-
-    seconds = median_seconds(
-        {k: functools.partial(classes, c, TIMED_BATCHES) for k, c in calls.items()}, 3
-    )
-    for key, call in calls.items():
-        accuracy, time = np.mean(classes(call) == test.labels), seconds[key] / seconds["full"]
-        yield {"model": name, "confidence": key, "accuracy": accuracy, "time": round(time, 3)}
-
-
-record(f"early_exit_{sys.argv[2]}", measure(sys.argv[2]))
-for picture in sys.argv[3:]:
-    files = sorted(RESULTS.glob("early_exit_*.jsonl"))
-    figure = Figure((6.4, 2.8), layout="constrained")
-    for ax, file in zip(figure.subplots(1, len(files), squeeze=False)[0], files, strict=True):
-        full, *rows = map(json.loads, file.read_text().splitlines())
-        points = [(100 * row["time"], 100 * row["accuracy"]) for row in [*rows, full]]
-        ax.plot(*zip(*points, strict=True), "o-", markersize=4)
-        for row, point in zip([*rows, full], points, strict=True):
-            ax.annotate(row["confidence"], point, (0, -12), textcoords="offset points", size=8)
-        ax.margins(0.15)
-        ax.set(title=full["model"], xlabel="% of the full model's time", ylabel="test accuracy, %")
-    figure.savefig(picture, dpi=110)
+if __name__ == "__main__":
+    for name in sys.argv[3:] or ["distilbert", "dinov2", "resnet18"]:
+        record(f"early_exit_{name}", measure(name, *map(Path, sys.argv[1:3])))

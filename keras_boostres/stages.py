@@ -82,7 +82,7 @@ def count_stages(model: Any) -> int:
 
 
 def _check_whole(model: keras.Model, truncated: keras.Model) -> None:
-    inputs = symbolic_inputs(model)
+    inputs, model = symbolic_inputs(model), getattr(model, "without_exits", model)
     check_equivalent(
         runner_of(model, inputs),
         runner_of(truncated, inputs),

@@ -102,7 +102,8 @@ class Copier:
         return dtype
 
     def _object(self, original: Any) -> Any:
-        copy = self.note(original, object.__new__(type(original)))
+        base: Any = types.SimpleNamespace if isinstance(original, types.SimpleNamespace) else object
+        copy = self.note(original, base.__new__(type(original)))
         state = internals.lasting_state(original)
         vars(copy).update({name: self(value) for name, value in state.items()})
         internals.finish_copy(copy)

@@ -1,6 +1,6 @@
 """Every private name of Keras that this package relies on. Each has a test that names it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -37,6 +37,11 @@ class Call(NamedTuple):
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
     """The layer, and all that it holds at any depth."""
     return layer._flatten_layers()
+
+
+def layers_in(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that a layer holds itself."""
+    return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def calls_of(graph: Any) -> list[Call]:
@@ -78,10 +83,16 @@ def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
     return tensor
 
 
-def numpy_batches(data: Any, batch_size: int | None) -> tuple[Iterator[Any], int | None]:
+def numpy_batches(data: Any, labels: Any, batch_size: int) -> tuple[Iterator[Any], int | None]:
     """The batches that `predict` would read from `data`, and their number if it is known."""
-    adapter = get_data_adapter(data, batch_size=batch_size)
+    adapter = get_data_adapter(data, labels, batch_size=batch_size)
     return iter(adapter.get_numpy_iterator()), adapter.num_batches
+
+
+def take_inputs_as_given(layer: keras.Layer) -> None:
+    """Stop Keras from converting a layer's arguments, as it does for a functional model."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
 
 
 def lasting_state(part: Any) -> dict[str, Any]:
@@ -163,6 +174,23 @@ def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras
         [metric for group in filter(None, each) for metric in group.metrics]
         for each in (compiled._flat_metrics, compiled._flat_weighted_metrics)
     ]
+
+
+class AfterLoading(KerasSaveable):
+    """Calls a function when Keras has loaded the weights of the layer that holds this.
+
+    Keras has no hook for that. It visits attributes in alphabetical order, private ones last, so
+    keep this in one that comes after all that hold weights.
+    """
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function = function
+
+    def _obj_type(self) -> str:
+        return "Layer"
+
+    def load_own_variables(self, store: Any) -> None:
+        self.function()
 
 
 class SelectiveMuon(keras.optimizers.Muon):

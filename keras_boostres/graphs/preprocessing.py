@@ -6,6 +6,13 @@ from keras_boostres._utils.outputs import LOGITS, gives_logits
 from keras_boostres.graphs.replay import new_inputs
 
 
+def has_text_preprocessor(model: keras.Model) -> bool:
+    """Whether it is a KerasHub task whose preprocessor, such as a tokenizer, fits in no graph."""
+    preprocessor = getattr(model, "preprocessor", None)
+    is_task = isinstance(preprocessor, keras.Layer) and hasattr(model, "backbone")
+    return is_task and not hasattr(preprocessor, "image_converter")
+
+
 def with_preprocessing(model: keras.Model) -> keras.Model:
     """A functional model that takes what `model.predict` takes. It shares the model's layers."""
     preprocessor = getattr(model, "preprocessor", None)
@@ -13,7 +20,7 @@ def with_preprocessing(model: keras.Model) -> keras.Model:
         preprocessor = None
     if preprocessor is None and not (gives_logits(model) and hasattr(model, "backbone")):
         return model
-    if preprocessor is not None and not hasattr(preprocessor, "image_converter"):
+    if has_text_preprocessor(model):
         raise ValueError(
             f"{type(preprocessor).__name__} cannot become part of a graph. Set "
             "`model.preprocessor = None`, and preprocess the inputs yourself."

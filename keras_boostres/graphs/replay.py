@@ -58,29 +58,61 @@ def replay(
     inputs: Any,
     call: Callable[..., Any] = just_call,
     training: bool | None = None,
+    watch: Callable[[Any, Any], None] | None = None,
 ) -> Any:
     """Return the outputs, with `call(operation, *args, **kwargs)` for each operation.
 
-    Nested models are replayed in place. If `training` is given, each layer that takes it gets it.
+    Args:
+        model: A functional or built Sequential model. Those nested in it are replayed in place.
+        inputs: Symbolic inputs.
+        call: Calls an operation.
+        training: If given, each layer that takes this argument gets it.
+        watch: Is shown each operation or nested model, and its outputs.
     """
+    graph = graph_of(model)
+    known = zip(graph.inputs, in_order(inputs, graph.input), strict=True)
+    outputs = run_calls(calls_of(graph), known, graph.output, flattening(call, training, watch))
+    return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+
+def flattening(
+    call: Callable[..., Any], training: bool | None, watch: Callable[[Any, Any], None] | None
+) -> Callable[..., Any]:
+    """Return what `replay` does with each node."""
 
     def visit(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A node that was built with `training=True` keeps that, as Keras has it.
+        mode = kwargs.get("training") or training
         if is_transparent(operation, args, kwargs):
-            inner = args[0] if args else kwargs["inputs"]
-            mode = training if kwargs.get("training") is None else kwargs["training"]
-            return replay(operation, inner, call, mode)
-        if training is not None and "training" in inspect.signature(operation.call).parameters:
-            kwargs["training"] = training
-        return call(operation, *args, **kwargs)
+            mode = kwargs.get("training") if mode is None else mode
+            outputs = replay(operation, args[0] if args else kwargs["inputs"], call, mode, watch)
+        else:
+            if mode is not None and "training" in inspect.signature(operation.call).parameters:
+                kwargs["training"] = mode
+            outputs = call(operation, *args, **kwargs)
+        if watch:
+            watch(operation, outputs)
+        return outputs
 
-    graph = graph_of(model)
-    if isinstance(inputs, dict) and not isinstance(graph.input, dict):
-        inputs = [inputs[x.name] for x in graph.inputs]
-    elif isinstance(inputs, dict):
-        inputs = {name: inputs[name] for name in graph.input}
-    known = zip(graph.inputs, keras.tree.flatten(inputs), strict=True)
-    outputs = run_calls(calls_of(graph), known, graph.output, visit)
-    return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+    return visit
+
+
+def in_order(values: Any, inputs: Any) -> list[Any]:
+    """List a model's arguments in the order of its symbolic `inputs`. A dict is matched by name."""
+    flat = keras.tree.flatten(inputs)
+    is_plain_dict = isinstance(inputs, dict) and len(inputs) == len(flat)
+    if isinstance(values, dict) and (is_plain_dict or not isinstance(inputs, dict)):
+        keys = {id(x): key for key, x in inputs.items()} if is_plain_dict else {}
+        names = [keys.get(id(x), x.name) for x in flat]
+        if missing := [name for name in names if name not in values]:
+            raise ValueError(f"The model needs the inputs {missing}. Received: {list(values)}.")
+        return [values[name] for name in names]
+    listed = keras.tree.flatten(values)
+    if len(listed) != len(flat):
+        raise ValueError(
+            f"The model takes the inputs {[x.name for x in flat]}. Received {len(listed)} arrays."
+        )
+    return listed
 
 
 def is_transparent(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -104,7 +136,7 @@ def run_calls(
     values = {id(symbolic): value for symbolic, value in known}
 
     def value_of(x: Any) -> Any:
-        return values[id(x)] if isinstance(x, keras.KerasTensor) else x
+        return values.get(id(x), x) if isinstance(x, keras.KerasTensor) else x
 
     for operation, arguments, outputs in calls:
         args, kwargs = keras.tree.map_structure(value_of, arguments)
@@ -142,14 +174,14 @@ class Recorder:
 
     def __init__(self, inputs: Any) -> None:
         self.calls: list[Call] = []
-        self._inputs, self._known = inputs, set[int]()
+        self.inputs, self.known = inputs, set[int]()
 
     def __call__(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.include(operation(*args, **kwargs))
 
     def include(self, outputs: Any) -> Any:
         """List whatever nodes `outputs` need, such as those that compute masks, and return them."""
-        self.calls += calls_between(self._inputs, outputs, self._known)
+        self.calls += calls_between(self.inputs, outputs, self.known)
         return outputs
 
 

@@ -19,6 +19,22 @@ def masked_mean(features: Tensor, mask: Tensor = None) -> Tensor:
     return ops.sum(ops.where(is_real, features, 0), positions) / ops.maximum(counts, 1)
 
 
+def masked_deviation(features: Tensor, mean: Tensor, mask: Tensor = None) -> Tensor:
+    """Return each channel's standard deviation over the positions, given its `masked_mean`."""
+    positions = tuple(range(1, len(features.shape) - 1))
+    variance = masked_mean(ops.square(features - ops.expand_dims(mean, positions)), mask)
+    return ops.sqrt(variance + 1e-12)
+
+
+def first_position(sequences: Tensor, mask: Tensor = None) -> Tensor:
+    """Return the first step of each `(length, channels)` sequence that is not padding."""
+    if mask is None:
+        return sequences[:, 0]
+    is_real = ops.cast(mask, "bool")
+    is_first = ops.logical_and(is_real, ops.equal(ops.cumsum(ops.cast(is_real, "int32"), 1), 1))
+    return masked_mean(sequences, is_first)
+
+
 def _for_each_channel(mask: Tensor, features: Tensor) -> Tensor:
     is_real = ops.cast(mask, "bool")
     while len(is_real.shape) < len(features.shape):

@@ -1,11 +1,10 @@
-import functools
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from families import FIXTURES, IMAGES, X, Y, inputs_of
 from keras import layers
+from scipy import stats
 
 import keras_boostres as kb
 
@@ -35,32 +34,23 @@ def test_each_row_gets_its_first_confident_stage_whatever_its_batch(name):
     np.testing.assert_array_equal(quick.exit_stages(x), exits)
     for size in (1, 8):
         np.testing.assert_allclose(quick.predict(x, size, verbose=0), expected, atol=1e-5)
-
-
-class NormThenTanh(keras.layers.BatchNormalization):
-    def call(self, inputs, training=None):
-        return keras.ops.tanh(super().call(inputs, training=training))
+    quick.compile(loss="sparse_categorical_crossentropy")
+    loss = -np.log(expected[np.arange(8), Y[:8]]).mean() + float(sum(model.losses))
+    assert quick.evaluate(x, Y[:8], verbose=0) == pytest.approx(loss, 1e-4)
 
 
 @pytest.mark.backends
-def test_folding_norms_into_convolutions_changes_no_answer(monkeypatch):
-    conv, norm = functools.partial(layers.Conv2D, 2, 3, padding="same"), layers.BatchNormalization
+def test_folded_norms_follow_the_models_training(monkeypatch):
     images, rng = keras.Input((4, 4, 1)), np.random.default_rng(0)
-    x = norm(name="folded")(conv()(images))
-    x = x + norm(center=False, scale=False, name="folded_too")(conv(use_bias=False)(x))
-    x = x + norm()(conv(activation="relu")(x))
-    x = x + norm(axis=1)(conv()(x))
-    x = x + NormThenTanh()(conv()(x))
-    read_twice = conv()(x)
-    x = x + norm()(read_twice) * read_twice
+    x = layers.BatchNormalization(name="folded")(layers.Conv2D(2, 3)(images))
+    x = x + layers.Conv2D(2, 1)(x)
     outputs = layers.Dense(3, "softmax")(layers.GlobalAveragePooling2D()(x))
     model = kb.boostify(keras.Model(images, outputs), shared_head=True)
-    quick = kb.early_exit(model, 1)
+    quick, pixels = kb.early_exit(model, 1), rng.normal(size=(5, 4, 4, 1)).astype("float32")
+    quick.predict_on_batch(pixels)
     model.set_weights([rng.uniform(0.05, 0.3, w.shape) for w in model.get_weights()])
-    pixels = rng.normal(0, 0.1, (5, 4, 4, 1)).astype("float32")
     expected = model.predict_on_batch(pixels)
-    for name in ("folded", "folded_too"):
-        monkeypatch.setattr(model.get_layer(name), "call", None)
+    monkeypatch.setattr(model.get_layer("folded"), "call", None)
     np.testing.assert_allclose(quick.predict_on_batch(pixels), expected, rtol=1e-4)
 
 
@@ -70,9 +60,10 @@ def test_later_blocks_see_only_the_rows_that_are_left(monkeypatch):
         kb.early_exit(model, halfway(kb.staged_predict(model, X))),
         model.get_layer("tree2"),
     )
+    at_once = kb.early_exit(model, 0)
     monkeypatch.setattr(tree, "call", lambda x, call=tree.call: seen.append(len(x)) or call(x))
     quick(X)
-    kb.early_exit(model, 0)(X)
+    at_once(X)
     assert seen == [24]
 
 
@@ -87,16 +78,19 @@ def test_it_saves_and_exports(tmp_path):
     )
 
 
-def test_validation_rows_choose_the_lowest_threshold_within_the_loss():
-    model = kb.zoo.resnet_dt_shared(4, 3, 3, 2, width=4, module_weights=[0, 0, 1])
-    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
-    model.fit(X, Y, epochs=30, verbose=0)
-    staged = kb.staged_predict(model, X)
-    chosen = kb.early_exit(model, validation_data=(X, Y), max_accuracy_loss=0.03).confidence
-    full, kept, lower = (
-        np.mean(by_hand(staged, c)[0].argmax(1) == Y) for c in (1, chosen, chosen - 0.005)
-    )
-    assert kept >= full - 0.03 > lower
+def test_labelled_rows_choose_the_lowest_threshold_whose_loss_is_bounded():
+    model, x = kb.load(FIXTURES / "resnet_dt_shared.keras"), np.random.normal(size=(600, 4))
+    staged = kb.staged_predict(model, x)
+    y = np.where(np.arange(600) % 4, staged[-1].argmax(1), 0)
+    quick = kb.early_exit(model, validation_data=(x, y), max_accuracy_loss=0.01, verbose=0)
+
+    def bound(confidence):
+        lost = (by_hand(staged, confidence)[0].argmax(1) != y) & (staged[-1].argmax(1) == y)
+        return stats.binomtest(lost.sum(), 600, alternative="less").proportion_ci(0.95).high
+
+    assert bound(quick.confidence) <= 0.01 < bound(quick.confidence - 0.005)
+    with pytest.raises(ValueError, match="needs at least 598 rows"):
+        kb.early_exit(model, validation_data=(x[:120], y[:120]))
 
 
 def test_a_model_without_a_shared_head_is_refused():

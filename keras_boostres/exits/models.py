@@ -1,0 +1,292 @@
+"""The models that `kb.early_exit` returns."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_boostres._utils.checks import check_number
+from keras_boostres._utils.copies import copied
+from keras_boostres._utils.keras_internals import AfterLoading, graph_of, take_inputs_as_given
+from keras_boostres._utils.outputs import LOGITS, gives_logits
+from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres.exits.batches import Batches, preprocessed
+from keras_boostres.exits.cascade import Cascade
+from keras_boostres.exits.flat_graph import (
+    Address,
+    FlatGraph,
+    call_name,
+    flat_graph,
+    shared_head_of,
+)
+from keras_boostres.exits.layers import BlockSummary, Exit, has_binary_units
+from keras_boostres.exits.report import Report, report_on
+from keras_boostres.exits.scheduler import Scheduler
+from keras_boostres.graphs.folding import fold_norms
+from keras_boostres.graphs.replay import name_uniquely
+from keras_boostres.layers.image_input import class_names_of, share_class_names
+from keras_boostres.models.configured_model import ConfiguredModel
+from keras_boostres.stages import as_staged
+
+
+class EarlyExitModel(ConfiguredModel):
+    """A model whose rows each stop at the first exit with a score above `threshold`.
+
+    Attributes:
+        model: The whole model.
+        guarantee: The fields of a `Guarantee`, if the threshold was calibrated.
+    """
+
+    model: keras.Model
+    threshold: float
+    activation: str  # that of the answers
+    guarantee: dict[str, Any] | None
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_jit = keras.backend.backend() == "jax"  # elsewhere the batch shrinks
+        self.autocast = False
+        take_inputs_as_given(self)  # each input has a dtype of its own
+
+    def lay_out(self) -> Cascade:
+        """Return the cascade, from the layers and weights as they are now."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Lay the cascade out, as must be done again whenever weights are loaded."""
+        self.cascade, self.predict_function = self.lay_out(), None
+        if not self.built:
+            self.build(self.input_shape)
+
+    @property
+    def input(self) -> Any:
+        return self.cascade.inputs
+
+    @property
+    def input_shape(self) -> Shape:
+        return keras.tree.map_structure(lambda x: x.shape, self.input)
+
+    @property
+    def without_exits(self) -> Callable[..., Tensor]:
+        """The whole model, which is what `kb.truncate` gives at full depth."""
+        return self.model.__call__
+
+    @property
+    def class_names(self) -> tuple[Any, ...] | None:
+        return class_names_of(self.model)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """The compiled stages. They are kept where Keras keeps and resets its own `predict`."""
+        if getattr(self, "predict_function", None) is None:
+            self.predict_function = Scheduler(self.cascade, self.variables)
+        return self.predict_function
+
+    def build(self, input_shape: Shape) -> None:
+        """Its parts arrive built."""
+
+    def call(self, inputs: Any) -> Tensor:
+        return self.cascade.run(inputs, self.threshold)
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        (output,) = self.cascade.stages[-1].results
+        return keras.KerasTensor(output.shape, output.dtype)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> np.ndarray:
+        """As `keras.Model.predict`. Rows that pass an exit are pooled into full batches again."""
+        batches = Batches(x, self.model, batch_size)
+        hooks = keras.callbacks.CallbackList(
+            callbacks,
+            add_progbar=verbose != 0,
+            model=self,
+            verbose=verbose,
+            epochs=1,
+            steps=steps or batches.count,
+        )
+
+        def announced() -> Any:
+            for step, (inputs, _) in enumerate(itertools.islice(batches, steps)):
+                hooks.on_predict_batch_begin(step)
+                yield inputs
+                hooks.on_predict_batch_end(step)
+
+        hooks.on_predict_begin()
+        answers, _ = self.scheduler.run(announced(), self.threshold)
+        hooks.on_predict_end()
+        return answers
+
+    def predict_on_batch(self, x: Any) -> np.ndarray:
+        return self.scheduler.run([preprocessed(x, self.model)], self.threshold)[0]
+
+    def exit_stages(self, x: Any, batch_size: int | None = None) -> np.ndarray:
+        """Return the block, counted from 1, at which each row stops."""
+        batches = (inputs for inputs, _ in Batches(x, self.model, batch_size))
+        return self.scheduler.run(batches, self.threshold)[1]
+
+    def report(self, x: Any, *, batch_size: int | None = None, verbose: int = 1) -> Report:
+        """Show the exits, the rows that take each, the guarantee, and the measured times.
+
+        It prints them, except in a notebook, which renders the result with a plot of speed against
+        disagreement. Elsewhere `plot()` on the result draws that.
+
+        Args:
+            x: Rows that the exits were not made from, in any form that `predict` takes.
+            batch_size: Rows a batch, for arrays. Defaults to 32.
+            verbose: 0 prints nothing.
+        """
+        return report_on(self, Batches(x, self.model, batch_size), verbose)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "An early-exit model does not train. Train the model, then call `kb.early_exit` again."
+        )
+
+    def count_stages(self) -> int:
+        return self.cascade.numbers[-1]
+
+    def stage_rates(self) -> Rates:
+        return as_staged(self.model).stage_rates()
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class EarlyExit(EarlyExitModel):
+    """Stops at a shared head's read-outs, where a class is likelier than `confidence`.
+
+    It shares the model's weights, and follows their training.
+    """
+
+    config_names = ("model", "confidence", "guarantee")
+
+    def __init__(
+        self,
+        model: keras.Model,
+        confidence: float,
+        guarantee: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_number("confidence", confidence, 0, 1, ends="[]")
+        self.model, self.confidence, self.guarantee = model, confidence, guarantee
+        self.prepare()
+
+    @property
+    def threshold(self) -> float:  # type: ignore[override]
+        return self.confidence
+
+    def lay_out(self) -> Cascade:
+        graph = flat_graph(self.model, opens=lambda layer: False) if graph_of(self.model) else None
+        if graph is None or not (found := shared_head_of(graph)):
+            raise ValueError(
+                "Pass `data`, some unlabelled rows to make exits from. Without it, early_exit "
+                "takes a model with a shared head, such as kb.zoo.resnet20_shared() or "
+                f"kb.boostify(model, shared_head=True). Received: {self.model!r}."
+            )
+        head, features, read_out = found
+        self.activation = read_out.activation
+        if self.activation == "sigmoid" and graph.output.shape[1] > 1:
+            raise ValueError(
+                "`confidence` needs one class a row, and this model has several labels."
+            )
+
+        results = []
+        for each in features:
+            logits = head([each])[:, 0]
+            is_binary = has_binary_units(logits.shape[1], self.activation)
+            chances = ops.softmax(ops.pad(logits, [(0, 0), (1, 0)]) if is_binary else logits)
+            results.append([read_out.link(logits), ops.max(chances, axis=1)])
+        results[-1].pop()
+        calls = fold_norms(graph.including(results), results, follow_training=True)
+        return Cascade.cut(graph.inputs, calls, results, range(1, len(results) + 1))
+
+    def truncated(self, stages: int) -> keras.Model:
+        return as_staged(self.model).truncated(stages)
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class FittedEarlyExit(EarlyExitModel):
+    """Stops at exits that were fitted to the model's own answers.
+
+    Args:
+        model: A functional classifier, whose weights will not change.
+        opened: The `call` methods that have blocks inside them.
+        ends: Where each block ends.
+        exits: One for each block but the last.
+        kept: The positions of the exits that save time. The others serve `kb.truncate` alone.
+        threshold: The log-odds of agreement above which a row stops.
+        guarantee: The fields of the `Guarantee` that the threshold has.
+    """
+
+    config_names = ("model", "opened", "ends", "exits", "kept", "threshold", "guarantee")
+
+    def __init__(
+        self,
+        model: keras.Model,
+        opened: Sequence[str],
+        ends: Sequence[Address],
+        exits: Sequence[Exit],
+        kept: Sequence[int],
+        threshold: float,
+        guarantee: dict[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.exits = list(exits)
+        self.model = model  # as the last layer, which is where `kb.export` reads what outputs mean
+        self.opened, self.ends, self.kept = list(opened), list(ends), list(kept)
+        self.threshold, self.guarantee = threshold, guarantee
+        self.activation = self.exits[0].activation
+        self._when_loaded = AfterLoading(self.prepare)
+        self.prepare()
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        self.prepare()
+
+    def lay_out(self) -> Cascade:
+        graph, _, summaries = summarised(self.model, self.opened, self.ends)
+        results = []
+        for index in self.kept:
+            answer, score = self.exits[index](summaries[index])
+            results.append([ops.cast(answer, graph.output.dtype), score])
+        results.append([graph.output])
+        numbers = [*(index + 1 for index in self.kept), len(self.ends)]
+        calls = fold_norms(graph.including(results), results)
+        return Cascade.cut(graph.inputs, calls, results, numbers)
+
+    def truncated(self, stages: int) -> keras.Model:
+        """Return an ordinary functional model that ends in the exit after this many blocks."""
+        model = copied(self.model)  # since its layers may be renamed
+        if stages == len(self.ends):
+            return model
+        graph, _, summaries = summarised(model, self.opened, self.ends)
+        exit, name = self.exits[stages - 1], LOGITS if gives_logits(model) else "exit"
+        head = keras.layers.Dense(exit.units, exit.activation, dtype="float32", name=name)
+        output = head(summaries[stages - 1])
+        head.set_weights([exit.kernel, exit.bias])
+        name_uniquely(graph.inputs, output)
+        shorter = keras.Model(graph.inputs, output, name=model.name)
+        share_class_names(model, shorter)
+        return shorter
+
+
+def summarised(
+    model: keras.Model, opened: Sequence[str], ends: Sequence[Address]
+) -> tuple[FlatGraph, list[Tensor], list[Tensor]]:
+    """Return the model's graph, and the output and its `BlockSummary` for each early block."""
+    graph = flat_graph(model, opens=lambda layer: call_name(layer) in opened)
+    tensors, masks = graph.addresses(), graph.padding_masks()
+    blocks = [tensors[end] for end in ends[:-1]]
+    if found := shared_head_of(graph):  # whose earlier read-outs would be computed for nothing
+        head, features, read_out = found
+        graph.output = read_out.link(head(features[-1:])[:, 0])
+    return graph, blocks, [BlockSummary()(x, mask=masks.get(id(x))) for x in blocks]

@@ -1,0 +1,222 @@
+"""`kb.early_exit(model, data=x)` on models of many makes."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_boostres as kb
+from keras_boostres.exits import survey
+from keras_boostres.exits.blocks import find_blocks
+from keras_boostres.exits.fitting import Costs
+
+X = np.random.default_rng(0).normal(size=(1500, 4)).astype("float32")
+
+
+class Block(layers.Layer):
+    """As tutorials write one: its additions are inside `call`, and it has no `get_config`."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self.attention, self.dense = layers.MultiHeadAttention(1, 4), layers.Dense(4, "tanh")
+
+    def call(self, x):
+        x = x + ops.tanh(self.attention(x, x))
+        return x + self.dense(x)
+
+
+class Encoder(layers.Layer):
+    """It holds its blocks in a list, and reads a weight of its own through a slice."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        self.blocks = [Block() for _ in range(3)]
+        self.shifts = self.add_weight((2, 4), "normal")
+
+    def call(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x * (1 + 9 * self.shifts[0])
+
+
+def sentences(count, seed):
+    rng = np.random.default_rng(seed)
+    tokens = rng.integers(1, 12, (count, 6)) * (np.arange(6) < rng.integers(1, 7, (count, 1)))
+    return {"tokens": tokens.astype("int32"), "age": rng.normal(0, 0.1, (count, 1))}
+
+
+def mlp(head, blocks=3):
+    x = inputs = keras.Input((4,), name="features")
+    for _ in range(blocks):
+        x = x + 0.5 * layers.Dense(4, "tanh")(x)
+    return keras.Model(inputs, head(x))
+
+
+def made(model, data, **options):
+    return kb.early_exit(model, data=data, **{"max_disagreement": 0.02, "verbose": 0} | options)
+
+
+@pytest.fixture(scope="module")
+def transformer():
+    keras.utils.set_random_seed(1)
+    tokens, age = keras.Input((None,), dtype="int32", name="tokens"), keras.Input((1,), name="age")
+    x = layers.Embedding(12, 4, keras.initializers.RandomNormal(0, 1), mask_zero=True)(tokens)
+    pooled = layers.concatenate([layers.GlobalAveragePooling1D()(Encoder()(x)), age])
+    model = keras.Model([tokens, age], layers.Dense(3, "softmax")(pooled))
+    return model, made(model, sentences(2000, 0))
+
+
+@pytest.mark.backends
+def test_rows_stop_early_and_agree_and_the_others_get_the_models_answer(transformer):
+    (model, fast), x = transformer, sentences(1000, 1)
+    expected, actual, stages = (
+        model.predict_on_batch(x),
+        fast.predict(x, verbose=0),
+        fast.exit_stages(x),
+    )
+    assert set(stages) == {1, 2, 3}
+    assert stages.mean() < 2
+    assert np.mean(actual.argmax(1) != expected.argmax(1)) <= 0.02
+    np.testing.assert_allclose(actual[stages == 3], expected[stages == 3], atol=1e-5)
+    early = np.flatnonzero(stages < 3), actual.argmax(1)[stages < 3]
+    assert actual[early].mean() == pytest.approx(expected[early].mean(), abs=0.01)
+
+    few = {name: values[:30] for name, values in x.items()}
+    np.testing.assert_allclose(ops.convert_to_numpy(fast(few)), actual[:30], atol=1e-5)
+    np.testing.assert_allclose(fast.predict(few, 1, verbose=0), actual[:30], atol=1e-5)
+
+
+def test_no_answer_depends_on_padding_or_on_the_shapes_of_other_batches(transformer):
+    fast, x = transformer[1], sentences(40, 2)
+    padded = [x | {"tokens": np.pad(x["tokens"], [(0, 0), ends])} for ends in [(0, 3), (2, 0)]]
+    actual = fast.predict(((batch,) for batch in [x, *padded]), verbose=0)
+    np.testing.assert_allclose(actual[40:], np.tile(actual[:40], (2, 1)), atol=1e-5)
+
+
+def test_it_saves_exports_and_truncates(transformer, tmp_path):
+    (model, fast), x = transformer, sentences(64, 3)
+    expected, own = fast.predict(x, verbose=0), {"Encoder": Encoder, "Block": Block}
+    fast.save(tmp_path / "fast.keras")
+    loaded = keras.saving.load_model(tmp_path / "fast.keras", own)
+    served = tf.saved_model.load(kb.export(loaded, tmp_path / "1")).signatures["serving_default"]
+    answer = served(tokens=tf.constant(x["tokens"]), age=tf.constant(x["age"], "float32"))
+    np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-5)
+    assert loaded.guarantee == fast.guarantee
+
+    np.testing.assert_allclose(kb.truncate(loaded, 3)(x), model(x), atol=1e-6)
+    kb.truncate(loaded, 2).save(tmp_path / "short.keras")
+    short = keras.saving.load_model(tmp_path / "short.keras", own)
+    kinds = [type(layer) for layer in short.layers]  # two blocks, the next attention, and the exit
+    assert (kinds.count(layers.MultiHeadAttention), kinds.count(layers.Dense)) == (3, 3)
+    stops = fast.exit_stages(x) == 2
+    assert np.argmax(short(x), 1)[stops].tolist() == expected.argmax(1)[stops].tolist() != []
+
+
+def test_the_report_counts_what_predict_does(transformer, capsys):
+    (model, fast), x = transformer, sentences(200, 4)
+    report = fast.report(x)
+    differs = fast.predict(x, verbose=0).argmax(1) != model.predict_on_batch(x).argmax(1)
+    assert report.disagreement == differs.mean()
+    assert (
+        report.exits["rows"].tolist() == np.bincount(fast.exit_stages(x), minlength=4)[1:].tolist()
+    )
+    assert "with 95% confidence, at most 2.00% change class" in capsys.readouterr().out
+    assert "<img" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("head", "classes"),
+    [
+        (lambda: layers.Dense(1, "sigmoid"), lambda y: y > 0.5),
+        (lambda: layers.Dense(2, "sigmoid"), lambda y: y > 0.5),
+        (lambda: layers.Dense(1), lambda y: y > 0),
+        (lambda: layers.Dense(3), lambda y: y.argmax(1, keepdims=True)),
+    ],
+)
+def test_any_head(head, classes):
+    model = mlp(head(), blocks=2)
+    fast = made(model, X[:1000], batch_size=250)
+    actual, expected = fast.predict_on_batch(X[1000:]), model(X[1000:]).numpy()
+    assert np.mean(fast.exit_stages(X, 500) == 1) > 0.5
+    assert np.mean((classes(actual) != classes(expected)).any(axis=1)) <= 0.02
+    assert np.median(np.abs(actual - expected)) < 0.3 * expected.std()
+
+
+def test_blocks_are_found_or_named():
+    def ends(model):
+        return [end.split(":")[0] for end in find_blocks(model)[1]]
+
+    def unit():
+        return keras.Sequential([layers.Dense(4), layers.Dropout(0.1)])
+
+    x = inputs = keras.Input((4,))
+    for _ in range(2):  # a branch is no block, however often it repeats
+        x = layers.ReLU()(x + kb.layers.NeuralTree(1, 4)(x))
+    assert ends(keras.Model(inputs, layers.Dense(2)(x))) == ["ReLU", "ReLU"]
+    assert ends(keras.Sequential([inputs, unit(), unit(), layers.Dense(2)])) == ["Dropout"] * 2
+    plain = keras.Sequential([inputs, *(layers.Dense(4, "tanh", name=name) for name in "abc")])
+    with pytest.raises(ValueError, match=r"found 0 .* `blocks=\["):
+        made(plain, X)
+    assert made(plain, X, blocks=["b", plain.layers[0]], batch_size=500).count_stages() == 2
+    with pytest.raises(ValueError, match="must be one layer"):
+        made(plain, X, blocks=[layers.Dense(1)])
+
+
+def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.hidden = [layers.Dense(4, "tanh") for _ in range(2)]
+            self.head = layers.Dense(2, "softmax")
+
+        def call(self, x):
+            for layer in self.hidden:
+                x = x + 0.5 * layer(x)
+            return self.head(x)
+
+    model, order = Net(), np.argsort(X[:, 0])
+    expected = model(X).numpy()
+    monkeypatch.setattr(survey, "MOST_ROWS", 500)  # a sample of sorted rows must still be fair
+    fast = made(model, tf.data.Dataset.from_tensor_slices((X[order], order)).batch(50))
+    model.set_weights([-weight for weight in model.get_weights()])
+    assert fast.guarantee["rows"] == 200
+    assert np.mean(fast.exit_stages(X, 500) == 1) > 0.5
+    assert np.mean(fast.predict_on_batch(X).argmax(1) != expected.argmax(1)) <= 0.02
+
+
+def test_it_says_so_when_no_exit_pays(monkeypatch):
+    costs = Costs(np.ones(2), np.full(1, 5.0))
+    monkeypatch.setattr("keras_boostres.exits.making.measured_costs", lambda seen: costs)
+    model = mlp(layers.Dense(3, "softmax"), blocks=2)
+    with pytest.warns(UserWarning, match="No exit .* saves more time than it costs"):
+        fast = made(model, X[:500], validation_data=X[500:], batch_size=500)
+    np.testing.assert_allclose(fast.predict_on_batch(X), model(X), atol=1e-6)
+    assert "no row stops early" in str(fast.report(X[:8], verbose=0))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": X[:120]}, "`data` needs at least 399 rows: 299 to calibrate on"),
+        ({"data": X, "validation_data": X[:298]}, "`validation_data` needs at least 299 rows"),
+        ({"data": X, "max_disagreement": 0}, "`max_disagreement` must be a number in"),
+        ({"data": X, "max_accuracy_loss": 0.01}, "needs labelled rows"),
+        ({"data": X, "confidence": 0.9}, "not both"),
+        ({"data": X[:, :3]}, r"must have the shape \(None, 4\)"),
+        ({"data": tf.data.Dataset.from_tensors(X).repeat()}, "repeats for ever"),
+        ({"max_disagreement": 0.01}, "need `data`"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        kb.early_exit(mlp(layers.Dense(2), blocks=2), **options)
+
+
+def test_a_regression_is_refused():
+    model = mlp(layers.Dense(1))
+    model.compile(loss="mse")
+    with pytest.raises(ValueError, match="regression loss 'mse'"):
+        made(model, X)

@@ -1,0 +1,82 @@
+"""The fits and the bound behind early exit, against scikit-learn, SciPy and repeated draws."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn.linear_model import Ridge
+
+from keras_boostres.exits import fitting, guarantee, outputs
+from keras_boostres.exits.making import LOG_ODDS
+
+
+@pytest.mark.parametrize("width", [5, 60])
+def test_ridge_and_its_leave_one_out_predictions(width, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(30, width))
+    x, y = (x - x.mean(0)) / x.std(0), x[:, :2] + rng.normal(size=(30, 2))
+    monkeypatch.setattr(fitting, "_PENALTIES", np.array([0.1]))
+    kernel, bias, held_out = fitting.ridge(x.astype("float32"), y)
+    reference = Ridge(0.1 * max(x.shape))
+    np.testing.assert_allclose(x @ kernel + bias, reference.fit(x, y).predict(x), atol=1e-3)
+    np.testing.assert_allclose(
+        held_out[0], reference.fit(x[1:], y[1:]).predict(x[:1])[0], atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(("units", "activation"), [(3, "softmax"), (1, "sigmoid")])
+def test_temperature_scale_recovers_a_known_one(units, activation):
+    logits = np.random.default_rng(0).normal(size=(50, units))
+    assert fitting.temperature_scale(logits, 2.5 * logits, activation) == pytest.approx(2.5, 0.01)
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(298, 0.01), (299, 0.01), (1200, 0.02), (5000, 0.005)])
+def test_the_mistakes_allowed_are_the_most_whose_bound_holds(rows, limit):
+    def bound(mistakes):
+        return stats.binomtest(mistakes, rows, alternative="less").proportion_ci(0.95).high
+
+    allowed = guarantee.mistakes_allowed(rows, limit)
+    assert (allowed >= 0) == (rows >= guarantee.rows_needed(limit)) == (rows != 298)
+    assert bound(allowed + 1) > limit
+    if allowed >= 0:
+        assert guarantee.Guarantee(limit, rows, allowed, False).bound == pytest.approx(
+            bound(allowed)
+        )
+        assert bound(allowed) <= limit
+
+
+def test_the_guarantee_holds_over_repeated_draws():
+    """The scores are too sure of themselves, and the bound holds all the same."""
+    rng, grid = np.random.default_rng(0), LOG_ODDS[::10]
+    scores = rng.normal([0, 1, 2], 2, (100_000, 3))
+    is_mistake = rng.random(scores.shape) < special.expit(-0.8 * scores)
+    risks = {t: guarantee.count_mistakes(scores, is_mistake, t) / len(scores) for t in grid}
+    allowed = guarantee.mistakes_allowed(600, 0.02)
+    draws = rng.integers(len(scores), size=(300, 600))
+    chosen = [guarantee.lowest_threshold(scores[d], is_mistake[d], grid, allowed) for d in draws]
+    realised = np.array([risks[threshold] for threshold in chosen])
+    assert np.mean(realised > 0.02) <= 0.05
+    assert np.median(realised) > 0.008  # and it is not kept by never stopping
+
+
+def test_an_exit_that_costs_more_than_it_saves_is_dropped():
+    scores = np.array([[1, 1, 1]] + 49 * [[0, 1, 1]] + 50 * [[0, 0, 1]])
+    costs = fitting.Costs(np.ones(4), np.array([0.1, 0.1, 0.1]))
+    assert costs.paying_exits(scores, 0.5) == [1, 2]
+    assert costs.mean_time(scores, 0.5, [1, 2]) == pytest.approx((2.1 + 3.2) / 2)
+    assert fitting.Costs(np.ones(4), np.array([np.inf, 1.5, 1.5])).paying_exits(scores, 0.5) == []
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        ("softmax", lambda z: special.softmax(z, -1)),
+        ("log_softmax", lambda z: special.log_softmax(z, -1)),
+        ("sigmoid", special.expit),
+        ("linear", lambda z: z),
+    ],
+)
+def test_the_activation_is_read_from_the_outputs_and_undone(activation, function):
+    logits = np.random.default_rng(0).normal(size=(20, 3))
+    logits -= logits.mean(axis=1, keepdims=True)
+    assert outputs.activation_of(function(logits)) == activation
+    np.testing.assert_allclose(outputs.logits_of(function(logits), activation), logits, atol=1e-9)
