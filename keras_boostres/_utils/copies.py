@@ -46,6 +46,15 @@ def rebuilt(layer: Layer, **changes: Any) -> Layer:
         return type(layer).from_config({**layer.get_config(), **changes})
 
 
+def guard_saving(model: keras.Model) -> None:
+    """Let a model that was made of another's inner layers refuse to write a file that cannot load.
+
+    A layer that is only ever built by its owner, as those of KerasHub's ViT are, may have a config
+    that its own constructor rejects.
+    """
+    model.get_config = types.MethodType(_config_that_loads, model)
+
+
 class Copier:
     """Copies layers attribute by attribute, as `copy.deepcopy` would if Keras let it.
 
@@ -238,6 +247,20 @@ def _refuse_to_save(kind: type) -> None:
         f"{kind.__name__} builds its own graph, so a .keras file of this changed copy would load "
         "without the changes. Use `save_weights`, and convert again before `load_weights`."
     )
+
+
+def _config_that_loads(model: keras.Model) -> dict[str, Any]:
+    kinds = {type(layer).__name__: type(layer) for layer in internals.layers_within(model)}
+    for layer in (each for each in model.layers if not type(each).__module__.startswith("keras.")):
+        try:
+            with keras.saving.custom_object_scope(kinds):
+                rebuilt(layer)
+        except (TypeError, ValueError) as error:
+            raise NotImplementedError(
+                f"Keras could not load {type(layer).__name__} from its config. Export this model, "
+                "or save the one that it was made from and convert that again after loading."
+            ) from error
+    return type(model).get_config(model)
 
 
 def _is_record(value: Any) -> bool:

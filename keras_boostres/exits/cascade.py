@@ -10,7 +10,7 @@ from keras import ops
 from keras_boostres._utils.backend import gather
 from keras_boostres._utils.keras_internals import Call, mask_of, with_mask
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.graphs.replay import in_order, run_calls
+from keras_boostres.graphs.replay import ids_of, in_order, needed_calls, run_calls
 from keras_boostres.graphs.residuals import symbolic_tensors
 
 # What a stage hands to the next: each tensor by its position, and its Keras mask if it has one.
@@ -68,7 +68,7 @@ class Cascade:
         """Give each stage the nodes that its `results` need and that no earlier stage has run."""
         known, segments = symbolic_tensors(inputs), []
         for wanted in results:
-            segments.append(_needed_calls(calls, wanted, _ids(known)))
+            segments.append(needed_calls(calls, wanted, ids_of(known)))
             # A tensor without a row for each input, such as a table of positions, cannot be
             # thinned out with the others, so each stage that needs it computes it again.
             known = known + [x for call in segments[-1] for x in call.outputs if _has_rows(x)]
@@ -76,7 +76,7 @@ class Cascade:
         stages, taken = [], symbolic_tensors(inputs)
         for index, segment in enumerate(segments):
             later = [[c.arguments for c in each] for each in segments[index + 1 :]]
-            needed = _ids([later, results[index + 1 :]])
+            needed = ids_of([later, results[index + 1 :]])
             held = [*taken, *(x for call in segment for x in call.outputs if _has_rows(x))]
             carried = list({id(x): x for x in held if id(x) in needed}.values())
             stages.append(Stage(taken, segment, list(results[index]), carried))
@@ -128,15 +128,6 @@ class Cascade:
         return ops.cond(ops.all(stops), lambda: answer, go_on)
 
 
-def _needed_calls(calls: Sequence[Call], wanted: list[Tensor], known: set[int]) -> list[Call]:
-    needed, chosen = _ids(wanted) - known, []
-    for call in reversed(calls):
-        if needed & _ids(call.outputs):
-            needed |= _ids(call.arguments) - known
-            chosen.append(call)
-    return chosen[::-1]
-
-
 def _as_input(value: Any, symbolic: Tensor) -> Tensor:
     value = ops.convert_to_tensor(value, symbolic.dtype)
     if len(value.shape) == len(symbolic.shape) - 1 and symbolic.shape[-1] == 1:
@@ -152,7 +143,3 @@ def _as_input(value: Any, symbolic: Tensor) -> Tensor:
 
 def _has_rows(symbolic: Tensor) -> bool:
     return symbolic.shape[:1] == (None,)
-
-
-def _ids(structure: Any) -> set[int]:
-    return set(map(id, symbolic_tensors(structure)))

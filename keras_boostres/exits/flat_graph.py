@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_boostres._utils.copies import guard_saving
 from keras_boostres._utils.keras_internals import (
     Call,
     mask_of,
@@ -20,6 +21,8 @@ from keras_boostres.graphs.replay import (
     Recorder,
     calls_between,
     flattening,
+    name_uniquely,
+    needed_calls,
     new_inputs,
     run_calls,
 )
@@ -66,6 +69,21 @@ class FlatGraph:
         """Return the nodes, with those added that lead on to `tensors`."""
         self.recorder.include(tensors)
         return self.calls
+
+    def model_up_to(self, output: Tensor, name: str) -> keras.Model:
+        """Return a functional model that ends in `output`. It renames layers whose names clash.
+
+        Each opened layer that runs whole is closed again, since what it holds may have no config.
+        """
+        closing, calls = collections.defaultdict(list), []
+        for call, inside in filter(lambda opening: opening.inside, self.openings):
+            closing[id(inside[-1])].append(call)
+        for call in self.including(output):
+            calls += [call, *closing[id(call)]]
+        output = run_calls(needed_calls(calls, output), [], output)
+        name_uniquely(self.inputs, output)
+        guard_saving(model := keras.Model(self.inputs, output, name=name))
+        return model
 
     def addresses(self) -> dict[Address, Tensor]:
         """Return every tensor that the graph computes, in order."""

@@ -26,7 +26,6 @@ from keras_boostres.exits.layers import BlockSummary, Exit, has_binary_units
 from keras_boostres.exits.report import Report, report_on
 from keras_boostres.exits.scheduler import Scheduler
 from keras_boostres.graphs.folding import fold_norms
-from keras_boostres.graphs.replay import name_uniquely
 from keras_boostres.layers.image_input import class_names_of, share_class_names
 from keras_boostres.models.configured_model import ConfiguredModel
 from keras_boostres.stages import as_staged
@@ -273,8 +272,7 @@ class FittedEarlyExit(EarlyExitModel):
         head = keras.layers.Dense(exit.units, exit.activation, dtype="float32", name=name)
         output = head(summaries[stages - 1])
         head.set_weights([exit.kernel, exit.bias])
-        name_uniquely(graph.inputs, output)
-        shorter = keras.Model(graph.inputs, output, name=model.name)
+        shorter = graph.model_up_to(output, model.name)
         share_class_names(model, shorter)
         return shorter
 

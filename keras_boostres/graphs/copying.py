@@ -1,7 +1,7 @@
 """Copies a model, with a `ShrinkageAdd` in place of each residual addition."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,7 +9,7 @@ import keras
 from keras_boostres._utils.copies import Copier
 from keras_boostres._utils.keras_internals import graph_of
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.graphs.residuals import ResidualFinder
+from keras_boostres.graphs.residuals import ResidualFinder, is_addition
 from keras_boostres.layers import ShrinkageAdd
 
 
@@ -23,7 +23,7 @@ class BoostingCopier(Copier):
     def __init__(self, model: keras.Model, theta_bounds: Sequence[float] | None) -> None:
         super().__init__()
         self.theta_bounds, self.additions = theta_bounds, 0
-        self._graphs = {id(graph) for graph in _nested_graphs(model)}
+        self._graphs = {id(graph) for graph in _graphs_with_additions(model)}
         self._is_in_frozen_block = False
 
     def changes(self, graph: keras.Model) -> bool:
@@ -77,8 +77,9 @@ class UniqueNames:
         return free
 
 
-def _nested_graphs(layer: Any) -> Iterator[keras.Model]:
-    if (graph := graph_of(layer)) is not None:
-        yield graph
-        for operation in graph.operations:
-            yield from _nested_graphs(operation)
+def _graphs_with_additions(layer: Any) -> list[keras.Model]:
+    """Return the graphs, this one and those nested in it, that have an addition at any depth."""
+    if (graph := graph_of(layer)) is None:
+        return []
+    nested = [each for operation in graph.operations for each in _graphs_with_additions(operation)]
+    return [graph, *nested] if nested or any(map(is_addition, graph.operations)) else []

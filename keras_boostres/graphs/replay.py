@@ -1,7 +1,7 @@
 """Calls a functional model's operations again, as one graph with no models nested in it."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import keras
@@ -87,7 +87,7 @@ def flattening(
             mode = kwargs.get("training") if mode is None else mode
             outputs = replay(operation, args[0] if args else kwargs["inputs"], call, mode, watch)
         else:
-            if mode is not None and "training" in inspect.signature(operation.call).parameters:
+            if mode is not None and _takes_training(operation):
                 kwargs["training"] = mode
             outputs = call(operation, *args, **kwargs)
         if watch:
@@ -151,7 +151,7 @@ def calls_between(inputs: Any, outputs: Any, known: set[int] | None = None) -> l
     `known` holds the ids of more tensors to stop at, and gains those of the nodes' outputs.
     """
     known = set() if known is None else known
-    known |= set(map(id, symbolic_tensors(inputs)))
+    known |= ids_of(inputs)
     calls, waiting = [], symbolic_tensors(outputs)[::-1]
     while waiting:
         if id(waiting[-1]) in known:
@@ -164,6 +164,24 @@ def calls_between(inputs: Any, outputs: Any, known: set[int] | None = None) -> l
             calls.append(call)
             known |= {id(waiting.pop()), *map(id, call.outputs)}
     return calls
+
+
+def needed_calls(calls: Sequence[Call], wanted: Any, known: Set[int] = frozenset()) -> list[Call]:
+    """Return those of `calls` that `wanted` needs, beside the tensors whose ids are `known`.
+
+    Where two calls give one tensor, the later is chosen.
+    """
+    needed, chosen = ids_of(wanted) - known, []
+    for call in reversed(calls):
+        if needed & ids_of(call.outputs):
+            needed = (needed - ids_of(call.outputs)) | (ids_of(call.arguments) - known)
+            chosen.append(call)
+    return chosen[::-1]
+
+
+def ids_of(structure: Any) -> set[int]:
+    """Return the ids of its symbolic tensors, which cannot themselves be compared."""
+    return set(map(id, symbolic_tensors(structure)))
 
 
 class Recorder:
@@ -194,6 +212,13 @@ def name_uniquely(inputs: Any, outputs: Any) -> None:
     calls = calls_between(inputs, outputs)
     for operation in {id(call.operation): call.operation for call in calls[-1:] + calls}.values():
         operation.name = names.take(operation.name)
+
+
+def _takes_training(operation: Any) -> bool:
+    """Some layers take it in `call`, and refuse it in `compute_output_spec`."""
+    symbolic = inspect.signature(operation.compute_output_spec).parameters.values()
+    is_accepted = any(each.name == "training" or each.kind is each.VAR_KEYWORD for each in symbolic)
+    return is_accepted and "training" in inspect.signature(operation.call).parameters
 
 
 def _kind(tensor: Tensor) -> tuple[int, str]:

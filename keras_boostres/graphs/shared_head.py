@@ -52,7 +52,9 @@ def with_shared_head(
 def no_residuals(model: keras.Model) -> ValueError:
     return ValueError(
         f"{model.name!r} has no residual addition left to boost: no `Add` or `+` whose two inputs "
-        "fork from one tensor, one through more kernels than the other."
+        "fork from one tensor, one through more kernels than the other. Additions inside a layer's "
+        "`call`, as a transformer has them, are out of reach; `kb.early_exit(model, data=x)` takes "
+        "such a model as it is."
     )
 
 

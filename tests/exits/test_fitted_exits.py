@@ -110,7 +110,11 @@ def test_it_saves_exports_and_truncates(transformer, tmp_path):
     kb.truncate(loaded, 2).save(tmp_path / "short.keras")
     short = keras.saving.load_model(tmp_path / "short.keras", own)
     kinds = [type(layer) for layer in short.layers]  # two blocks, the next attention, and the exit
-    assert (kinds.count(layers.MultiHeadAttention), kinds.count(layers.Dense)) == (3, 3)
+    assert [kinds.count(each) for each in (Block, layers.MultiHeadAttention, layers.Dense)] == [
+        2,
+        1,
+        1,
+    ]
     stops = fast.exit_stages(x) == 2
     assert np.argmax(short(x), 1)[stops].tolist() == expected.argmax(1)[stops].tolist() != []
 
