@@ -10,7 +10,8 @@ def has_text_preprocessor(model: keras.Model) -> bool:
     """Whether it is a KerasHub task whose preprocessor, such as a tokenizer, fits in no graph."""
     preprocessor = getattr(model, "preprocessor", None)
     is_task = isinstance(preprocessor, keras.Layer) and hasattr(model, "backbone")
-    return is_task and not hasattr(preprocessor, "image_converter")
+    has_tokenizer = getattr(preprocessor, "tokenizer", None) is not None
+    return is_task and (has_tokenizer or not hasattr(preprocessor, "image_converter"))
 
 
 def with_preprocessing(model: keras.Model) -> keras.Model:
