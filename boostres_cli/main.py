@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from boostres_cli import models, tables, tune, zoo
+from boostres_cli import early_exit, models, tables, tune, zoo
 
 app = typer.Typer(
     help="Boosting for Keras 3.",
@@ -14,6 +14,7 @@ app = typer.Typer(
 )
 app.add_typer(tables.app)
 app.add_typer(models.app)
+app.add_typer(early_exit.app)
 app.add_typer(tune.app)
 app.add_typer(zoo.app, name="zoo")
 

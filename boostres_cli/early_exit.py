@@ -1,0 +1,69 @@
+"""`boostres early-exit`: a faster copy of a trained image classifier."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from boostres_cli import options, runtime
+
+app = typer.Typer()
+
+_IMAGES_TO_REPORT_ON = 500  # at most
+
+
+@app.command("early-exit")
+def early_exit(
+    model: options.ModelFile,
+    data: Annotated[
+        str, typer.Argument(help="A folder or Parquet file of images. It needs no labels.")
+    ],
+    max_disagreement: Annotated[
+        float, typer.Option(help="The share of images that may get another class.")
+    ] = 0.01,
+    out: Annotated[
+        str | None, typer.Option(help="Defaults to MODEL_early_exit.keras, without --export.")
+    ] = None,
+    export: Annotated[
+        str | None, typer.Option(help="Also write a SavedModel, as in saved_models/NAME.")
+    ] = None,
+) -> None:
+    """Let each image stop at the first block that suffices, and report the gain."""
+    with runtime.library():
+        import keras_boostres as kb
+        from keras_boostres._utils import paths
+        from keras_boostres._utils.checks import check_number
+        from keras_boostres._utils.files import staged
+        from keras_boostres.exits.guarantee import rows_needed
+        from keras_boostres.experiments.labelling import unlabelled_batches
+        from keras_boostres.experiments.runner import recorded_class_names
+
+        check_number("--max-disagreement", max_disagreement, 0, 1)
+        if out is None and export is None:
+            out = f"{model.removesuffix('.keras')}_early_exit.keras"
+        if out is not None:
+            if paths.is_same(out, model):
+                raise ValueError(f"--out would replace the input {out}. Choose another file.")
+            options.check_out(out)
+        loaded = kb.load(model)
+        batches = unlabelled_batches(loaded, data)
+
+        # The report is made on images of its own, where there are enough to spare some.
+        has_spare = len(batches.files) >= max(1000, 2 * rows_needed(max_disagreement))
+        shown = math.ceil(len(batches) * _IMAGES_TO_REPORT_ON / len(batches.files))
+        spare = min(len(batches) // 10, shown) if has_spare else 0
+        fast = kb.early_exit(loaded, data=batches.skip(spare), max_disagreement=max_disagreement)
+        written = []
+        if out is not None:
+            with staged(out) as scratch:
+                fast.save(scratch)
+            written.append(out)
+        if export is not None:
+            names = fast.class_names or recorded_class_names(model)
+            written.append(kb.export(fast, export, class_names=names))
+        report = fast.report(batches.take(spare or shown), verbose=0)
+
+    print(report)
+    if not spare:
+        print("The exits were made from these images, so others will change class more often.")
+    print(*written, sep="\n")

@@ -1,0 +1,30 @@
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+from PIL import Image
+
+import keras_boostres as kb
+
+
+def test_from_a_folder_to_a_saved_and_exported_model(boostres, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), "uint8")
+    (tmp_path / "photos").mkdir()
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(tmp_path / "photos" / f"{number}.png")
+    x = layers.Rescaling(1 / 255)(images := keras.Input((4, 4, 3), name="images"))
+    for _ in range(2):
+        x = x + layers.Conv2D(3, 1)(x)
+    model = keras.Model(images, layers.Dense(2, "softmax")(layers.GlobalAveragePooling2D()(x)))
+    model.save(tmp_path / "model.keras")
+
+    assert "needs at least 399 rows" in boostres("early-exit model.keras photos")
+    assert "would replace" in boostres("early-exit model.keras photos --out model.keras")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.keras", "photos"]
+
+    options = "--max-disagreement 0.1 --out fast.keras --export served"
+    assert "at most 10.00% change class" in boostres(f"early-exit model.keras photos {options}")
+    served = tf.saved_model.load(tmp_path / "served" / "1").signatures["serving_default"]
+    answers = served(images=tf.constant(pixels, "float32"))["probabilities"]
+    np.testing.assert_allclose(answers, kb.load(tmp_path / "fast.keras")(pixels), atol=1e-5)
+    assert boostres("predict fast.keras photos").count("\n") == 131
