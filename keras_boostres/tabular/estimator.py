@@ -280,8 +280,9 @@ class TableEstimator(BaseEstimator):
 
     def _update(self, data: Labelled) -> Self:
         """A failure changes nothing."""
-        updated, weights = self._with_model(self.model_), self.model_.get_weights()
+        updated: Any = self._with_model(self.model_)
         updated.validation_scores_, updated.intervals_ = self.validation_scores_, self.intervals_
+        weights = self.model_.get_weights()
         try:
             learnt = updated.encoder_.learn_categories(self._new_cells(data))
             self.model_.expansion.add_categories(learnt)

@@ -56,6 +56,7 @@ def test_no_rare_value_is_spelt_out_and_each_is_still_recognised(updated, tmp_pa
     for each in (content, exported):
         assert b"oslo" in each
         assert not re.search(SECRET, each)
+    assert b"momentum" not in exported
     for name in ("email", "note", "tier", "city"):
         assert "secret" not in str(column_effect(updated, X, name).index.tolist())
 
