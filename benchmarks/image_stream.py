@@ -19,7 +19,7 @@ import pandas as pd
 from common import record
 from PIL import Image, ImageOps
 
-SIZE, BATCH, ROUNDS = (224, 224), 32, 5
+SIZE, BATCH, ROUNDS = (224, 224), 32, 3
 # The (width, height) of the files, and how many of them to time.
 SOURCES = {(224, 224): 640, (320, 240): 640, (500, 375): 320, (2048, 1536): 32}
 

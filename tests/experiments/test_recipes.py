@@ -17,7 +17,7 @@ from keras_boostres.layers.image_input import image_record
 
 def tiny(**training):
     model, training = (
-        {"name": "resnet", "depth": 8},
+        {"name": "resnet", "depth": 8, "frozen_stacks": 2},
         {"epochs": 2, "average_epochs": 2, "label_smoothing": 0.1, **training},
     )
     return kb.experiments.read_recipe("digits", model=model, data={"mixup": 0.1}, training=training)
