@@ -13,7 +13,9 @@ from keras import layers
 import keras_boostres as kb
 
 WIDTH = 4
-pytestmark = pytest.mark.filterwarnings("ignore:.*(does not support masking|No exit|Skipping nested)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(does not support masking|No exit|Skipping nested)"
+)
 
 
 class RandomModel:

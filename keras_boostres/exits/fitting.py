@@ -9,21 +9,24 @@ from scipy import linalg, optimize, special
 from sklearn.linear_model import LogisticRegression
 
 from keras_boostres.exits.guarantee import exits_taken
-from keras_boostres.exits.layers import has_binary_units, margin
+from keras_boostres.exits.layers import Exit, Similarities, has_binary_units, margin
 from keras_boostres.exits.outputs import classes_of
 
-_PENALTIES = np.logspace(-4, 2, 13)  # in units of the mean eigenvalue
+_PENALTIES = np.logspace(-3, 2, 11)  # in units of the mean eigenvalue
+_MOST_LANDMARKS, _LANDMARKS_A_FEATURE = 1024, 8
+_SMALLEST_EIGENVALUE = 1e-3  # dividing by a smaller one would magnify float32's rounding
 _ROWS_TO_SHARPEN = 30
 
 
 @dataclasses.dataclass
 class FittedExit:
-    """The weights of an `Exit`, and what it predicts for rows that it has not been fitted on.
+    """The parts of an `Exit`, and what it predicts for rows that it has not been fitted on.
 
     Attributes:
         held_out: Each fitting row's logits, from a fit that left that row out.
     """
 
+    similarities: Similarities
     kernel: np.ndarray
     bias: np.ndarray
     slope: float
@@ -33,16 +36,23 @@ class FittedExit:
 
     @classmethod
     def fit(cls, features: np.ndarray, targets: np.ndarray, activation: str) -> Self:
-        """Regress the model's logits, `targets`, and learn when the result has the same class."""
-        kernel, bias, held_out = ridge(features, targets)
+        """Regress the model's logits, `targets`, and learn when the result has the same class.
+
+        This is ridge regression with a Gaussian kernel, in Nystrom's approximation.
+        """
+        similarities, whitening = _similarities_for(features)
+        kernel, bias, held_out = ridge(_applied(similarities, features) @ whitening, targets)
+        kernel = whitening @ kernel
         scale = temperature_scale(held_out, targets, activation)
-        exit = cls(scale * kernel, scale * bias, 1.0, 0.0, activation, scale * held_out)
+        exit = cls(
+            similarities, scale * kernel, scale * bias, 1.0, 0.0, activation, scale * held_out
+        )
         agrees = (exit.classes(exit.held_out) == exit.classes(targets)).all(axis=1)
         exit.slope, exit.offset = _platt_scaling(exit.scores(exit.held_out), agrees)
         return exit
 
     def logits(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.kernel + self.bias
+        return _applied(self.similarities, features) @ self.kernel + self.bias
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
         margins = margin(keras.ops.convert_to_tensor(logits, "float32"), self.activation)
@@ -52,47 +62,62 @@ class FittedExit:
         is_sigmoid = self.activation == "sigmoid"
         return classes_of(special.expit(logits) if is_sigmoid else logits, self.activation)
 
-    def weights(self, logits: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
-        """Return the layer's weights, with probabilities calibrated on the rows that stop there."""
+    def as_layer(self, logits: np.ndarray, targets: np.ndarray, name: str) -> Exit:
+        """Return the layer, with probabilities calibrated on the rows that stop there."""
         is_enough = len(logits) >= _ROWS_TO_SHARPEN
         sharpness = temperature_scale(logits, targets, self.activation) if is_enough else 1.0
-        return [self.kernel, self.bias, *map(np.array, [sharpness, self.slope, self.offset])]
+        landmarks, units = self.kernel.shape
+        layer = Exit(units, self.activation, landmarks, name=name)
+        layer.build((None, *self.similarities.centre.shape))
+        scalars = map(np.array, [sharpness, self.slope, self.offset])
+        layer.set_weights([self.kernel, self.bias, *scalars, *self.similarities.get_weights()])
+        return layer
+
+
+def _similarities_for(features: np.ndarray) -> tuple[Similarities, np.ndarray]:
+    """Return the layer for these rows, and the matrix that whitens its outputs."""
+    rows, width = features.shape
+    centre, spread = features.mean(axis=0, dtype=float), features.std(axis=0, dtype=float)
+    # Scaling up a feature that hardly varies would only magnify its rounding.
+    scale = 1 / (spread + 1e-3 * (np.abs(centre) + spread.mean()) + 1e-12)
+    # Each landmark is a random mixture of all rows, so the model holds no row of its data.
+    count = min(_MOST_LANDMARKS, rows, _LANDMARKS_A_FEATURE * width)
+    mixtures = np.random.default_rng(0).standard_normal((count, rows), "float32") / rows**0.5
+    landmarks = mixtures @ (features - centre).astype("float32")
+
+    layer = Similarities(count)
+    layer.build((None, width))
+    scaled = landmarks * scale
+    layer.set_weights([centre, scale, scaled.T, np.square(scaled).sum(axis=1)])
+    values, vectors = linalg.eigh(_applied(layer, landmarks + centre), driver="evd")
+    is_kept = values > _SMALLEST_EIGENVALUE
+    return layer, vectors[:, is_kept] / np.sqrt(values[is_kept])
+
+
+def _applied(layer: Similarities, features: np.ndarray) -> np.ndarray:
+    return keras.ops.convert_to_numpy(layer(features.astype("float32")))
 
 
 def ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the kernel, the bias and the leave-one-out predictions at the best penalty.
 
     scikit-learn's `RidgeCV` does the same, but keeps the predictions of every penalty, which is
-    too much for a thousand classes, and takes several times as long.
+    too much for a thousand classes.
     """
     mean, target_mean = features.mean(axis=0, dtype=float), targets.mean(axis=0)
-    spread = features.std(axis=0, dtype=float)
-    # Scaling up a feature that hardly varies would only magnify its rounding.
-    scale = spread + 1e-3 * (np.abs(mean) + spread.mean()) + 1e-12
-    x, y = ((features - mean) / scale).astype("float32"), targets - target_mean
-    rows, width = x.shape
-
-    if is_wide := width > rows:  # decompose whichever Gram matrix is smaller
-        energies, basis = linalg.eigh(x @ x.T, driver="evd")
-        components = basis * np.sqrt(energies.clip(0))
-    else:
-        energies, basis = linalg.eigh(x.T @ x, driver="evd")
-        components = x @ basis
-    squares, projections = np.square(components), components.T @ y.astype("float32")
+    x, y = (features - mean).astype("float32"), (targets - target_mean).astype("float32")
+    energies, basis = linalg.eigh(x.T @ x, driver="evd")
+    energies, components = energies.clip(0), x @ basis
+    squares, projections = np.square(components), components.T @ y
 
     def errors_at(penalty: float) -> np.ndarray:
-        shrinkage = (1 / (energies.clip(0) + penalty)).astype("float32")
-        leverages = squares @ shrinkage + 1 / rows
+        shrinkage = (1 / (energies + penalty)).astype("float32")
+        leverages = squares @ shrinkage + 1 / len(x)
         return (y - components @ (shrinkage[:, None] * projections)) / (1 - leverages[:, None])
 
     penalties = _PENALTIES * (energies.mean() + 1e-6)
     best = min(penalties, key=lambda penalty: np.square(errors_at(penalty)).sum())
-    shrinkage = 1 / (energies.clip(0) + best)[:, None]
-    if is_wide:
-        kernel = x.T @ (basis @ (shrinkage * (basis.T @ y)))
-    else:
-        kernel = basis @ (shrinkage * projections)
-    kernel = kernel / scale[:, None]
+    kernel = basis @ (projections / (energies + best)[:, None])
     return kernel, target_mean - mean @ kernel, targets - errors_at(best)
 
 

@@ -39,34 +39,68 @@ class BlockSummary(keras.layers.Layer):
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
+class Similarities(keras.layers.Layer):
+    """Gives each row's Gaussian similarity to some landmarks, on which a linear exit can bend.
+
+    Computes `exp(-mean((z - landmark) ** 2) / 4)`, where `z = (features - centre) * scale`. A row
+    that is unlike all the data is near no landmark, so an exit gives it about the mean logits.
+
+    Shapes: `(batch, features)` in, `(batch, count)` out.
+    """
+
+    def __init__(self, count: int, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32"} | kwargs)
+        self.count = count
+
+    def build(self, input_shape: Shape) -> None:
+        width = input_shape[-1]
+        self.centre, self.scale = _weight(self, "centre", width), _weight(self, "scale", width)
+        self.landmarks = _weight(self, "landmarks", width, self.count)
+        self.lengths = _weight(self, "squared_lengths", self.count)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        z = (inputs - self.centre) * self.scale
+        own_lengths = ops.sum(ops.square(z), axis=-1, keepdims=True)
+        distances = own_lengths - 2 * ops.matmul(z, self.landmarks) + self.lengths
+        return ops.exp(distances / (-4.0 * inputs.shape[-1]))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], self.count)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "count": self.count}
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
 class Exit(keras.layers.Layer):
     """Predicts a model's output from a `BlockSummary`, and how likely it is to have the class.
 
-    Computes `logits = features @ kernel + bias`. The answer is `activation(sharpness * logits)`,
-    and the score is `slope * margin(logits) + offset`, the log-odds that the whole model would give
-    the same class. Rows that stop are clearer than others, which `sharpness` allows for.
+    Computes `logits = similarities(features) @ kernel + bias`. The answer is
+    `activation(sharpness * logits)`, and the score is `slope * margin(logits) + offset`, the
+    log-odds that the whole model would give the same class. Rows that stop are clearer than others,
+    which `sharpness` allows for.
 
     Args:
         units: The model's outputs.
         activation: "softmax", "log_softmax", "sigmoid" or "linear", as the model has it.
+        landmarks: The number of `Similarities`.
 
     Shapes: `(batch, features)` in; the `(batch, units)` answer and the `(batch,)` score out.
     """
 
-    def __init__(self, units: int, activation: str, **kwargs: Any) -> None:
+    def __init__(self, units: int, activation: str, landmarks: int, **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32"} | kwargs)
         self.units, self.activation = units, activation
+        self.similarities = Similarities(landmarks)
 
     def build(self, input_shape: Shape) -> None:
-        def weight(name: str, *shape: Any) -> keras.Variable:
-            return self.add_weight(shape, "zeros", trainable=False, name=name)
-
-        self.kernel = weight("kernel", input_shape[-1], self.units)
-        self.bias, self.sharpness = weight("bias", self.units), weight("sharpness")
-        self.slope, self.offset = weight("slope"), weight("offset")
+        self.similarities.build(input_shape)
+        self.kernel = _weight(self, "kernel", self.similarities.count, self.units)
+        self.bias, self.sharpness = _weight(self, "bias", self.units), _weight(self, "sharpness")
+        self.slope, self.offset = _weight(self, "slope"), _weight(self, "offset")
 
     def call(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        logits = ops.matmul(inputs, self.kernel) + self.bias
+        logits = ops.matmul(self.similarities(inputs), self.kernel) + self.bias
         answer = keras.activations.get(self.activation)(self.sharpness * logits)
         return answer, self.slope * margin(logits, self.activation) + self.offset
 
@@ -74,7 +108,8 @@ class Exit(keras.layers.Layer):
         return (input_shape[0], self.units), (input_shape[0],)
 
     def get_config(self) -> Config:
-        return {**super().get_config(), "units": self.units, "activation": self.activation}
+        config = {"units": self.units, "activation": self.activation}
+        return {**super().get_config(), **config, "landmarks": self.similarities.count}
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -103,3 +138,7 @@ def margin(logits: Tensor, activation: str) -> Tensor:
         return ops.min(ops.abs(logits), axis=-1)
     largest = ops.top_k(logits, 2)[0]
     return largest[:, 0] - largest[:, 1]
+
+
+def _weight(layer: keras.Layer, name: str, *shape: Any) -> keras.Variable:
+    return layer.add_weight(shape, "zeros", trainable=False, name=name)

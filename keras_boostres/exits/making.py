@@ -52,7 +52,7 @@ def early_exit(
 ) -> keras.Model:
     """Make a trained classifier faster, by stopping each row at the first block that suffices.
 
-    One pass over `data` fits a linear exit after each block to the model's own answers. Other rows
+    One pass over `data` fits a small exit after each block to the model's own answers. Other rows
     then set one threshold, so that with 95% confidence at most `max_disagreement` of rows like them
     get another class than the model gives. Exits that cost more time than they save are dropped. A
     row that does not stop gets the model's own answer, and no answer depends on the rest of its
@@ -250,11 +250,10 @@ def _fit_and_calibrate(
         guarantee.exits_taken(np.r_[scores, new_scores][:, kept], threshold)
     ]
     targets = np.r_[targets, logits_of(calibration.outputs, activation)]
-    layers = [Exit(targets.shape[1], activation, name=f"exit_{i + 1}") for i in range(len(fitted))]
-    for index, (layer, exit) in enumerate(zip(layers, fitted, strict=True)):
-        stops = taken == index
-        layer.build((None, len(exit.kernel)))
-        layer.set_weights(exit.weights(np.r_[exit.held_out, logits[index]][stops], targets[stops]))
+    layers = []
+    for index, exit in enumerate(fitted):
+        stops, seen = taken == index, np.r_[exit.held_out, logits[index]]
+        layers.append(exit.as_layer(seen[stops], targets[stops], f"exit_{index + 1}"))
     return layers, kept, threshold, promise
 
 

@@ -270,7 +270,7 @@ class FittedEarlyExit(EarlyExitModel):
         graph, _, summaries = summarised(model, self.opened, self.ends)
         exit, name = self.exits[stages - 1], LOGITS if gives_logits(model) else "exit"
         head = keras.layers.Dense(exit.units, exit.activation, dtype="float32", name=name)
-        output = head(summaries[stages - 1])
+        output = head(copied(exit.similarities)(summaries[stages - 1]))
         head.set_weights([exit.kernel, exit.bias])
         shorter = graph.model_up_to(output, model.name)
         share_class_names(model, shorter)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_boostres.exits.scheduler import Scheduler
 
-# More rows than this hardly improve a linear exit, so a random sample of them is kept.
+# More rows than this hardly improve an exit, so a random sample of them is kept.
 MOST_ROWS, MOST_BYTES = 20_000, 2**29
 
 

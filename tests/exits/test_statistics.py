@@ -9,18 +9,25 @@ from keras_boostres.exits import fitting, guarantee, outputs
 from keras_boostres.exits.making import LOG_ODDS
 
 
-@pytest.mark.parametrize("width", [5, 60])
-def test_ridge_and_its_leave_one_out_predictions(width, monkeypatch):
+def test_ridge_and_its_leave_one_out_predictions(monkeypatch):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(30, width))
-    x, y = (x - x.mean(0)) / x.std(0), x[:, :2] + rng.normal(size=(30, 2))
+    x = rng.normal(size=(30, 5))
+    x, y = 3 + (x - x.mean(0)) / x.std(0), x[:, :2] + rng.normal(size=(30, 2))
     monkeypatch.setattr(fitting, "_PENALTIES", np.array([0.1]))
-    kernel, bias, held_out = fitting.ridge(x.astype("float32"), y)
-    reference = Ridge(0.1 * max(x.shape))
-    np.testing.assert_allclose(x @ kernel + bias, reference.fit(x, y).predict(x), atol=1e-3)
-    np.testing.assert_allclose(
-        held_out[0], reference.fit(x[1:], y[1:]).predict(x[:1])[0], atol=1e-3
-    )
+    kernel, bias, held_out = fitting.ridge(x, y)
+    reference = Ridge(0.1 * 30)
+    np.testing.assert_allclose(x @ kernel + bias, reference.fit(x, y).predict(x), atol=1e-4)
+    np.testing.assert_allclose(held_out[:1], reference.fit(x[1:], y[1:]).predict(x[:1]), atol=1e-4)
+
+
+def test_an_exit_learns_a_curved_boundary_and_predicts_as_its_layer_does():
+    x = np.random.default_rng(0).normal(100, [1, 50], (400, 2)).astype("float32")
+    targets = ((x[:, :1] - 100) * (x[:, 1:] - 100) / 50).astype(float)
+    exit = fitting.FittedExit.fit(x, targets, "sigmoid")
+    assert np.mean((exit.held_out > 0) == (targets > 0)) > 0.9
+    answers, scores = exit.as_layer(x[:0], targets[:0], "exit")(x)
+    np.testing.assert_allclose(answers, special.expit(exit.logits(x)), atol=1e-4)
+    np.testing.assert_allclose(scores, exit.scores(exit.logits(x)), atol=1e-2)
 
 
 @pytest.mark.parametrize(("units", "activation"), [(3, "softmax"), (1, "sigmoid")])

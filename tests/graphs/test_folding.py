@@ -24,7 +24,11 @@ def test_norms_are_folded_only_where_no_answer_changes():
     x = norm(axis=1, name="other_axis")(conv()(x))
     x = NormThenTanh(name="subclass")(conv()(x))
     read_twice, output = conv()(x), conv()(x)
-    outputs = [norm(name="read_twice")(read_twice) * read_twice, norm(name="output")(output), output]
+    outputs = [
+        norm(name="read_twice")(read_twice) * read_twice,
+        norm(name="output")(output),
+        output,
+    ]
     model = keras.Model(images, outputs)
     model.set_weights([rng.uniform(0.05, 0.3, w.shape) for w in model.get_weights()])
     folded, pixels = with_norms_folded(model), rng.normal(size=(5, 4, 4, 1)).astype("float32")
