@@ -32,7 +32,7 @@ def entangled():
     shared = layers.Dense(4, kernel_constraint=keras.constraints.NonNeg())
     x = Scaled(shared)(layers.Normalization(mean=1.0, variance=2.0)(shared(inputs)))
     x = layers.Lambda(lambda x: ops.matmul(x, ops.transpose(shared.kernel)), (4,))(x)
-    model = keras.Model(inputs, keras.Sequential([layers.Dropout(0.5), layers.Dense(2)])(x))
+    model = keras.Model(inputs, keras.Sequential([layers.Dropout(0.5, seed=1), layers.Dense(2)])(x))
     shared.bias.trainable = False
     model.note = "kept"
     return model

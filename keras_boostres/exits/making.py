@@ -86,6 +86,8 @@ def early_exit(
     """
     if not isinstance(model, keras.Model):
         raise ValueError(f"early_exit takes a Keras model. Received: {type(model).__name__}.")
+    if not model.built:
+        raise ValueError(f"early_exit takes a trained model, and {model.name!r} is not yet built.")
     has_limit = max_disagreement is not None or max_accuracy_loss is not None
     if confidence is not None and (has_limit or data is not None or validation_data is not None):
         raise ValueError("Pass `confidence`, or rows and a limit to choose it by, but not both.")
@@ -312,9 +314,9 @@ def _snapshot(
 
 def _batches(data: Any, model: keras.Model, batch_size: int | None) -> Batches:
     """A pair is `(x, y)`, unless the model takes all of its arrays as inputs."""
-    inputs = len(graph_of(model).inputs) if graph_of(model) else 1
     is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
-    if is_pair and (inputs != 2 or isinstance(data[0], dict | list | tuple)):
+    takes_two = len(graph.inputs) == 2 if (graph := graph_of(model)) else isinstance(data, list)
+    if is_pair and (not takes_two or isinstance(data[0], dict | list | tuple)):
         return Batches(data[0], model, batch_size, np.asarray(data[1]))
     return Batches(data, model, batch_size)
 
@@ -332,7 +334,8 @@ def _check_is_classifier(model: keras.Model) -> None:
     """A regression's output looks like a logit, so only its loss can give it away."""
     loss = getattr(model, "loss", None)
     name = getattr(loss, "name", getattr(loss, "__name__", str(loss))).lower()
-    if name.startswith(_REGRESSION_LOSSES) and not is_classifier(model):
+    is_sigmoid = getattr(model.layers[-1], "activation", None) is keras.activations.sigmoid
+    if name.startswith(_REGRESSION_LOSSES) and not (is_classifier(model) or is_sigmoid):
         raise ValueError(
             f"early_exit takes a classifier, and {model.name!r} has the regression loss {name!r}."
         )

@@ -57,8 +57,6 @@ class EarlyExitModel(ConfiguredModel):
     def prepare(self) -> None:
         """Lay the cascade out, as must be done again whenever weights are loaded."""
         self.cascade, self.predict_function = self.lay_out(), None
-        if not self.built:
-            self.build(self.input_shape)
 
     @property
     def input(self) -> Any:
@@ -84,8 +82,13 @@ class EarlyExitModel(ConfiguredModel):
             self.predict_function = Scheduler(self.cascade, self.variables)
         return self.predict_function
 
-    def build(self, input_shape: Shape) -> None:
-        """Its parts arrive built."""
+    def build(self, input_shape: Shape | None) -> None:
+        self.prepare()
+
+    def build_unless_loading(self) -> None:
+        """While a file loads, Keras builds a Sequential model late, and this one after it."""
+        if self.model.built or not isinstance(self.model, keras.Sequential):
+            self.build(None)
 
     def call(self, inputs: Any) -> Tensor:
         return self.cascade.run(inputs, self.threshold)
@@ -176,7 +179,7 @@ class EarlyExit(EarlyExitModel):
         super().__init__(**kwargs)
         check_number("confidence", confidence, 0, 1, ends="[]")
         self.model, self.confidence, self.guarantee = model, confidence, guarantee
-        self.prepare()
+        self.build_unless_loading()
 
     @property
     def threshold(self) -> float:  # type: ignore[override]
@@ -245,7 +248,7 @@ class FittedEarlyExit(EarlyExitModel):
         self.threshold, self.guarantee = threshold, guarantee
         self.activation = self.exits[0].activation
         self._when_loaded = AfterLoading(self.prepare)
-        self.prepare()
+        self.build_unless_loading()
 
     def set_weights(self, weights: Any) -> None:
         super().set_weights(weights)

@@ -69,7 +69,6 @@ def transformer():
     return model, made(model, sentences(2000, 0))
 
 
-@pytest.mark.backends
 def test_rows_stop_early_and_agree_and_the_others_get_the_models_answer(transformer):
     (model, fast), x = transformer, sentences(1000, 1)
     expected, actual, stages = (
@@ -87,6 +86,20 @@ def test_rows_stop_early_and_agree_and_the_others_get_the_models_answer(transfor
     few = {name: values[:30] for name, values in x.items()}
     np.testing.assert_allclose(ops.convert_to_numpy(fast(few)), actual[:30], atol=1e-5)
     np.testing.assert_allclose(fast.predict(few, 1, verbose=0), actual[:30], atol=1e-5)
+
+
+@pytest.mark.backends
+def test_a_sequential_model_predicts_in_pooled_batches_and_reloads(tmp_path):
+    body = mlp(layers.Identity(), blocks=2)
+    model = keras.Sequential([keras.Input((4,)), body, layers.Dense(3, "softmax")])
+    rng = np.random.default_rng(0)
+    model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
+    made(model, X[:256], max_disagreement=0.05, batch_size=256).save(tmp_path / "fast.keras")
+    fast, x = kb.load(tmp_path / "fast.keras"), X[256:296]
+    actual, is_late = fast.predict(x, 8, verbose=0), fast.exit_stages(x, 8) == 2
+    assert 0 < is_late.sum() < 20
+    np.testing.assert_allclose(actual, ops.convert_to_numpy(fast(x)), atol=1e-4)
+    np.testing.assert_allclose(actual[is_late], model.predict_on_batch(x)[is_late], atol=1e-5)
 
 
 def test_no_answer_depends_on_padding_or_on_the_shapes_of_other_batches(transformer):
