@@ -31,6 +31,11 @@ def test_grownet_on_images(numbers_printed_by):
     assert scores["Accuracy at stage 4"] > max(scores["Accuracy at stage 1"], 0.85)
 
 
+def test_early_exit(numbers_printed_by):
+    scores = numbers_printed_by("early_exit.py")
+    assert scores["Early exit accuracy"] > max(scores["Model accuracy"] - 0.03, 0.85)
+
+
 def test_distributed(numbers_printed_by):
     assert numbers_printed_by("distributed.py")["Test accuracy"] > 0.7
 
