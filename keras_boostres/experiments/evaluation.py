@@ -9,7 +9,13 @@ from keras_boostres._utils.backend import has_strategy
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.data import Images
 
-HELD_OUT_BATCH_SIZE = 64
+_BATCH_SIZE = 64
+
+
+def held_out_batches(images: Images, *, one_hot: bool = False) -> Any:
+    """Return batches to evaluate on. None is of one image, for which oneDNN is very slow."""
+    pad = has_strategy() or len(images) % _BATCH_SIZE == 1
+    return images.batches(_BATCH_SIZE, one_hot=one_hot, pad=pad)
 
 
 class _ClassCounts(keras.Metric):
@@ -42,7 +48,7 @@ def accuracies(model: keras.Model, splits: dict[str, Images]) -> dict[str, Any]:
     counts = _ClassCounts(model.output_shape[-1])
     model.compile(loss="sparse_categorical_crossentropy", weighted_metrics=[counts])
     for split, images in splits.items():
-        model.evaluate(images.batches(HELD_OUT_BATCH_SIZE, pad=has_strategy()), verbose=0)
+        model.evaluate(held_out_batches(images), verbose=0)
         totals, rights = counts.images.numpy().tolist(), counts.right.numpy().tolist()
         overall[split] = sum(rights) / sum(totals)
         by_class[split] = {

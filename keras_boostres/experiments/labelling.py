@@ -59,7 +59,9 @@ def label_images(
     batch_size = 1 if None in files.preparation.size else _FILES_AT_ONCE
     for start in range(0, len(files), batch_size):
         batch_names = names[start : start + batch_size]
-        outputs = in_chunks(model, np.array([next(images) for _ in batch_names], "float32"))
+        pixels = np.array([next(images) for _ in batch_names], "float32")
+        # oneDNN convolves a batch of one hundreds of times more slowly than a batch of two.
+        outputs = in_chunks(model, pixels.repeat(2 if len(pixels) == 1 else 1, 0))[: len(pixels)]
         yield pd.DataFrame({"file": batch_names} | _columns(model, outputs, class_names))
 
 

@@ -30,6 +30,7 @@ def fit_head(model: keras.Model, train: Images, recipe: Recipe, seed: int) -> No
         crop_size=data.crop_size,
         seed=seed,
         epoch=-1,
+        drop_remainder=recipe.training.drop_remainder,
     ).take(math.ceil(max(_MIN_IMAGES, _IMAGES_A_CLASS * classes) / batch_size))
     # As in training, batch normalisation uses these images' statistics, and not ImageNet's.
     body = functools.partial(

@@ -27,7 +27,7 @@ from keras_boostres.data import Images, read_images
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.experiments.averaging import WeightAverage
 from keras_boostres.experiments.checkpoint import Checkpoint, History
-from keras_boostres.experiments.evaluation import HELD_OUT_BATCH_SIZE, accuracies
+from keras_boostres.experiments.evaluation import accuracies, held_out_batches
 from keras_boostres.experiments.linear_probe import fit_head
 from keras_boostres.experiments.optimizers import make_optimizer
 from keras_boostres.experiments.recipe import Recipe
@@ -167,9 +167,7 @@ def _train(
     data, training = recipe.data, recipe.training
     validation = None
     if "validation" in splits:
-        validation = splits["validation"].batches(
-            HELD_OUT_BATCH_SIZE, one_hot=recipe.is_one_hot, pad=has_strategy()
-        )
+        validation = held_out_batches(splits["validation"], one_hot=recipe.is_one_hot)
     average = WeightAverage(model, training.epochs - training.average_epochs, training.epochs)
     checkpoint.arrays = average.arrays
     history = checkpoint.restore()

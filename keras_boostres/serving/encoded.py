@@ -32,24 +32,26 @@ def encoded_signature(
     def pixels(file: tf.Tensor) -> tf.Tensor:
         return tf.cast(prepared(file, size, channels, crop), spec.dtype)
 
+    def answer(batch: tf.Tensor) -> dict[str, tf.Tensor]:
+        # oneDNN convolves a batch of one hundreds of times more slowly than a batch of two.
+        count = tf.shape(batch)[0]
+        copies = tf.where(count == 1, 2, 1)
+        outputs = default.function(tf.ensure_shape(tf.tile(batch, [copies, 1, 1, 1]), spec.shape))
+        return {name: y[:count] for name, y in outputs.items()}
+
     def one_by_one(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        serve_pixels = default.traced().get_concrete_function()
+        outputs = default.traced().get_concrete_function().structured_outputs
         return tf.map_fn(
-            lambda file: {name: y[0] for name, y in serve_pixels(pixels(file)[None]).items()},
+            lambda file: {name: y[0] for name, y in answer(pixels(file)[None]).items()},
             images,
-            fn_output_signature={
-                name: y.dtype for name, y in serve_pixels.structured_outputs.items()
-            },
-            parallel_iterations=1,  # overlapping oneDNN ops can deadlock on one thread
+            fn_output_signature={name: y.dtype for name, y in outputs.items()},
         )
 
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         if None in size:  # images of any size cannot share a batch
             outputs = one_by_one(images)
         else:
-            outputs = dict(
-                default.function(tf.map_fn(pixels, images, fn_output_signature=spec.dtype))
-            )
+            outputs = answer(tf.map_fn(pixels, images, fn_output_signature=spec.dtype))
         if "probabilities" in outputs and outputs["probabilities"].shape.rank == 2:
             classes = outputs["probabilities"].shape[-1]
             top = tf.math.top_k(outputs["probabilities"], min(_TOP_CLASSES, classes))

@@ -8,6 +8,8 @@ from PIL import ExifTags, Image
 import keras_boostres as kb
 from keras_boostres.layers.image_input import ImageInput
 from keras_boostres.serving import litert
+from keras_boostres.serving.encoded import encoded_signature
+from keras_boostres.serving.writers import Signature
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 
@@ -59,14 +61,11 @@ def test_a_litert_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
-def test_files_of_free_sizes_are_served_under_onednn_on_one_thread(python):
-    program = """
-import faulthandler, tensorflow as tf, keras_boostres as kb
-served = tf.saved_model.load(kb.export(kb.zoo.resnet(8, input_shape=(None, None, 3)), "served"))
-files = [tf.io.encode_png(tf.zeros((20 + extra, 30, 3), "uint8")) for extra in range(12)]
-faulthandler.dump_traceback_later(60, exit=True)
-print(served.signatures["serving_encoded"](images=tf.stack(files))["probabilities"].shape)
-"""
-    threads = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
-    assert "(12, 10)" in python("-c", program, TF_ENABLE_ONEDNN_OPTS="1", **threads)
+@pytest.mark.parametrize("size", [4, None])
+def test_the_model_never_gets_a_lone_image_for_which_onednn_is_very_slow(size):
+    def batch_size(pixels):
+        return {"rows": tf.fill(tf.shape(pixels)[:1], tf.shape(pixels)[0])}
+
+    default = Signature(batch_size, [tf.TensorSpec([None, size, size, 3], name="images")])
+    files = tf.io.encode_png(tf.zeros((1, 4, 4, 3), "uint8"))
+    assert encoded_signature(default, None).function(files)["rows"].numpy().tolist() == [2]
