@@ -56,7 +56,8 @@ def split_named(name: str) -> str | None:
 def image_files(folder: Path) -> list[Path]:
     """Return the images at any depth, with a warning about files of no format that we can read."""
     suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    images, others = [], []
+    images: list[Path] = []
+    others: list[Path] = []
     for file in visible_files(folder):
         if not _SIDECAR.fullmatch(file.name):
             is_image = file.suffix.lower() in suffixes or _has_image_header(file)

@@ -63,6 +63,7 @@ def read_splits(
     if source == "digits":
         return _digits(preparation)
     scratch = Scratch()
+    class_names: list[str] | None
     if root := _local(source, scratch):
         table = _parquet_table(root, scratch)
         table = folder_table(root) if table is None else _without_withheld(table)
@@ -169,7 +170,7 @@ def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> pd.DataF
                 f"{path} needs the columns {required} and some rows. "
                 f"It has {list(columns)} and {file.metadata.num_rows} rows."
             )
-        images = []
+        images: list[Path] = []
         for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=[columns["image"]]):
             for image in batch.column(0).to_pylist():
                 # Hugging Face stores {"bytes": ..., "path": ...}.

@@ -167,7 +167,7 @@ class Images:
         check_number("random_crop", random_crop, 0, 1, ends="[]")
         if crop_size is not None and not random_crop:
             raise ValueError(f"`crop_size` needs `random_crop`. Received: crop_size={crop_size}.")
-        size = Preparation(self.image_shape[:2] if crop_size is None else crop_size).size
+        size: Any = Preparation(self.image_shape[:2] if crop_size is None else crop_size).size
         check_integer("shift", shift, 0, min(size) - 1)
         check_integer("cutout", cutout, 0, min(size))
         check_number("mixup", mixup, ends="[)")

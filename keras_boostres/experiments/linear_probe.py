@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import keras
 import numpy as np
@@ -33,9 +34,8 @@ def fit_head(model: keras.Model, train: Images, recipe: Recipe, seed: int) -> No
         drop_remainder=recipe.training.drop_remainder,
     ).take(math.ceil(max(_MIN_IMAGES, _IMAGES_A_CLASS * classes) / batch_size))
     # As in training, batch normalisation uses these images' statistics, and not ImageNet's.
-    body = functools.partial(
-        keras.Model(model.input, model.get_layer("pool").output), training=True
-    )
+    pooled: Any = keras.Model(model.input, model.get_layer("pool").output)
+    body = functools.partial(pooled, training=True)
     pairs = [(in_chunks(body, pixels), labels) for pixels, labels in batches.as_numpy_iterator()]
     features, labels = (np.concatenate(parts) for parts in zip(*pairs, strict=True))
     if len(set(labels)) < 2:
