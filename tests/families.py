@@ -136,13 +136,30 @@ def online_regression():
     return model
 
 
-# Format 4: times of day, a unit for each target, seen rows, class names, and scaled online targets.
+def fitted_exits():
+    """Exits are kept by the clock, so the last block is slow, and the fixture is checked to stop."""
+    keras.utils.set_random_seed(0)
+    x = inputs = keras.Input((4,), name="features")
+    for steps in (1, 400):
+        repeated = keras.layers.Dense(4, "tanh")(keras.layers.RepeatVector(steps)(x))
+        x = x + keras.layers.SimpleRNN(4)(repeated)
+    model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(x))
+    fast = kb.early_exit(model, data=np.random.uniform(-1, 2, (300, 4)), max_disagreement=0.03)
+    assert set(fast.exit_stages(X)) == {1, 2}
+    return fast
+
+
+# Format 4: times of day, a unit for each target, seen rows, class names, scaled online targets, a
+# shared head that is the model's own layer, and fitted exits.
 FORMAT_4 = {
     "regressor_4": lambda: kb.BoostResRegressor(**TINY, objective="huber").fit(
         SHIFTS, X[:, :2] * [1, 50]
     ),
     "resnet_named": named_resnet,
     "online_regression": online_regression,
+    "boostified_4": boostified,
+    "fitted_exits": fitted_exits,
+    "truncated_exits": lambda: kb.truncate(fitted_exits(), 1),
 }
 
 

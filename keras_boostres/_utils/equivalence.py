@@ -1,6 +1,7 @@
 """The check that ends every conversion: source and result answer alike on the same rows."""
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -245,8 +246,11 @@ def accepted_batches(
     vocabularies: Mapping[str, np.ndarray] | None = None,
 ) -> Iterator[Batch]:
     """Yield each batch that the source accepts. The first is one row alone."""
+    # Under oneDNN, TensorFlow 2.22 takes hundreds of times as long to convolve one image as two.
+    has_images = any(len(spec.shape) >= 4 for spec in inputs)
+    first = [0, 0] if has_images and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" else [0]
     for ordinary in [sample] if sample else _candidate_rows(inputs, vocabularies or {}):
-        alone = _fitted({name: values[:1] for name, values in ordinary.items()}, inputs)
+        alone = _fitted({name: values[first] for name, values in ordinary.items()}, inputs)
         if outputs := answer_to(source, alone):
             yield Batch("one row alone", alone, outputs)
             break

@@ -117,15 +117,27 @@ class Cascade:
         (answer, *score), state = self.stages[index](state)
         if not score:
             return answer
-        stops = score[0] > threshold
+        stops, count = score[0] > threshold, ops.shape(answer)[0]
 
         def go_on() -> Tensor:
             left = ops.cast(ops.nonzero(ops.logical_not(stops))[0], "int32")
+            if has_feature_maps(state):
+                left = ops.tile(
+                    left, [ops.where(ops.equal(ops.size(left), 1), ops.minimum(count, 2), 1)]
+                )
             rows = {name: gather(value, left) for name, value in state.items()}
             later = self._run_from(index + 1, rows, threshold)
             return ops.scatter_update(ops.copy(answer), left[:, None], later)
 
         return ops.cond(ops.all(stops), lambda: answer, go_on)
+
+
+def has_feature_maps(state: State) -> bool:
+    """Whether a row that is left alone in its batch should run twice over.
+
+    Under oneDNN, TensorFlow 2.22 takes hundreds of times as long to convolve one image as two.
+    """
+    return any(len(value.shape) >= 4 for value in state.values())
 
 
 def _as_input(value: Any, symbolic: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres.exits.cascade import Cascade, Stage, State
+from keras_boostres.exits.cascade import Cascade, Stage, State, has_feature_maps
 
 Arrays = dict[str, np.ndarray]
 CompiledStage = Callable[[State], tuple[list[np.ndarray], Arrays]]
@@ -59,9 +59,11 @@ class Scheduler:
             raise ValueError("There are no rows to predict.")
         for index, waiting in enumerate(queues):
             for queue in filter(None, waiting.values()):
-                advance(index, *_join(queue))
+                rows, state = _join(queue)
+                is_alone = len(rows) == 1 < size and has_feature_maps(state)
+                advance(index, *(_select((rows, state), [0, 0]) if is_alone else (rows, state)))
         rows, answers, numbers = map(np.concatenate, zip(*finished, strict=True))
-        order = np.argsort(rows)
+        order = np.unique(rows, return_index=True)[1]
         return answers[order], numbers[order]
 
 

@@ -54,6 +54,18 @@ def test_folded_norms_follow_the_models_training(monkeypatch):
     np.testing.assert_allclose(quick.predict_on_batch(pixels), expected, rtol=1e-4)
 
 
+def test_an_image_that_goes_on_alone_runs_twice_over_and_is_answered_once(monkeypatch):
+    model, seen = kb.load(FIXTURES / "resnet_shared.keras"), []
+    staged = kb.staged_predict(model, IMAGES[:4])
+    confidence = np.sort(staged[0].max(axis=1))[:2].mean()
+    quick, last = kb.early_exit(model, confidence), model.get_layer("stack2_block1_relu")
+    expected = by_hand(staged, confidence)[0]
+    np.testing.assert_allclose(quick.predict_on_batch(IMAGES[:4]), expected, atol=1e-5)
+    monkeypatch.setattr(last, "call", lambda x, call=last.call: seen.append(len(x)) or call(x))
+    np.testing.assert_allclose(quick(IMAGES[:4]), expected, atol=1e-5)
+    assert seen == [2]
+
+
 def test_later_blocks_see_only_the_rows_that_are_left(monkeypatch):
     model, seen = kb.load(FIXTURES / "resnet_dt_shared.keras"), []
     quick, tree = (
