@@ -53,7 +53,7 @@ def early_exit(
         shown = math.ceil(len(batches) * _IMAGES_TO_REPORT_ON / len(batches.files))
         spare = min(len(batches) // 10, shown) if has_spare else 0
         fast = kb.early_exit(loaded, data=batches.skip(spare), max_disagreement=max_disagreement)
-        written = []
+        written: list[object] = []
         if out is not None:
             with staged(out) as scratch:
                 fast.save(scratch)

@@ -82,9 +82,10 @@ def count_stages(model: Any) -> int:
 
 
 def _check_whole(model: keras.Model, truncated: keras.Model) -> None:
-    inputs, model = symbolic_inputs(model), getattr(model, "without_exits", model)
+    inputs = symbolic_inputs(model)
+    whole: Any = getattr(model, "without_exits", model)
     check_equivalent(
-        runner_of(model, inputs),
+        runner_of(whole, inputs),
         runner_of(truncated, inputs),
         keras.tree.flatten(inputs),
         subject="The model at full depth",

@@ -137,7 +137,7 @@ def online_regression():
 
 
 def fitted_exits():
-    """Exits are kept by the clock, so the last block is slow, and the fixture is checked to stop."""
+    """Exits are kept by the clock, so the last block is slow, and some rows must stop."""
     keras.utils.set_random_seed(0)
     x = inputs = keras.Input((4,), name="features")
     for steps in (1, 400):

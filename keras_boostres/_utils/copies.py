@@ -124,7 +124,7 @@ class Copier:
         return copy
 
     def _container(self, original: Any) -> Any:
-        kind = type(original)
+        kind: Any = type(original)
         if isinstance(original, tuple):
             items = [self(item) for item in original]
             if all(new is old for new, old in zip(items, original, strict=True)):

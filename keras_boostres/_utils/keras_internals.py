@@ -97,7 +97,7 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
 
 def lasting_state(part: Any) -> dict[str, Any]:
     """The attributes that a copy of a layer, or of one of `LAYER_PARTS`, should have."""
-    state = {n: [] if n in _GRAPH_STATE else value for n, value in vars(part).items()}
+    state: Any = {n: [] if n in _GRAPH_STATE else value for n, value in vars(part).items()}
     if not isinstance(part, keras.Model):
         return state
     compiled = [state.pop(name, None) for name in _TRAINER_STATE]

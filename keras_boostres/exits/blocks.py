@@ -1,7 +1,7 @@
 """Finds the places in a model where a row could stop."""
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -71,7 +71,7 @@ def _residual_sums(graph: FlatGraph) -> list[Tensor]:
 
 
 def _ends_of_repeated_layers(graph: FlatGraph, model: keras.Model) -> list[Tensor]:
-    by_kind = collections.defaultdict(list)
+    by_kind = collections.defaultdict[Any, list[Tensor]](list)
     for layer in layers_within(model):
         if kind := _block_kind(layer):
             by_kind[kind] += graph.ends[id(layer)]
@@ -119,7 +119,7 @@ def _holds_repeated_blocks(layer: keras.Layer) -> bool:
     return any(_holds_repeated_blocks(inner) for inner in layers_in(layer) if not has_graph(inner))
 
 
-def _block_kind(layer: keras.Layer) -> Hashable:
+def _block_kind(layer: keras.Layer) -> type | tuple[type, ...] | None:
     """Return what a block shares with its siblings, or None for a layer that is no block."""
     if not _has_kernels(layer):
         return None

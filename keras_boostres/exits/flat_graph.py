@@ -87,7 +87,7 @@ class FlatGraph:
 
     def addresses(self) -> dict[Address, Tensor]:
         """Return every tensor that the graph computes, in order."""
-        counts, tensors = collections.Counter[str](), {}
+        counts, tensors = collections.Counter[str](), dict[Address, Tensor]()
         for call in self.calls:
             kind = type(call.operation).__name__
             tensors |= {f"{kind}:{counts[kind]}:{i}": x for i, x in enumerate(call.outputs)}
@@ -111,8 +111,8 @@ def call_name(layer: keras.Layer) -> str:
 
 def flat_graph(model: keras.Model, opens: Callable[[keras.Layer], bool]) -> FlatGraph:
     """Lay out a functional model, the models nested in it, and the layers that `opens` chooses."""
-    recorder, openings = Recorder(new_inputs(model)), []
-    ends = collections.defaultdict(list)
+    recorder, openings = Recorder(new_inputs(model)), list[Opening]()
+    ends = collections.defaultdict[int, list[Tensor]](list)
 
     def record(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(operation, keras.Layer) and opens(operation)):

@@ -26,6 +26,7 @@ from keras_boostres.exits.layers import BlockSummary, Exit, has_binary_units
 from keras_boostres.exits.report import Report, report_on
 from keras_boostres.exits.scheduler import Scheduler
 from keras_boostres.graphs.folding import fold_norms
+from keras_boostres.graphs.replay import symbolic_inputs
 from keras_boostres.layers.image_input import class_names_of, share_class_names
 from keras_boostres.models.configured_model import ConfiguredModel
 from keras_boostres.stages import as_staged
@@ -82,13 +83,13 @@ class EarlyExitModel(ConfiguredModel):
             self.predict_function = Scheduler(self.cascade, self.variables)
         return self.predict_function
 
-    def build(self, input_shape: Shape | None) -> None:
+    def build(self, input_shape: Shape) -> None:
         self.prepare()
 
     def build_unless_loading(self) -> None:
         """While a file loads, Keras builds a Sequential model late, and this one after it."""
         if self.model.built or not isinstance(self.model, keras.Sequential):
-            self.build(None)
+            self.build(keras.tree.map_structure(lambda x: x.shape, symbolic_inputs(self.model)))
 
     def call(self, inputs: Any) -> Tensor:
         return self.cascade.run(inputs, self.threshold)

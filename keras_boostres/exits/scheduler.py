@@ -86,7 +86,7 @@ def _compiled(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
 def _for_tensorflow(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
     import tensorflow as tf
 
-    function, traces = tf.function(stage.__call__, autograph=False), {}
+    function, trace = tf.function(stage.__call__, autograph=False), None
 
     def spec_of(name: str, value: Any) -> Any:
         declared = stage.taken[int(name.removesuffix("_mask"))].shape
@@ -97,11 +97,12 @@ def _for_tensorflow(stage: Stage, variables: list[keras.Variable]) -> CompiledSt
         return tf.TensorSpec([None, *list(sizes)[1:]], dtype)
 
     def run(state: State) -> tuple[list[np.ndarray], Arrays]:
-        if not traces:
+        nonlocal trace
+        if trace is None:
             specs = {name: spec_of(name, value) for name, value in state.items()}
-            traces["only"] = function.get_concrete_function(specs)
+            trace = function.get_concrete_function(specs)
         tensors = {name: tf.convert_to_tensor(value) for name, value in state.items()}
-        results, carried = traces["only"](tensors)
+        results, carried = trace(tensors)
         return list(map(np.asarray, results)), {n: np.asarray(x) for n, x in carried.items()}
 
     return run

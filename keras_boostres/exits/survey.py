@@ -73,8 +73,8 @@ def survey(scheduler: Scheduler, batches: Iterable[tuple[Any, Any]], least_rows:
         raise ValueError("The data has no rows.")
     _, results, labels = _smallest_keys(kept, limit)
     # The first batch pays for compiling, and other programs only ever add time.
-    seconds = np.quantile(timings[1:] or timings, 0.25, axis=0, method="lower")
-    return Survey(results, labels[0] if labels else None, seconds)
+    typical = np.quantile(timings[1:] or timings, 0.25, axis=0, method="lower")
+    return Survey(results, labels[0] if labels else None, typical)
 
 
 def _run_through(scheduler: Scheduler, inputs: Any) -> tuple[list[list[np.ndarray]], list[float]]:

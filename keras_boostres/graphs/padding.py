@@ -24,7 +24,9 @@ def padding_masks(
     for call in calls:
         inputs = symbolic_tensors(call.arguments)
         earlier = [masks.get(id(x), mask_of(x)) for x in inputs if len(x.shape) == 3]
-        keeps_length = is_addition(call.operation) or getattr(call.operation, "supports_masking", 0)
+        keeps_length = is_addition(call.operation) or getattr(
+            call.operation, "supports_masking", False
+        )
         for output in (each for each in call.outputs if len(each.shape) == 3):
             inherited = earlier if keeps_length or output.shape[1] is not None else []
             candidates = [*mask_arguments(call), mask_of(output), *inherited]

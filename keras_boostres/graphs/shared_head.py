@@ -81,7 +81,7 @@ def _read_every_block(
 
 def _head_of(model: keras.Model, outputs: Tensor) -> tuple[Call, str]:
     """Return the node of the last Dense or SharedHead layer, and the activation after it."""
-    call, activations = producer_of(outputs), []
+    call, activations = producer_of(outputs), list[str]()
     while type(call.operation) in (
         keras.layers.Identity,
         keras.layers.Activation,

@@ -119,7 +119,7 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         if were_seen.any() and not intervals.are_too_narrow_for(
             unlearnt[were_seen], before[were_seen]
         ):
-            unlearnt, before, after = (each[~were_seen] for each in (unlearnt, before, after))
+            unlearnt, before, after = unlearnt[~were_seen], before[~were_seen], after[~were_seen]
         if len(unlearnt):
             intervals = intervals.updated(unlearnt, before, np.mean(after - before), self.max_steps)
         if self.target_scale_.from_model(rows.y).min() < 0:

@@ -102,7 +102,8 @@ class Category(Coded, CategoryFormat):
         return super().unseen(values[: 0 if self.num_levels > MAX_CATEGORIES else None])
 
     def learn(self, name: str, rows: int) -> int:
-        return super().learn(*self._with_rare_hidden([name], np.array([rows])), rows)
+        (stored,) = self._with_rare_hidden([name], np.array([rows]))
+        return super().learn(stored, rows)
 
     def drop_lone_levels(self, feature: np.ndarray, keep_codes: bool) -> np.ndarray:
         frequent = self.categories[: self.num_frequent]
