@@ -1,5 +1,6 @@
 """Every private name of Keras that this package relies on. Each has a test that names it."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -66,10 +67,12 @@ def graph_of(layer: Any) -> Any:
     return inner if isinstance(inner, Functional) else None
 
 
-def is_saved_as_a_graph(kind: type) -> bool:
+def is_saved_as_a_graph(kind: Any) -> bool:
     """Whether the config of a functional model of this class lists its nodes."""
-    has_own_config = kind.get_config is not Functional.get_config  # type: ignore[attr-defined]
-    return functional.functional_like_constructor(kind) and not has_own_config
+    has_own_config = kind.get_config is not Functional.get_config
+    takes_arguments = bool(inspect.signature(kind.__init__).parameters.keys() - {"self"})
+    # Keras 3.13 mistakes a constructor without arguments for that of a functional model.
+    return functional.functional_like_constructor(kind) and takes_arguments and not has_own_config
 
 
 def mask_of(tensor: Tensor) -> Tensor:
