@@ -24,7 +24,7 @@ def load(name):
     """Return an early-exit model, and test rows as a list with an array for each input."""
     if name == "resnet20_shared":
         pixels = kb.data.read_images(data / "images" / "cifar10")["test"].pixels
-        return kb.early_exit(kb.zoo.resnet20_shared(weights="cifar10")), [pixels[:512]]
+        return kb.early_exit(kb.zoo.resnet20_shared(weights="cifar10")), [pixels[:256]]
     import keras_hub  # noqa: F401  (it registers its layers)
 
     arrays = np.load(cache / f"{name}_rows.npz").values()

@@ -106,14 +106,15 @@ class Cascade:
     def run(self, inputs: Any, threshold: float) -> Tensor:
         """Return each row's answer at its first exit whose score is above `threshold`."""
         if keras.backend.backend() != "jax":
-            return self._run_from(0, self.start(inputs), threshold)
+            return self.run_from(0, self.start(inputs), threshold)
         # JAX fixes the shapes within a trace, so only `Scheduler` can leave rows out.
         *exits, (answers,) = self.run_through(inputs)
         for answer, score in reversed(exits):
             answers = ops.where(score[:, None] > threshold, answer, answers)
         return answers
 
-    def _run_from(self, index: int, state: State, threshold: float) -> Tensor:
+    def run_from(self, index: int, state: State, threshold: float) -> Tensor:
+        """Run the stages from `index` on, each on the rows that have not stopped."""
         (answer, *score), state = self.stages[index](state)
         if not score:
             return answer
@@ -126,7 +127,7 @@ class Cascade:
                     left, [ops.where(ops.equal(ops.size(left), 1), ops.minimum(count, 2), 1)]
                 )
             rows = {name: gather(value, left) for name, value in state.items()}
-            later = self._run_from(index + 1, rows, threshold)
+            later = self.run_from(index + 1, rows, threshold)
             return ops.scatter_update(ops.copy(answer), left[:, None], later)
 
         return ops.cond(ops.all(stops), lambda: answer, go_on)

@@ -127,6 +127,20 @@ class WithMask(keras.layers.Layer):
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
 
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class FirstInput(keras.layers.Layer):
+    """Returns the first of its inputs. Keras 3.13 cannot load a model with an input left unread."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+
+    def call(self, inputs: list[Tensor]) -> Tensor:
+        return inputs[0]
+
+    def compute_output_spec(self, inputs: list[Tensor]) -> keras.KerasTensor:
+        return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
+
+
 def has_binary_units(units: int, activation: str) -> bool:
     """Whether each unit is a yes or a no of its own, and not one of the classes to choose from."""
     return units == 1 or activation == "sigmoid"

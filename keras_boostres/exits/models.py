@@ -22,11 +22,11 @@ from keras_boostres.exits.flat_graph import (
     flat_graph,
     shared_head_of,
 )
-from keras_boostres.exits.layers import BlockSummary, Exit, has_binary_units
+from keras_boostres.exits.layers import BlockSummary, Exit, FirstInput, has_binary_units
 from keras_boostres.exits.report import Report, report_on
 from keras_boostres.exits.scheduler import Scheduler
 from keras_boostres.graphs.folding import fold_norms
-from keras_boostres.graphs.replay import symbolic_inputs
+from keras_boostres.graphs.replay import calls_between, ids_of, symbolic_inputs
 from keras_boostres.layers.image_input import class_names_of, share_class_names
 from keras_boostres.models.configured_model import ConfiguredModel
 from keras_boostres.stages import as_staged
@@ -124,12 +124,12 @@ class EarlyExitModel(ConfiguredModel):
                 hooks.on_predict_batch_end(step)
 
         hooks.on_predict_begin()
-        answers, _ = self.scheduler.run(announced(), self.threshold)
+        answers = self.scheduler.predict(announced(), self.threshold)
         hooks.on_predict_end()
         return answers
 
     def predict_on_batch(self, x: Any) -> np.ndarray:
-        return self.scheduler.run([preprocessed(x, self.model)], self.threshold)[0]
+        return self.scheduler.predict([preprocessed(x, self.model)], self.threshold)
 
     def exit_stages(self, x: Any, batch_size: int | None = None) -> np.ndarray:
         """Return the block, counted from 1, at which each row stops."""
@@ -169,6 +169,7 @@ class EarlyExit(EarlyExitModel):
     """
 
     config_names = ("model", "confidence", "guarantee")
+    _follows_training = True
 
     def __init__(
         self,
@@ -208,8 +209,17 @@ class EarlyExit(EarlyExitModel):
             chances = ops.softmax(ops.pad(logits, [(0, 0), (1, 0)]) if is_binary else logits)
             results.append([read_out.link(logits), ops.max(chances, axis=1)])
         results[-1].pop()
-        calls = fold_norms(graph.including(results), results, follow_training=True)
+        calls = fold_norms(
+            graph.including(results), results, follow_training=self._follows_training
+        )
         return Cascade.cut(graph.inputs, calls, results, range(1, len(results) + 1))
+
+    def with_norms_folded(self) -> "EarlyExit":
+        """Return a twin for an export, whose convolutions are folded once and for all."""
+        twin = EarlyExit(self.model, self.confidence, name=self.name)
+        twin._follows_training = False
+        twin.prepare()
+        return twin
 
     def truncated(self, stages: int) -> keras.Model:
         return as_staged(self.model).truncated(stages)
@@ -274,7 +284,11 @@ class FittedEarlyExit(EarlyExitModel):
         graph, _, summaries = summarised(model, self.opened, self.ends)
         exit, name = self.exits[stages - 1], LOGITS if gives_logits(model) else "exit"
         head = keras.layers.Dense(exit.units, exit.activation, dtype="float32", name=name)
-        output = head(copied(exit.similarities)(summaries[stages - 1]))
+        features = copied(exit.similarities)(summaries[stages - 1])
+        read = ids_of([call.arguments for call in calls_between(graph.inputs, features)])
+        if unread := [x for x in keras.tree.flatten(graph.inputs) if id(x) not in read]:
+            features = FirstInput()([features, *unread])
+        output = head(features)
         head.set_weights([exit.kernel, exit.bias])
         shorter = graph.model_up_to(output, model.name)
         share_class_names(model, shorter)

@@ -1,6 +1,7 @@
 """Runs a cascade's compiled stages over many batches, and keeps later stages' batches full."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -28,6 +29,22 @@ class Scheduler:
         self.cascade = cascade
         variables = list({id(v): v for v in [*variables, *cascade.variables]}.values())
         self.stages = [_compiled(stage, variables) for stage in cascade.stages]
+        self._whole: dict[float, CompiledStage] = {}  # all stages as one, by threshold
+
+    def predict(self, batches: Iterable[Any], threshold: float) -> np.ndarray:
+        """Return each row's answer. Single rows have nothing to pool, so they take one graph."""
+        batches = iter(batches)
+        first = list(itertools.islice(batches, 1))
+        batches, stage = itertools.chain(first, batches), self.cascade.stages[0]
+        is_single = bool(first) and len(self.cascade.start(first[0])["0"]) == 1
+        if not is_single or keras.backend.backend() != "tensorflow":
+            return self.run(batches, threshold)[0]
+        if threshold not in self._whole:
+            self._whole[threshold] = _for_tensorflow(
+                stage, [], lambda state: ([self.cascade.run_from(0, state, threshold)], {})
+            )
+        whole = self._whole[threshold]
+        return np.concatenate([whole(self.cascade.start(batch))[0][0] for batch in batches])
 
     def run(self, batches: Iterable[Any], threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's answer, and the number of the block at which it stopped."""
@@ -83,10 +100,13 @@ def _compiled(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
     return compile_for.get(keras.backend.backend(), _for_torch)(stage, variables)
 
 
-def _for_tensorflow(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
+def _for_tensorflow(
+    stage: Stage, variables: list[keras.Variable], body: Any = None
+) -> CompiledStage:
+    """Compile the stage, or another `body` that takes the same state."""
     import tensorflow as tf
 
-    function, trace = tf.function(stage.__call__, autograph=False), None
+    function, trace = tf.function(body or stage.__call__, autograph=False), None
 
     def spec_of(name: str, value: Any) -> Any:
         declared = stage.taken[int(name.removesuffix("_mask"))].shape

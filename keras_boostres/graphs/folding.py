@@ -42,6 +42,8 @@ class FoldedModel(keras.Layer):
 
 def with_norms_folded(model: keras.Model) -> keras.Layer:
     """Return a layer that predicts as `model` does now, or `model` if there is nothing to fold."""
+    if hasattr(model, "with_norms_folded"):  # it has no graph, and knows its own layers
+        return model.with_norms_folded()
     if not has_graph(model) or not _has_norms(model):
         return model
     inputs = new_inputs(model)
