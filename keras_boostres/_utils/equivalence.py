@@ -115,9 +115,14 @@ def check_same_model(source: keras.Model, result: keras.Model, subject: str, adv
         result.inputs,
         subject=subject,
         advice=advice,
-        tolerance=HALF_PRECISION_TOLERANCE if is_half_precision(source) else TOLERANCE,
+        tolerance=tolerance_for(source),
         vocabularies=vocabularies_of(source, result.inputs),
     )
+
+
+def tolerance_for(model: keras.Layer) -> float:
+    """Return the tolerance that the model's precision allows."""
+    return HALF_PRECISION_TOLERANCE if is_half_precision(model) else TOLERANCE
 
 
 def is_half_precision(model: keras.Layer) -> bool:

@@ -10,7 +10,12 @@ from keras_boostres._utils.keras_internals import layers_in, layers_within, prod
 from keras_boostres._utils.typing import Tensor
 from keras_boostres.exits.flat_graph import Address, FlatGraph, Opening, call_name, flat_graph
 from keras_boostres.graphs.replay import calls_between, has_graph
-from keras_boostres.graphs.residuals import ResidualFinder, after_activation, symbolic_tensors
+from keras_boostres.graphs.residuals import (
+    ResidualFinder,
+    after_activation,
+    count_kernels,
+    symbolic_tensors,
+)
 
 
 def find_blocks(
@@ -94,7 +99,7 @@ def _after_next_attention(
         own = [x for each in inside for x in each.outputs if id(x) in is_sum][:1]
         for first in after_activation(own, graph.calls):
             later = calls_between([graph.inputs, first], call.outputs)
-            if any(_has_kernels(each.operation) for each in later):
+            if any(count_kernels(each.operation) for each in later):
                 moved[id(symbolic_tensors(call.arguments)[0])] = first
     return moved
 
@@ -121,15 +126,11 @@ def _holds_repeated_blocks(layer: keras.Layer) -> bool:
 
 def _block_kind(layer: keras.Layer) -> type | tuple[type, ...] | None:
     """Return what a block shares with its siblings, or None for a layer that is no block."""
-    if not _has_kernels(layer):
+    if not count_kernels(layer):
         return None
     if has_graph(layer):
         return tuple(type(inner) for inner in layers_in(layer))
     return None if type(layer).__module__.startswith("keras.") else type(layer)
-
-
-def _has_kernels(operation: Any) -> bool:
-    return any(len(weight.shape) > 1 for weight in getattr(operation, "weights", []))
 
 
 def _can_be_pooled(x: Tensor) -> bool:

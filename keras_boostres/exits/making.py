@@ -354,13 +354,12 @@ def _check_against(model: keras.Model, cascade: Cascade, sample: Any = None) -> 
     def last_stage(x: Any, training: bool) -> Any:
         return cascade.run_through(x)[-1][0]
 
-    is_half = equivalence.is_half_precision(model)
     equivalence.check_equivalent(
         equivalence.runner_of(whole, cascade.inputs),
         equivalence.runner_of(last_stage, cascade.inputs),
         inputs,
         subject="The model, cut into stages,",
         advice="Name other layers in `blocks`, or make the blocks layers of a functional model.",
-        tolerance=equivalence.HALF_PRECISION_TOLERANCE if is_half else equivalence.TOLERANCE,
+        tolerance=equivalence.tolerance_for(model),
         sample=sample,
     )

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import pandas as pd
 
+from keras_boostres._utils.summary import is_in_notebook
 from keras_boostres.exits.batches import Batches
 from keras_boostres.exits.fitting import Costs
 from keras_boostres.exits.guarantee import CONFIDENCE_LEVEL, Guarantee, count_mistakes, exits_taken
@@ -154,7 +155,7 @@ def report_on(fast: "EarlyExitModel", batches: Batches, verbose: int) -> Report:
 
     promise = Guarantee(**fast.guarantee) if fast.guarantee else None
     report = Report(exits, promise, model_seconds, seconds, max(sizes), curve)
-    if verbose and not getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    if verbose and not is_in_notebook():
         print(report)
     return report
 

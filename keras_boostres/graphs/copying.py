@@ -9,7 +9,7 @@ import keras
 from keras_boostres._utils.copies import Copier
 from keras_boostres._utils.keras_internals import graph_of
 from keras_boostres._utils.typing import Tensor
-from keras_boostres.graphs.residuals import ResidualFinder, is_addition
+from keras_boostres.graphs.residuals import ResidualFinder, count_kernels, is_addition
 from keras_boostres.layers import ShrinkageAdd
 
 
@@ -40,7 +40,7 @@ class BoostingCopier(Copier):
                 self.additions += 1
                 # One Add layer may serve several blocks; each needs a theta and a name of its own.
                 return finder.call(self._like(operation, sides, names.take(operation.name)), sides)
-            if any(len(weight.shape) > 1 for weight in getattr(operation, "weights", [])):
+            if count_kernels(operation):
                 self._is_in_frozen_block = not operation.trainable_weights
             return finder.call(operation, *args, **kwargs)
 

@@ -33,8 +33,7 @@ class ResidualFinder:
 
     def note(self, operation: Any, arguments: Any, outputs: Any) -> None:
         upstream = frozenset().union(*map(self._calls_behind, symbolic_tensors(arguments)))
-        kernels = sum(len(w.shape) > 1 for w in getattr(operation, "weights", []))
-        calls = upstream | {self._new_call(kernels)}
+        calls = upstream | {self._new_call(count_kernels(operation))}
         self._upstream |= {id(tensor): (tensor, calls) for tensor in symbolic_tensors(outputs)}
 
     def skip_and_branch(self, operation: Any, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
@@ -85,6 +84,11 @@ def readers_of(calls: Sequence[Call]) -> dict[int, list[Call]]:
         for tensor in symbolic_tensors(call.arguments):
             readers[id(tensor)].append(call)
     return readers
+
+
+def count_kernels(operation: Any) -> int:
+    """Count an operation's weights of two axes or more, which leaves out biases and scales."""
+    return sum(len(weight.shape) > 1 for weight in getattr(operation, "weights", []))
 
 
 def is_addition(operation: Any) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from sklearn.utils.validation import check_is_fitted
 from keras_boostres._utils.checks import check_integer, check_number
 from keras_boostres._utils.compiled import in_compiled_chunks
 from keras_boostres._utils.seeding import seeded
-from keras_boostres._utils.summary import constant_like, summarise
+from keras_boostres._utils.summary import constant_like, is_in_notebook, summarise
 from keras_boostres._utils.typing import PathLike
 from keras_boostres.layers.feature_expansion import MOST_RAMPS
 from keras_boostres.objectives import Objective
@@ -106,7 +105,7 @@ class TableEstimator(BaseEstimator):
         """
         check_is_fitted(self)
         summary = summary_of(self)
-        if not getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+        if not is_in_notebook():
             print(summary)
         return summary
 
