@@ -140,7 +140,7 @@ def report_on(fast: "EarlyExitModel", batches: Batches, verbose: int) -> Report:
     sizes = [len(fast.cascade.start(inputs)["0"]) for inputs in sample]
     model_seconds, seconds = _median_seconds(
         lambda: [keras.Model.predict_on_batch(fast.model, inputs) for inputs in sample],
-        lambda: fast.scheduler.run(sample, fast.threshold),
+        lambda: fast.scheduler.predict(sample, fast.threshold),
     ) / sum(sizes)
 
     costs, every = Costs(seen.seconds, np.zeros(stages - 1)), list(range(stages - 1))
