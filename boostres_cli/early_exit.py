@@ -31,9 +31,9 @@ def early_exit(
     """Let each image stop at the first block that suffices, and report the gain."""
     with runtime.library():
         import keras_boostres as kb
-        from keras_boostres._utils import paths
-        from keras_boostres._utils.checks import check_number
-        from keras_boostres._utils.files import staged
+        from keras_boostres._checks import check_number
+        from keras_boostres._io import paths
+        from keras_boostres._io.files import staged
         from keras_boostres.exits.guarantee import rows_needed
         from keras_boostres.experiments.labelling import unlabelled_batches
         from keras_boostres.experiments.runner import recorded_class_names

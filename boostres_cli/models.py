@@ -45,7 +45,7 @@ def predict(
     """Predict each row or image, as CSV on standard output unless there is --out."""
     stdout = sys.stdout
     with runtime.library():
-        from keras_boostres._utils.paths import is_same
+        from keras_boostres._io.paths import is_same
         from keras_boostres.data.table_files import read_chunks
         from keras_boostres.data.table_writing import write_chunks
         from keras_boostres.experiments.labelling import label_images

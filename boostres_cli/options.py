@@ -34,7 +34,7 @@ Seed = Annotated[int, typer.Option(min=0, help="Decides the result.")]
 
 def check_out(out: str) -> None:
     """Before any training."""
-    from keras_boostres._utils.files import check_writable
+    from keras_boostres._io.files import check_writable
     from keras_boostres.distribute import is_chief
     from keras_boostres.tabular.storage import check_model_path
 
@@ -46,7 +46,7 @@ def check_out(out: str) -> None:
 @contextlib.contextmanager
 def training_file(file: str, target: str, header: bool, encoding: str, out: str) -> Iterator[Any]:
     """A table that can be read again and again, for a model that goes to `out`."""
-    from keras_boostres._utils.files import local_copy
+    from keras_boostres._io.files import local_copy
     from keras_boostres.tabular.labelled_file import LabelledFile
 
     check_out(out)

@@ -124,7 +124,7 @@ def update(
     """Let a model learn from new rows, in one pass and in file order."""
     out = out or model
     with runtime.training(strategy), contextlib.ExitStack() as stack:
-        from keras_boostres._utils.files import exclusive
+        from keras_boostres._io.files import exclusive
         from keras_boostres.distribute import is_chief
         from keras_boostres.tabular.odd_rows import naming_lines
         from keras_boostres.tabular.side_columns import SideColumns

@@ -45,7 +45,7 @@ def run(
     """Train a recipe. Run it again to resume after an interruption."""
     with runtime.training(strategy):
         import keras_boostres as kb
-        from keras_boostres._utils import paths
+        from keras_boostres._io import paths
 
         settings = kb.experiments.read_recipe(
             recipe,
@@ -85,7 +85,7 @@ def export(
     """Export every model that ships with CIFAR-10 weights, into FOLDER/NAME/VERSION."""
     with runtime.library():
         import keras_boostres as kb
-        from keras_boostres._utils import paths
+        from keras_boostres._io import paths
         from keras_boostres.zoo.pretrained import shipped_files
 
         models = [kb.zoo.create(name, weights="cifar10") for name in shipped_files("cifar10")]

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import replica_sum
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.files import staged
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._backend.ops import replica_sum
+from keras_boostres._checks import check_choice
+from keras_boostres._io.files import staged
+from keras_boostres._typing import PathLike
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.typing import Config, Tensor
+from keras_boostres._checks import check_integer
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.objectives.dcg import dcg
 
 __all__ = ["NDCG"]

@@ -7,12 +7,12 @@ from typing import Any, Protocol, cast, runtime_checkable
 import keras
 import numpy as np
 
-from keras_boostres._utils import subjects
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.equivalence import check_equivalent, runner_of
-from keras_boostres._utils.keras_internals import graph_of
-from keras_boostres._utils.typing import Rates
+from keras_boostres import _subjects as subjects
+from keras_boostres._backend.keras_internals import graph_of
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._checks import check_integer
+from keras_boostres._conversion.equivalence import check_equivalent, runner_of
+from keras_boostres._typing import Rates
 from keras_boostres.graphs import rewiring
 from keras_boostres.graphs.replay import symbolic_inputs
 from keras_boostres.layers.shrinkage_add import thetas_of

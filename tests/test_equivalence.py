@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_boostres._utils.equivalence import ConversionError, check_equivalent, check_same_model
+from keras_boostres._conversion.equivalence import (
+    ConversionError,
+    check_equivalent,
+    check_same_model,
+)
 
 TABLE = [keras.Input((4,), name="x")]
 

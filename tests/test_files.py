@@ -10,7 +10,7 @@ import tensorflow as tf
 from families import FIXTURES, TABLE
 
 import keras_boostres as kb
-from keras_boostres._utils import files, paths
+from keras_boostres._io import files, paths
 
 FILL_THE_DISK = """
 import resource, signal, sys

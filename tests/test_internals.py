@@ -12,7 +12,7 @@ import pytest
 from sklearn import ensemble
 
 import keras_boostres as kb
-from keras_boostres._utils import keras_internals
+from keras_boostres._backend import keras_internals
 from keras_boostres.trees import sklearn_internals
 
 X = np.c_[np.arange(60.0), np.arange(60) % 3 * 5]
@@ -83,7 +83,8 @@ def test_histogram_predictors(histogram):
 
 def test_no_other_module_reads_them():
     modules = {Path(module.__file__) for module in (keras_internals, sklearn_internals)}
-    names = {name for file in modules for name in re.findall(r"\.(_[a-z]\w+)", file.read_text())}
-    pattern = re.compile(rf"(?<!self)\.({'|'.join(names - {'_utils'})})\b")
+    private = re.compile(r"(?<!keras_boostres)\.(_[a-z]\w+)")
+    names = {name for file in modules for name in private.findall(file.read_text())}
+    pattern = re.compile(rf"(?<!self)\.({'|'.join(names)})\b")
     others = set(Path(kb.__file__).parent.rglob("*.py")) - modules
     assert [file.name for file in others if pattern.search(file.read_text())] == []

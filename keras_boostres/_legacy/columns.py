@@ -11,7 +11,7 @@ from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 from pyarrow import compute
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.data.table_files import SEPARATOR
 from keras_boostres.tabular.columns.category import Coded
 from keras_boostres.tabular.columns.date import Timeline

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 
 def class_table(class_weight: Mapping[Any, float], num_classes: int | None) -> dict[float, float]:

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from keras_boostres._utils.checks import check_integer, check_number
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike
 
 _JPEG_END = b"\xff\xd9"
 _WHITES = (1, 255, 2**16 - 1, 2**31 - 1)

@@ -15,8 +15,8 @@ import pyarrow.parquet
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io import paths
+from keras_boostres._typing import PathLike
 from keras_boostres.data.image_files import ImageFiles, Preparation, Scratch, checked_files
 from keras_boostres.data.image_folders import folder_table, image_files, split_named, visible_files
 from keras_boostres.data.images import Images

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import train_test_split
 
-from keras_boostres._utils.backend import has_strategy
-from keras_boostres._utils.checks import check_integer, check_number
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres._checks import check_integer, check_number
 from keras_boostres.data.image_files import ImageFiles, Preparation
 from keras_boostres.data.padding import evenly_shared
 

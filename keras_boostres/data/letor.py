@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.checks import check_choice, check_integer
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_choice, check_integer
+from keras_boostres._io import paths
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike
 from keras_boostres.data.table_files import open_text
 
 MAX_FEATURES = 100_000

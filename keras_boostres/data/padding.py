@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from keras_boostres._utils.backend import replica_count
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import replica_count
+from keras_boostres._typing import Tensor
 
 if TYPE_CHECKING:
     import tensorflow as tf

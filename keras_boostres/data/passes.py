@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import has_strategy
-from keras_boostres._utils.checks import check_integer
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres._checks import check_integer
 from keras_boostres.data.class_weights import weighted_by_class
 from keras_boostres.data.datasets import Batch, as_batch, from_py_dataset, without_autotune
 from keras_boostres.data.padding import evenly_shared, padded

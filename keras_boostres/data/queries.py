@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_boostres._utils.backend import takes_any_shape
-from keras_boostres._utils.checks import check_integer
+from keras_boostres._backend.ops import takes_any_shape
+from keras_boostres._checks import check_integer
 from keras_boostres.data.datasets import Batch, as_batch, from_passes, row_chunks
 from keras_boostres.data.padding import evenly_shared, padded
 

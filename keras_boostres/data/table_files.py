@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike
 from keras_boostres.data import table_layout
 from keras_boostres.data.long_integers import from_arrow
 from keras_boostres.data.table_layout import Record

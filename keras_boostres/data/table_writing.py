@@ -11,9 +11,9 @@ from typing import Any, TextIO
 import pandas as pd
 import pyarrow.parquet
 
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.files import staged
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_choice
+from keras_boostres._io.files import staged
+from keras_boostres._typing import PathLike
 
 # Where a formula would start, whichever separator and line end a spreadsheet splits at.
 _FORMULA = re.compile(r"""((?:^|[,;|\t\r\n])[\s"]*)(?=[-+=@\uff0d\uff0b\uff1d\uff20])""")

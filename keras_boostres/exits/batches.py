@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils.keras_internals import numpy_batches
+from keras_boostres._backend.keras_internals import numpy_batches
 
 DEFAULT_BATCH_SIZE = 32
 _INFINITE = -1  # the cardinality of a tf.data.Dataset that repeats for ever

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.keras_internals import layers_in, layers_within, producer_of
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import layers_in, layers_within, producer_of
+from keras_boostres._typing import Tensor
 from keras_boostres.exits.flat_graph import Address, FlatGraph, Opening, call_name, flat_graph
 from keras_boostres.graphs.replay import calls_between, has_graph
 from keras_boostres.graphs.residuals import (

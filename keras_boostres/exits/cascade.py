@@ -7,9 +7,9 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import gather
-from keras_boostres._utils.keras_internals import Call, mask_of, with_mask
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import Call, mask_of, with_mask
+from keras_boostres._backend.ops import gather
+from keras_boostres._typing import Tensor
 from keras_boostres.graphs.replay import ids_of, in_order, needed_calls, run_calls
 from keras_boostres.graphs.residuals import symbolic_tensors
 

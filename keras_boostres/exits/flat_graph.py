@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_boostres._utils.copies import guard_saving
-from keras_boostres._utils.keras_internals import (
+from keras_boostres._backend.keras_internals import (
     Call,
     mask_of,
 )
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._conversion.copies import guard_saving
+from keras_boostres._typing import Tensor
 from keras_boostres.exits.layers import WithMask
 from keras_boostres.graphs.padding import fits, mask_arguments, padding_masks
 from keras_boostres.graphs.replay import (

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.pooling import first_position, masked_deviation, masked_mean
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils import equivalence
-from keras_boostres._utils.checks import check_number
-from keras_boostres._utils.copies import Copier
-from keras_boostres._utils.keras_internals import graph_of, layers_within
-from keras_boostres._utils.outputs import is_classifier
+from keras_boostres._backend.keras_internals import graph_of, layers_within
+from keras_boostres._checks import check_number
+from keras_boostres._conversion import equivalence
+from keras_boostres._conversion.copies import Copier
+from keras_boostres._outputs import is_classifier
 from keras_boostres.exits import guarantee
 from keras_boostres.exits.batches import Batches
 from keras_boostres.exits.blocks import find_blocks

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_number
-from keras_boostres._utils.copies import copied
-from keras_boostres._utils.keras_internals import AfterLoading, graph_of, take_inputs_as_given
-from keras_boostres._utils.outputs import LOGITS, gives_logits
-from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres._backend.keras_internals import AfterLoading, graph_of, take_inputs_as_given
+from keras_boostres._checks import check_number
+from keras_boostres._conversion.copies import copied
+from keras_boostres._outputs import LOGITS, gives_logits
+from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.exits.batches import Batches, preprocessed
 from keras_boostres.exits.cascade import Cascade
 from keras_boostres.exits.flat_graph import (

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.summary import is_in_notebook
+from keras_boostres._summary import is_in_notebook
 from keras_boostres.exits.batches import Batches
 from keras_boostres.exits.fitting import Costs
 from keras_boostres.exits.guarantee import CONFIDENCE_LEVEL, Guarantee, count_mistakes, exits_taken

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.files import local_copy, staged
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io import paths
+from keras_boostres._io.files import local_copy, staged
+from keras_boostres._typing import PathLike
 from keras_boostres.experiments.recipe import Data, Training
 
 History = list[dict[str, float]]

@@ -3,8 +3,8 @@ import math
 import keras
 from keras import ops
 
-from keras_boostres._utils.keras_internals import SelectiveMuon
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import SelectiveMuon
+from keras_boostres._typing import Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

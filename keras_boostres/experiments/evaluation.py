@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import has_strategy
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres._typing import Tensor
 from keras_boostres.data import Images
 
 _BATCH_SIZE = 64

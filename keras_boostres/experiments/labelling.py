@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.outputs import gives_logits
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._outputs import gives_logits
+from keras_boostres._typing import PathLike
 from keras_boostres.data import Images
 from keras_boostres.data.image_files import Preparation
 from keras_boostres.data.image_sources import read_splits, unlabelled_files

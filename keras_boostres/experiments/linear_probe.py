@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.data import Images
 from keras_boostres.experiments.recipe import Recipe
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import boostres_recipes
 
-from keras_boostres._utils.checks import check_choice, check_integer, check_keys, check_number
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_choice, check_integer, check_keys, check_number
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,11 +18,10 @@ from typing import Any
 import keras
 
 from keras_boostres import distribute, serving, zoo
-from keras_boostres._utils import paths
-from keras_boostres._utils.backend import has_strategy
-from keras_boostres._utils.divergence import DivergenceGuard
-from keras_boostres._utils.files import check_writable, local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres._io import paths
+from keras_boostres._io.files import check_writable, local_copy
+from keras_boostres._typing import PathLike
 from keras_boostres.data import Images, read_images
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.experiments.averaging import WeightAverage
@@ -32,6 +31,7 @@ from keras_boostres.experiments.linear_probe import fit_head
 from keras_boostres.experiments.optimizers import make_optimizer
 from keras_boostres.experiments.recipe import Recipe
 from keras_boostres.layers.image_input import ImageInput, image_record, record_class_names
+from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.zoo.image_model import ImageModel
 
 _HELD_OUT = ("validation", "test")

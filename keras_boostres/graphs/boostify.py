@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_boostres._utils.equivalence import check_same_model
-from keras_boostres._utils.keras_internals import graph_of
+from keras_boostres._backend.keras_internals import graph_of
+from keras_boostres._conversion.equivalence import check_same_model
 from keras_boostres.graphs.copying import BoostingCopier
 from keras_boostres.graphs.preprocessing import with_preprocessing
 from keras_boostres.graphs.replay import symbolic_inputs

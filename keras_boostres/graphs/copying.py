@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.copies import Copier
-from keras_boostres._utils.keras_internals import graph_of
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import graph_of
+from keras_boostres._conversion.copies import Copier
+from keras_boostres._typing import Tensor
 from keras_boostres.graphs.residuals import ResidualFinder, count_kernels, is_addition
 from keras_boostres.layers import ShrinkageAdd
 

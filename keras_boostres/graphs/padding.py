@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.keras_internals import Call, mask_of
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import Call, mask_of
+from keras_boostres._typing import Tensor
 from keras_boostres.graphs.residuals import is_addition, symbolic_tensors
 
 

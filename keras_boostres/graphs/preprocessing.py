@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_boostres._utils.outputs import LOGITS, gives_logits
+from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres.graphs.replay import new_inputs
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.keras_internals import (
+from keras_boostres._backend.keras_internals import (
     Call,
     Functional,
     calls_of,
@@ -14,7 +14,7 @@ from keras_boostres._utils.keras_internals import (
     mask_of,
     producer_of,
 )
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.graphs.copying import UniqueNames
 from keras_boostres.graphs.residuals import symbolic_tensors
 from keras_boostres.models import GrowNet

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.keras_internals import Call
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import Call
+from keras_boostres._typing import Tensor
 from keras_boostres.layers import ShrinkageAdd
 
 _FINISHES = (

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.copies import rewired
-from keras_boostres._utils.keras_internals import calls_of
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import calls_of
+from keras_boostres._conversion.copies import rewired
+from keras_boostres._typing import Tensor
 from keras_boostres.graphs.replay import new_inputs
 from keras_boostres.graphs.residuals import ResidualFinder
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.keras_internals import Call, producer_of
-from keras_boostres._utils.outputs import LOGITS, gives_logits
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import Call, producer_of
+from keras_boostres._outputs import LOGITS, gives_logits
+from keras_boostres._typing import Tensor
 from keras_boostres.graphs.padding import padding_masks
 from keras_boostres.graphs.replay import calls_between, name_uniquely, new_inputs, replay
 from keras_boostres.graphs.residuals import after_activation

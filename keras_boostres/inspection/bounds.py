@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres._utils.checks import check_number
+from keras_boostres._checks import check_number
 from keras_boostres.inspection.diagnostics import module_norms
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored, raw_scores

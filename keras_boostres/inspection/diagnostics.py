@@ -6,9 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils import subjects
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres import _subjects as subjects
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._checks import check_integer
 from keras_boostres.graphs import rewiring
 from keras_boostres.inspection.scores import Scored, raw_scores
 from keras_boostres.models import OnlineBoosting

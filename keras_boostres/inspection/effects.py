@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_column
+from keras_boostres._column_names import find_column
 from keras_boostres.inspection.plots import AS_TEXT, shortened
 from keras_boostres.tabular.rare_values import FEW_ROWS, blurred
 from keras_boostres.tabular.repeats import row_hashes

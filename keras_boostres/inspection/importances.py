@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.dummy import DummyRegressor
 from sklearn.inspection import permutation_importance
 
-from keras_boostres._utils.checks import check_integer
+from keras_boostres._checks import check_integer
 from keras_boostres.inspection.scores import Scored, raw_scores
 
 

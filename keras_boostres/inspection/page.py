@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from keras_boostres._utils.files import staged
-from keras_boostres._utils.summary import spelt
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io.files import staged
+from keras_boostres._summary import spelt
+from keras_boostres._typing import PathLike
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_boostres._utils import subjects
-from keras_boostres._utils.checks import check_choice, check_integer
+from keras_boostres import _subjects as subjects
+from keras_boostres._checks import check_choice, check_integer
 from keras_boostres.inspection.importances import permutation_importances
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres._utils import subjects
+from keras_boostres import _subjects as subjects
 from keras_boostres.stages import as_staged
 
 

@@ -10,10 +10,10 @@ import pandas as pd
 from sklearn import metrics
 from sklearn.utils import resample
 
-from keras_boostres._utils import subjects
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.summary import constant_like, summarise
-from keras_boostres._utils.typing import PathLike
+from keras_boostres import _subjects as subjects
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._summary import constant_like, summarise
+from keras_boostres._typing import PathLike
 from keras_boostres.inspection import outcomes, plots
 from keras_boostres.inspection.diagnostics import module_edges, module_norms
 from keras_boostres.inspection.effects import column_effect, plot_effect

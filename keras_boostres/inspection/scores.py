@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_boostres import _subjects as subjects
 from keras_boostres import objectives
-from keras_boostres._utils import subjects
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.outputs import gives_logits, is_classifier
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres.stages import count_stages, truncate
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils.keras_internals import layers_within
+from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble

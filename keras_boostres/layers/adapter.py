@@ -2,7 +2,7 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.pooling import masked_mean
 
 

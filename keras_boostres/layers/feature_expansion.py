@@ -5,8 +5,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.backend import gather
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._backend.ops import gather
+from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.input_scaler import soft_clip
 
 MOST_RAMPS = 600

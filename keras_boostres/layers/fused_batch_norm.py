@@ -1,8 +1,8 @@
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import replica_count
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import replica_count
+from keras_boostres._typing import Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

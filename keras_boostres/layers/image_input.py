@@ -10,9 +10,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_number
-from keras_boostres._utils.keras_internals import layers_within
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._backend.keras_internals import layers_within
+from keras_boostres._checks import check_number
+from keras_boostres._typing import Config, Shape, Tensor
 
 
 @dataclasses.dataclass

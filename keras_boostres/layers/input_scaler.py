@@ -3,8 +3,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import replica_sum
-from keras_boostres._utils.typing import Shape, Tensor
+from keras_boostres._backend.ops import replica_sum
+from keras_boostres._typing import Shape, Tensor
 
 
 def soft_clip(z: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import in_pieces, runs_on_tensorflow_kernels
-from keras_boostres._utils.compiled import is_serving
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import in_pieces, runs_on_tensorflow_kernels
+from keras_boostres._backend.prediction import is_serving
+from keras_boostres._typing import Tensor
 from keras_boostres.layers.leaf_masks import LARGEST, LeafMasks, Nodes
 
 _BYTES_AT_ONCE = 2**20  # of masks, which then stay in the processor's cache

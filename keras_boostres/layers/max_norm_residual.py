@@ -3,8 +3,8 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_boostres._utils.checks import check_number
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._checks import check_number
+from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.norms import cap_norm
 
 

@@ -3,8 +3,8 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._utils.checks import check_choice, check_integer
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._checks import check_choice, check_integer
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.neural_tree_node import NeuralTreeNode
 
 

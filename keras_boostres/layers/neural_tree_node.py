@@ -5,8 +5,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_choice, check_integer, check_number
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._checks import check_choice, check_integer, check_number
+from keras_boostres._typing import Config, Shape, Tensor
 
 MAX_DEPTH = 16
 

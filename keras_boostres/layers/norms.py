@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 
 def cap_norm(x: Tensor, max_norm: float) -> Tensor:

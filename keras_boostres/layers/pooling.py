@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 
 def masked_mean(features: Tensor, mask: Tensor = None) -> Tensor:

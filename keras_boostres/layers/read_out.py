@@ -5,10 +5,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_choice, check_number
-from keras_boostres._utils.outputs import LOGITS
-from keras_boostres._utils.side_channel import attach
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._backend.side_channel import attach
+from keras_boostres._checks import check_choice, check_number
+from keras_boostres._outputs import LOGITS
+from keras_boostres._typing import Config, Shape, Tensor
 
 ModuleWeights = str | Sequence[float]
 

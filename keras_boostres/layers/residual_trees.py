@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 
 class TreeModule(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.neural_tree import NeuralTree
 from keras_boostres.layers.residual_trees import TreeModule, residual_streams
 from keras_boostres.layers.shrinkage_add import Interval, shrunk_sum

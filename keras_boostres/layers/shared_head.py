@@ -4,8 +4,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.typing import Config, Shape, Tensor
+from keras_boostres._checks import check_integer
+from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.pooling import masked_mean
 
 

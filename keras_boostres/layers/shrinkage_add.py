@@ -5,8 +5,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_number
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._checks import check_number
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 
 
 def shrunk_sum(skip_and_branch: Sequence[Tensor], theta: Tensor, eta: float = 1.0) -> Tensor:

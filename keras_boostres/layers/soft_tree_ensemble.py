@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.backend import gather
-from keras_boostres._utils.typing import Config, Tensor
+from keras_boostres._backend.ops import gather
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 
 

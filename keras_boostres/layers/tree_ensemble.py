@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.backend import gather
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._backend.ops import gather
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.leaf_lookup import LeafLookup
 from keras_boostres.layers.leaf_masks import LARGEST, Nodes
 

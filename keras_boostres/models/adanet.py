@@ -5,8 +5,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_integer, check_number
-from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.input_scaler import InputScaler

@@ -4,7 +4,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._utils.typing import Rates, Shape, Tensor
+from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.models.growing_model import Logs
 from keras_boostres.models.padding_aware import Part

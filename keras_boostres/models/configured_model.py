@@ -2,8 +2,8 @@ from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_boostres._utils.archives import for_this_keras
-from keras_boostres._utils.typing import Config
+from keras_boostres._io.archives import for_this_keras
+from keras_boostres._typing import Config
 
 
 class ConfiguredModel(keras.Model):

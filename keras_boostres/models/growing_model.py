@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import has_strategy, strategy_scope
-from keras_boostres._utils.divergence import DivergenceGuard
-from keras_boostres._utils.keras_internals import compiled_metrics, take_restored_epoch
+from keras_boostres._backend.keras_internals import compiled_metrics, take_restored_epoch
+from keras_boostres._backend.ops import has_strategy, strategy_scope
 from keras_boostres.data.class_weights import class_table
 from keras_boostres.data.passes import Passes, as_passes
 from keras_boostres.models.configured_model import ConfiguredModel
+from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.models.metric_arguments import metric_arguments
 
 Logs = dict[str, float]

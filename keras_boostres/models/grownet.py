@@ -7,16 +7,16 @@ import keras
 from keras import ops
 
 from keras_boostres import objectives
-from keras_boostres._utils.backend import (
+from keras_boostres._backend.ops import (
     can_chain_steps,
     gradients,
     replica_count,
     replica_sum,
     run_step,
 )
-from keras_boostres._utils.checks import check_integer, check_number
-from keras_boostres._utils.copies import rebuilt
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._conversion.copies import rebuilt
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.data.queries import has_lists_of_several_lengths
 from keras_boostres.layers.input_scaler import InputScaler

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import differentiable_fold, fold, gather
-from keras_boostres._utils.keras_internals import layers_within
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import layers_within
+from keras_boostres._backend.ops import differentiable_fold, fold, gather
+from keras_boostres._typing import Tensor
 
 
 class Flow(NamedTuple):

@@ -3,7 +3,7 @@
 import keras
 from keras import metrics, ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 _BINARY = (
     metrics.AUC,

@@ -3,8 +3,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import has_strategy
-from keras_boostres._utils.typing import Config, Tensor
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.models.configured_model import ConfiguredModel
 from keras_boostres.objectives import Objective
 

@@ -5,10 +5,10 @@ import keras
 from keras import ops
 
 from keras_boostres import objectives
-from keras_boostres._utils.backend import replica_count, replica_sum
-from keras_boostres._utils.checks import check_choice, check_number
-from keras_boostres._utils.side_channel import attach, recall
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._backend.ops import replica_count, replica_sum
+from keras_boostres._backend.side_channel import attach, recall
+from keras_boostres._checks import check_choice, check_number
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.norms import cap_norm
 from keras_boostres.models.objective_model import ObjectiveModel
 from keras_boostres.models.scored_batch import ScoredBatch

@@ -3,8 +3,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import has_strategy, replica_count, replica_sum
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import has_strategy, replica_count, replica_sum
+from keras_boostres._typing import Tensor
 
 # A mixin: Keras rewrites every Model among the bases of a class that is used functionally.
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.backend import replica_sum
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import replica_sum
+from keras_boostres._typing import Tensor
 from keras_boostres.data.datasets import Batch
 from keras_boostres.data.passes import SAMPLE_ROWS
 from keras_boostres.objectives import Objective

@@ -5,10 +5,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.backend import replica_count
-from keras_boostres._utils.copies import rewired
-from keras_boostres._utils.side_channel import recall
-from keras_boostres._utils.typing import Rates, Tensor
+from keras_boostres._backend.ops import replica_count
+from keras_boostres._backend.side_channel import recall
+from keras_boostres._conversion.copies import rewired
+from keras_boostres._typing import Rates, Tensor
 from keras_boostres.layers.read_out import ReadOut
 from keras_boostres.layers.shrinkage_add import thetas_of
 

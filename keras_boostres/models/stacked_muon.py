@@ -1,7 +1,7 @@
 import keras
 
-from keras_boostres._utils.keras_internals import SelectiveMuon
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.keras_internals import SelectiveMuon
+from keras_boostres._typing import Tensor
 
 _NARROWEST = 8  # below this a matrix is closer to a vector, which Adam suits better
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.checks import check_integer
+from keras_boostres._checks import check_integer
 from keras_boostres.data.passes import Passes
 from keras_boostres.models.growing_model import GrowingModel, Logs
 from keras_boostres.models.padding_aware import PaddingAware

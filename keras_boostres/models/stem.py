@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 
 class StemLayout:

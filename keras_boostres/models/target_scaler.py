@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.backend import replica_sum
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import replica_sum
+from keras_boostres._typing import Tensor
 from keras_boostres.objectives import Objective
 
 

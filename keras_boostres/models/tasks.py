@@ -1,6 +1,6 @@
 """What a model's task implies for its head."""
 
-from keras_boostres._utils.checks import check_integer
+from keras_boostres._checks import check_integer
 
 
 def output_layout(num_classes: int | None, num_outputs: int) -> tuple[int, str]:

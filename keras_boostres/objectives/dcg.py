@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 
 def gains(grades: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import numpy as np
 import scipy.special
 from keras import ops
 
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.typing import Config, Tensor
+from keras_boostres._checks import check_integer
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.objectives.objective import Objective
 
 

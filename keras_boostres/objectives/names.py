@@ -2,8 +2,8 @@
 
 import keras
 
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.typing import Config
+from keras_boostres._checks import check_choice
+from keras_boostres._typing import Config
 from keras_boostres.objectives.objective import BY_NAME, Objective
 
 

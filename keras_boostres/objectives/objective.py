@@ -7,8 +7,8 @@ import numpy as np
 import scipy.optimize
 from keras import ops
 
-from keras_boostres._utils.backend import gradients
-from keras_boostres._utils.typing import Config, Tensor
+from keras_boostres._backend.ops import gradients
+from keras_boostres._typing import Config, Tensor
 
 LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda score: score,

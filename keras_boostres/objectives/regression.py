@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.checks import check_integer, check_number
-from keras_boostres._utils.typing import Config, Tensor
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.objectives.objective import Objective
 
 

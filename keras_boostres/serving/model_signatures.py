@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._utils.equivalence import Batch, Rows, Runner, answer_to, vocabularies_of
-from keras_boostres._utils.outputs import gives_logits, is_classifier
-from keras_boostres._utils.typing import PathLike, Tensor
+from keras_boostres._conversion.equivalence import Batch, Rows, Runner, answer_to, vocabularies_of
+from keras_boostres._outputs import gives_logits, is_classifier
+from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.graphs.folding import with_norms_folded
 from keras_boostres.graphs.preprocessing import with_preprocessing
 from keras_boostres.graphs.replay import symbolic_inputs

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.outputs import gives_logits, is_classifier
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._outputs import gives_logits, is_classifier
+from keras_boostres._typing import PathLike
 from keras_boostres.layers.image_input import class_names_of
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from keras_boostres._utils.equivalence import Rows
+from keras_boostres._conversion.equivalence import Rows
 from keras_boostres.serving.references import Reference
 
 _ADVICE = "Export a SavedModel instead."

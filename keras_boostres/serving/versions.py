@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io import paths
+from keras_boostres._typing import PathLike
 
 
 def version_folder(path: PathLike) -> Path | str:

@@ -11,11 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.equivalence import Rows, blank_like
-from keras_boostres._utils.files import check_unused
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_choice
+from keras_boostres._conversion.equivalence import Rows, blank_like
+from keras_boostres._io import paths
+from keras_boostres._io.files import check_unused
+from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
 from keras_boostres.serving.litert import write_litert
 from keras_boostres.serving.onnx import write_onnx

@@ -17,11 +17,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted
 
-from keras_boostres._utils.checks import check_integer, check_number
-from keras_boostres._utils.compiled import in_compiled_chunks
-from keras_boostres._utils.seeding import seeded
-from keras_boostres._utils.summary import constant_like, is_in_notebook, summarise
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._backend.prediction import in_compiled_chunks
+from keras_boostres._checks import check_integer, check_number
+from keras_boostres._summary import constant_like, is_in_notebook, summarise
+from keras_boostres._typing import PathLike
 from keras_boostres.layers.feature_expansion import MOST_RAMPS
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import repeats, storage
@@ -40,6 +39,7 @@ from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.odd_rows import refuse_totals
 from keras_boostres.tabular.preparing import prepared_task
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
+from keras_boostres.tabular.seeding import seeded
 from keras_boostres.tabular.shapley import Shapley
 from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.summary import Summary, summary_of

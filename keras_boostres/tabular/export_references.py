@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from keras_boostres._utils.equivalence import Rows, Runner
+from keras_boostres._conversion.equivalence import Rows, Runner
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.writers import label_table
 from keras_boostres.tabular.columns import Column

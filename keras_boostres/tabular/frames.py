@@ -11,8 +11,8 @@ import pandas as pd
 import scipy.sparse
 from sklearn.utils import check_array
 
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.labels import find_column, find_columns
+from keras_boostres._checks import check_integer
+from keras_boostres._column_names import find_column, find_columns
 from keras_boostres.data.long_integers import from_arrow, with_exact_integers
 from keras_boostres.tabular.columns.encoder import check_width
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor
 
-from keras_boostres._utils.checks import check_number
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.typing import Config
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._checks import check_number
+from keras_boostres._typing import Config
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.folds import group_splits
 from keras_boostres.tabular.rows import Rows

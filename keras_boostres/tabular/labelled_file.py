@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from keras_boostres._utils.labels import find_column
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._column_names import find_column
+from keras_boostres._typing import PathLike
 from keras_boostres.data.table_files import read_chunks
 from keras_boostres.tabular.classifier import MAX_CLASSES
 from keras_boostres.tabular.columns import Category, missing

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_boostres._utils.checks import check_choice
+from keras_boostres._checks import check_choice
 from keras_boostres.tabular.blend.fitting import Fitted, fit_alone, fit_blend
 from keras_boostres.tabular.blend.weights import selection_loss
 from keras_boostres.tabular.budget import Budget

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from keras_boostres import metrics, objectives
-from keras_boostres._utils.checks import check_choice, check_integer
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._checks import check_choice, check_integer
 from keras_boostres.data import query_batches
 from keras_boostres.tabular.blend.fitting import Fitted
 from keras_boostres.tabular.blend.table_model import TableModel

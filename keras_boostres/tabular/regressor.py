@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from keras_boostres import objectives
-from keras_boostres._utils.compiled import in_compiled_chunks
+from keras_boostres._backend.prediction import in_compiled_chunks
 from keras_boostres.tabular import repeats
 from keras_boostres.tabular.estimator import Labelled, numeric_targets
 from keras_boostres.tabular.intervals import Intervals

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_columns
-from keras_boostres._utils.summary import summarise
+from keras_boostres._column_names import find_columns
+from keras_boostres._summary import summarise
 from keras_boostres.tabular.odd_rows import (
     checked_chunks,
     holds_nothing,

@@ -12,9 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_boostres._utils.backend import in_pieces
-from keras_boostres._utils.compiled import ROWS_AT_ONCE, served
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._backend.ops import in_pieces
+from keras_boostres._backend.prediction import ROWS_AT_ONCE, served
+from keras_boostres._typing import PathLike
 from keras_boostres.serving.examples import Examples
 from keras_boostres.serving.references import in_float32
 from keras_boostres.serving.writers import (

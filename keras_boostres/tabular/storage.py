@@ -13,11 +13,11 @@ import keras
 import numpy as np
 import pandas as pd
 
+from keras_boostres._io import paths
+from keras_boostres._io.archives import for_this_keras, load_edited
+from keras_boostres._io.files import local_copy
 from keras_boostres._legacy.records import migrate
-from keras_boostres._utils import paths
-from keras_boostres._utils.archives import for_this_keras, load_edited
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._typing import PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import records

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike
 from keras_boostres.tabular.estimator import Labelled
 from keras_boostres.tabular.folds import splits_in_time
 from keras_boostres.tabular.labelled_file import LabelledFile, labels_as, new_labels

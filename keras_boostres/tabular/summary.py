@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.summary import spelt
+from keras_boostres._summary import spelt
 from keras_boostres.tabular.members import member_of
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_boostres._utils.backend import can_chain_steps, has_strategy
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import can_chain_steps, has_strategy
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._typing import Tensor
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import scipy.sparse
 
-from keras_boostres._utils.typing import Rates
+from keras_boostres._typing import Rates
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.encoding import encode_rows
 

@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_boostres._utils import subjects
-from keras_boostres._utils.checks import check_number
+from keras_boostres import _subjects as subjects
+from keras_boostres._checks import check_number
 from keras_boostres.layers.soft_tree_ensemble import SoftTreeEnsemble
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.imported_trees import ImportedTrees

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres._utils.eager import in_chunks
-from keras_boostres._utils.equivalence import TOLERANCE, ConversionError, first_difference
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._conversion.equivalence import TOLERANCE, ConversionError, first_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.fitted import Forest, refuse
 from keras_boostres.trees.packing import rounded_down

@@ -10,10 +10,10 @@ import keras_tuner
 from keras_tuner import HyperParameters
 
 from keras_boostres import objectives, zoo
-from keras_boostres._utils import paths
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.divergence import DivergenceGuard
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_choice
+from keras_boostres._io import paths
+from keras_boostres._typing import PathLike
+from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.zoo.resnets import IMAGENET_STACKS, imagenet_resnet
 
 _DIVERGED = "Training diverged"  # how the guard's message starts

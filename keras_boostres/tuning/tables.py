@@ -12,8 +12,8 @@ from keras_tuner.engine.base_tuner import BaseTuner
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import train_test_split
 
-from keras_boostres._utils.checks import check_choice
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._checks import check_choice
+from keras_boostres._typing import PathLike
 from keras_boostres.tabular.scoring import scores
 from keras_boostres.tabular.task import planned_steps
 from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone, search_folder

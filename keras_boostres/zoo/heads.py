@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.layers import SharedHead
 from keras_boostres.layers.read_out import ModuleWeights, ReadOut, loss_weights
 

@@ -12,9 +12,9 @@ import h5py
 import keras
 import numpy as np
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.files import local_copy
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io import paths
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike
 from keras_boostres.layers.image_input import image_record, record_class_names
 from keras_boostres.layers.shrinkage_add import shrinkage_additions
 from keras_boostres.zoo.resnet_options import ResNetOptions

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_boostres._utils.checks import check_choice, check_keys
+from keras_boostres._checks import check_choice, check_keys
 
 Builder = TypeVar("Builder", bound=Callable[..., keras.Model])
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_boostres._utils.checks import check_integer
-from keras_boostres._utils.outputs import LOGITS
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._checks import check_integer
+from keras_boostres._outputs import LOGITS
+from keras_boostres._typing import Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 from keras_boostres.layers.image_input import ImageInput

@@ -5,8 +5,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from keras_boostres._utils.checks import check_choice, check_integer, check_keys, check_number
-from keras_boostres._utils.typing import PathLike, Tensor
+from keras_boostres._checks import check_choice, check_integer, check_keys, check_number
+from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.layers.read_out import ModuleWeights
 
 Block = Callable[[Tensor, int, int], Tensor]

@@ -5,7 +5,7 @@ from typing import Unpack
 
 import keras
 
-from keras_boostres._utils.checks import check_choice
+from keras_boostres._checks import check_choice
 from keras_boostres.zoo import pretrained
 from keras_boostres.zoo.image_model import ImageModel, SharedHeadImageModel
 from keras_boostres.zoo.registry import register

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_boostres._utils.checks import check_integer, check_keys, check_number
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._checks import check_integer, check_keys, check_number
+from keras_boostres._typing import Tensor
 from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
 from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.layers.read_out import ModuleWeights

@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import keras_boostres as kb
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.tabular import budget, storage
 
 TINY = {"model": "dndf", "max_steps": 16}

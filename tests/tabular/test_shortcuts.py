@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import keras_boostres as kb
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.tabular import budget
 from keras_boostres.tabular.blend import runs

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 import scipy.sparse
 
-from keras_boostres._utils.labels import find_columns
+from keras_boostres._column_names import find_columns
 from keras_boostres.data import table_files
 from keras_boostres.data.long_integers import rounded_again
 from keras_boostres.tabular.frames import as_table, check_cells

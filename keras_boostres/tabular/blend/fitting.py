@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from scipy.special import softmax
 
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.tabular.blend.calibration import choose_temperature
 from keras_boostres.tabular.blend.runs import Trial, for_each, tried
 from keras_boostres.tabular.blend.table_model import TableModel

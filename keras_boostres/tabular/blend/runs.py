@@ -12,8 +12,8 @@ import joblib
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import has_strategy
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.members import Member

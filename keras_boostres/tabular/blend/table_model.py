@@ -5,9 +5,9 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_boostres._utils.copies import copied
-from keras_boostres._utils.side_channel import attach, recall
-from keras_boostres._utils.typing import Config, Rates, Shape, Tensor
+from keras_boostres._backend.side_channel import attach, recall
+from keras_boostres._conversion.copies import copied
+from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.models.objective_model import ObjectiveModel

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import has_strategy, strategy_scope
-from keras_boostres._utils.divergence import DivergenceGuard
-from keras_boostres._utils.keras_internals import layers_within
+from keras_boostres._backend.keras_internals import layers_within
+from keras_boostres._backend.ops import has_strategy, strategy_scope
 from keras_boostres.data import query_batches
 from keras_boostres.data.datasets import as_batch
 from keras_boostres.data.padding import padded
 from keras_boostres.data.passes import ArrayPasses
+from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.rare_values import FEW_ROWS
 from keras_boostres.tabular.rows import Rows

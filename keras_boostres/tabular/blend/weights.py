@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from sklearn import metrics
 
-from keras_boostres._utils.checks import check_choice
+from keras_boostres._checks import check_choice
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.blend.calibration import log_loss
 from keras_boostres.tabular.rows import Rows

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns import hidden_names
 from keras_boostres.tabular.columns.category_format import TRUTH_VALUES, CategoryFormat
 from keras_boostres.tabular.columns.column import MANY_LEVELS, Column

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 MANY_LEVELS = 30  # with more, a level's target statistics say more than its indicator
 

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns.date_format import DateFormat
 from keras_boostres.tabular.columns.number import Scaled, scaling_of
 from keras_boostres.tabular.columns.texts import InTensors

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.texts import InArrays, distinct_texts

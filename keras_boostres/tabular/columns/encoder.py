@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_column, find_columns
+from keras_boostres._column_names import find_column, find_columns
 from keras_boostres.data.long_integers import rounded_again
 from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
 from keras_boostres.tabular.columns.texts import InArrays, Texts

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.number_cells import WHOLE
 from keras_boostres.tabular.columns.number_format import NumberFormat

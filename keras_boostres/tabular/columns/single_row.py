@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.labels import find_columns
+from keras_boostres._column_names import find_columns
 from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.columns.encoder import LARGEST_FEATURE, ColumnEncoder
 from keras_boostres.tabular.rows import Encoded

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns.category import Category
 from keras_boostres.tabular.columns.texts import InArrays, InTensors, distinct_texts, hashed
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow
 from pyarrow import compute
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 Rules = Sequence[tuple[str, str]]  # (pattern, replacement), applied in turn
 

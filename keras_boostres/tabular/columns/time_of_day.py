@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.hidden_names import hide, is_among
 from keras_boostres.tabular.columns.number import Scaled, scaling_of

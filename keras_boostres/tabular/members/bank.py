@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.backend import replica_count
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._backend.ops import replica_count
+from keras_boostres._typing import Tensor
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.models import StackedMuon
 from keras_boostres.tabular.budget import Budget

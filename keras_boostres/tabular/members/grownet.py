@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from keras_boostres import zoo
-from keras_boostres._utils.copies import copied
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._conversion.copies import copied
+from keras_boostres._typing import Tensor
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers import EnsembleDense
 from keras_boostres.models import GrowNet, StackedMuon

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._utils.divergence import DivergenceGuard
+from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.task import Task
 

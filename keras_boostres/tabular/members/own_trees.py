@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import scipy.optimize
 
-from keras_boostres._utils.eager import in_chunks
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.members.imported import ImportedMember

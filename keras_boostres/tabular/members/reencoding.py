@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
 
-from keras_boostres._utils.labels import find_columns
+from keras_boostres._column_names import find_columns
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.trees.categories import holds_numbers, placed_labels

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_boostres import zoo
-from keras_boostres._utils.copies import copied
+from keras_boostres._conversion.copies import copied
 from keras_boostres.models import AdaNet
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.members.forest import emphasis

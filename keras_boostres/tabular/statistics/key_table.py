@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_boostres._utils.backend import runs_on_tensorflow_kernels
+from keras_boostres._backend.ops import runs_on_tensorflow_kernels
 
 _END = np.iinfo("int64").max  # above every key, so that a search always lands in the table
 

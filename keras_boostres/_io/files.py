@@ -13,8 +13,8 @@ from typing import Any
 
 import filelock
 
-from keras_boostres._utils import paths
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._io import paths
+from keras_boostres._typing import PathLike
 
 _WRITTEN_LAST = "saved_model.pb"  # a server loads a version as soon as it has this file
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 _latest = threading.local()  # replicas run in threads
 

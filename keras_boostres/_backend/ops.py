@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 Body = Callable[[Tensor, list[Tensor], Any], Any]
 

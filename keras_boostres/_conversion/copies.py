@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_boostres._utils import keras_internals as internals
+from keras_boostres._backend import keras_internals as internals
 
 Layer = TypeVar("Layer", bound=keras.Layer)
 

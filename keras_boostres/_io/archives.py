@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from keras_boostres._utils.typing import Config
+from keras_boostres._typing import Config
 
 # What later releases of Keras write, at the values that change nothing.
 _LATER_ARGUMENTS: dict[type, dict[str, Any]] = {

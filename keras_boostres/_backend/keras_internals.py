@@ -13,7 +13,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils import tracking
 
-from keras_boostres._utils.typing import Tensor
+from keras_boostres._typing import Tensor
 
 Functional = functional.Functional
 # What Keras makes a layer of, beside variables and Python's containers.

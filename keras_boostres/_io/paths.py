@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_boostres._utils.typing import PathLike
+from keras_boostres._typing import PathLike
 
 # One letter before the colon is a Windows drive.
 _URL = re.compile(r"([a-z][a-z0-9+]+):(//|/|\\)(.*?)/*")

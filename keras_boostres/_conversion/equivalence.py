@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_boostres._utils.backend import without_tf32
-from keras_boostres._utils.keras_internals import layers_within
+from keras_boostres._backend.keras_internals import layers_within
+from keras_boostres._backend.ops import without_tf32
 
 Rows = dict[str, np.ndarray]  # a batch, by the name of each input or output
 Runner = Callable[[Rows], Rows]

@@ -1,0 +1,1 @@
+"""What every conversion of a model needs: a whole copy, and the check that both agree."""

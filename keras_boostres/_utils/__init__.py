@@ -1,1 +1,0 @@
-"""Helpers that every package may use."""
