@@ -13,7 +13,7 @@ from sklearn import ensemble
 
 import keras_boostres as kb
 from keras_boostres._backend import keras_internals
-from keras_boostres.trees import sklearn_internals
+from keras_boostres.trees import from_sklearn
 
 X = np.c_[np.arange(60.0), np.arange(60) % 3 * 5]
 Y = 10.0 * (X[:, 1] == 5) + 1
@@ -59,7 +59,7 @@ def test_muon_should_use_adamw_picks_the_update():
 
 def test_gradient_boosting_raw_predict_init():
     fitted = ensemble.GradientBoostingRegressor(n_estimators=1).fit(X, Y)
-    assert sklearn_internals.boosting_baseline(fitted) == pytest.approx([Y.mean()])
+    assert from_sklearn.boosting_baseline(fitted) == pytest.approx([Y.mean()])
 
 
 @pytest.fixture(scope="module")
@@ -68,21 +68,21 @@ def histogram():
 
 
 def test_histogram_baseline_prediction(histogram):
-    assert sklearn_internals.histogram_baseline(histogram) == pytest.approx([Y.mean()])
+    assert from_sklearn.histogram_baseline(histogram) == pytest.approx([Y.mean()])
 
 
 def test_histogram_preprocessor(histogram):
-    assert sklearn_internals.histogram_categories(histogram)[0].tolist() == [0, 5, 10]
+    assert from_sklearn.histogram_categories(histogram)[0].tolist() == [0, 5, 10]
 
 
 def test_histogram_predictors(histogram):
-    (nodes, bitsets), _ = sklearn_internals.histogram_trees(histogram)
+    (nodes, bitsets), _ = from_sklearn.histogram_trees(histogram)
     assert nodes["is_categorical"][0]
     assert bitsets[nodes["bitset_idx"][0], 0] in (0b010, 0b101)
 
 
 def test_no_other_module_reads_them():
-    modules = {Path(module.__file__) for module in (keras_internals, sklearn_internals)}
+    modules = {Path(module.__file__) for module in (keras_internals, from_sklearn)}
     private = re.compile(r"(?<!keras_boostres)\.(_[a-z]\w+)")
     names = {name for file in modules for name in private.findall(file.read_text())}
     pattern = re.compile(rf"(?<!self)\.({'|'.join(names)})\b")

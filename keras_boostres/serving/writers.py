@@ -21,7 +21,6 @@ from keras_boostres.serving.litert import write_litert
 from keras_boostres.serving.onnx import write_onnx
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_request
-from keras_boostres.serving.versions import version_folder
 
 _SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
 # TensorFlow Serving's REST API cannot write these types.
@@ -160,3 +159,11 @@ def _write_checked_saved_model(
                 send("serving_default", blank := {n: blank_like(x) for n, x in request.items()})
                 request = blank
             write_warmup_request(folder, request)
+
+
+def version_folder(path: PathLike) -> Path | str:
+    """`path` itself if its last part is a number, or else the next version inside it."""
+    if Path(path).name.isdecimal():
+        return paths.join(path)
+    versions = [int(name) for name in paths.children(path) if name.isdecimal()]
+    return paths.join(path, str(max(versions, default=0) + 1))

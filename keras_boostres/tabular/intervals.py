@@ -13,8 +13,8 @@ from keras_boostres._typing import Config
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.folds import group_splits
 from keras_boostres.tabular.rows import Rows
+from keras_boostres.trees.forest import pack
 from keras_boostres.trees.importing import checked_forest
-from keras_boostres.trees.packing import pack
 
 _FOLDS, _MOST_ROWS = 3, 10_000
 _RECENT_ROWS = 500  # whose errors the intervals rest on after an update, at least

@@ -15,7 +15,7 @@ import scipy.sparse
 from keras_boostres._column_names import find_columns, has_labels
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import categories
-from keras_boostres.trees.fitted import Forest
+from keras_boostres.trees.forest import Forest
 
 # Each library rounds a category in its own way, which names it in files of every format.
 _LIBRARIES = {"trunc": "LightGBM", "floor": "XGBoost", None: "scikit-learn"}

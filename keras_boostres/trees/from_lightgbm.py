@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_boostres.trees.categories import UnplacedLabels, storable_label
-from keras_boostres.trees.fitted import Forest, Tree, link_for, refuse
+from keras_boostres.trees.forest import Forest, Tree, link_for, refuse
 
 _LINKS = {
     **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], "linear"),

@@ -1,4 +1,4 @@
-"""scikit-learn's trees, forests and boosters."""
+"""Reads scikit-learn's trees, forests and boosters."""
 
 import functools
 from typing import Any
@@ -10,8 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from keras_boostres.trees import sklearn_internals as internals
-from keras_boostres.trees.fitted import Forest, Tree, refuse
+from keras_boostres.trees.forest import Forest, Tree, refuse
 
 AVERAGED = (
     tree.DecisionTreeClassifier,
@@ -86,19 +85,19 @@ def _boosted(fitted: Any) -> Forest:
         refuse(fitted, f"init={start!r}, which is not a constant")
     to_logit = 2 if fitted.loss == "exponential" else 1
     trees = [_tree(each, to_logit * fitted.learning_rate) for each in fitted.estimators_.ravel()]
-    baseline = internals.boosting_baseline(fitted)
+    baseline = boosting_baseline(fitted)
     return Forest(trees, fitted.n_features_in_, to_logit * baseline, _link(fitted))
 
 
 def _histogram(fitted: Any) -> Forest:
     if not isinstance(fitted.loss, str):
         refuse(fitted, "a loss object")
-    forest = Forest([], fitted.n_features_in_, internals.histogram_baseline(fitted), _link(fitted))
+    forest = Forest([], fitted.n_features_in_, histogram_baseline(fitted), _link(fitted))
     columns = np.arange(fitted.n_features_in_)
     if fitted.is_categorical_ is not None:
         # It moves the categorical columns to the front, and numbers their sorted values.
         columns = np.argsort(~fitted.is_categorical_, kind="stable")
-        categories = internals.histogram_categories(fitted)
+        categories = histogram_categories(fitted)
         for column, known in zip(columns.tolist(), categories, strict=False):
             labels = pd.Index(list(known[pd.notna(known)]), tupleize_cols=False)
             known = labels.to_numpy()
@@ -107,7 +106,7 @@ def _histogram(fitted: Any) -> Forest:
                 known = np.arange(len(known))
             forest.known_categories[column] = known
 
-    for nodes, bitsets in internals.histogram_trees(fitted):
+    for nodes, bitsets in histogram_trees(fitted):
         grown = Tree(
             np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
             np.where(nodes["is_leaf"], -1, nodes["right"].astype(int)),
@@ -123,3 +122,22 @@ def _histogram(fitted: Any) -> Forest:
             grown.categorical[node] = (listed, True, grown.missing_left[node])
         forest.trees.append(grown)
     return forest
+
+
+def boosting_baseline(fitted: Any) -> np.ndarray:
+    """The constant scores that a GradientBoosting estimator starts from."""
+    return fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), "float32"))[0]
+
+
+def histogram_baseline(fitted: Any) -> np.ndarray:
+    return fitted._baseline_prediction.ravel()
+
+
+def histogram_categories(fitted: Any) -> list[np.ndarray]:
+    """The sorted values of each categorical column."""
+    return fitted._preprocessor.named_transformers_["encoder"].categories_
+
+
+def histogram_trees(fitted: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each tree's records of nodes, and its bitsets of the categories that go left."""
+    return [(tree.nodes, tree.raw_left_cat_bitsets) for turn in fitted._predictors for tree in turn]

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import logit, softmax
 
 from keras_boostres.trees.categories import fingerprint_of
-from keras_boostres.trees.fitted import Forest, Tree, link_for, refuse
+from keras_boostres.trees.forest import Forest, Tree, link_for, refuse
 
 _LINKS = {
     **dict.fromkeys(["reg:squarederror", "reg:squaredlogerror", "reg:absoluteerror"], "linear"),

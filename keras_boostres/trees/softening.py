@@ -8,8 +8,7 @@ from keras_boostres import _subjects as subjects
 from keras_boostres._checks import check_number
 from keras_boostres.layers.soft_tree_ensemble import SoftTreeEnsemble
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.trees.imported_trees import ImportedTrees
-from keras_boostres.trees.importing import ensemble_of
+from keras_boostres.trees.importing import ImportedTrees, ensemble_of
 
 MAX_NODES = 200_000
 _BYTES_A_NODE_AND_ROW = 40  # about ten float32 activations

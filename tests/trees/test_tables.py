@@ -11,7 +11,7 @@ import xgboost as xgb
 from sklearn import ensemble
 
 import keras_boostres as kb
-from keras_boostres.trees import imported_trees
+from keras_boostres.trees import importing
 
 RNG, ROWS = np.random.default_rng(0), 200
 SOURCES = {
@@ -43,7 +43,7 @@ def test_a_sparse_matrix_keeps_absent_cells_and_stored_zeros_apart(name, monkeyp
     for rows in (x, scipy.sparse.csc_array(x), tensor):
         assert_reads(model, rows, fitted.predict(x))
     if name == "xgboost":
-        monkeypatch.setattr(imported_trees, "_DENSE_CELLS", 300)
+        monkeypatch.setattr(importing, "_DENSE_CELLS", 300)
         np.testing.assert_allclose(model.predict(x, verbose=0)[:, 0], fitted.predict(x), atol=1e-4)
 
 

@@ -9,8 +9,7 @@ from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.members.member import Member
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
-from keras_boostres.trees.fitted import Forest
-from keras_boostres.trees.packing import pack
+from keras_boostres.trees.forest import Forest, pack
 
 
 class ImportedMember(Member):

@@ -12,7 +12,7 @@ from keras_boostres._column_names import find_columns
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.trees.categories import holds_numbers, placed_labels
-from keras_boostres.trees.fitted import Forest, Tree
+from keras_boostres.trees.forest import Forest, Tree
 from keras_boostres.trees.importing import checked_forest
 
 _Rewriter = Callable[[Tree, np.ndarray], None]  # of a tree's splits on one column
