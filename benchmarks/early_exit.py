@@ -16,7 +16,7 @@ import numpy as np
 from common import record
 
 import keras_boostres as kb
-from keras_boostres.exits import making
+from keras_boostres.exits import conversion
 
 LIMITS, BATCH, ROWS_A_ROUND = (0.01, 0.02), 32, 256
 
@@ -28,7 +28,7 @@ def timed(function, *args, **kwargs):
 
 def make_exits(model, data, held_out):
     """Return a model for each limit, and the time of the first. The second reuses its passes."""
-    passes, survey = [], making.survey
+    passes, survey = [], conversion.survey
 
     def remembered(*args):
         passes.append(survey(*args))
@@ -38,9 +38,9 @@ def make_exits(model, data, held_out):
         options = {"validation_data": held_out, "max_disagreement": limit, "verbose": 0}
         return kb.early_exit(model, data=data, **options)
 
-    with mock.patch.object(making, "survey", remembered):
+    with mock.patch.object(conversion, "survey", remembered):
         first, seconds = timed(make, LIMITS[0])
-    with mock.patch.object(making, "survey", side_effect=passes):
+    with mock.patch.object(conversion, "survey", side_effect=passes):
         return {LIMITS[0]: first, LIMITS[1]: make(LIMITS[1])}, seconds
 
 

@@ -34,7 +34,7 @@ def early_exit(
         from keras_boostres._checks import check_number
         from keras_boostres._io import paths
         from keras_boostres._io.files import staged
-        from keras_boostres.exits.guarantee import rows_needed
+        from keras_boostres.exits.calibration import rows_needed
         from keras_boostres.experiments.labelling import unlabelled_batches
         from keras_boostres.experiments.runner import recorded_class_names
 

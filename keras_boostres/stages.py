@@ -13,7 +13,7 @@ from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_integer
 from keras_boostres._conversion.equivalence import check_equivalent, runner_of
 from keras_boostres._typing import Rates
-from keras_boostres.graphs import rewiring
+from keras_boostres.graphs import residuals
 from keras_boostres.graphs.replay import symbolic_inputs
 from keras_boostres.layers.shrinkage_add import thetas_of
 
@@ -105,8 +105,8 @@ class _StagedGraph:
 
     def truncated(self, stages: int) -> keras.Layer:
         if inner := self._staged_part():
-            return rewiring.with_layer(self.model, inner, as_staged(inner).truncated(stages))
-        return rewiring.first_branches(self.model, stages)
+            return residuals.with_layer(self.model, inner, as_staged(inner).truncated(stages))
+        return residuals.first_branches(self.model, stages)
 
     def stage_rates(self) -> Rates:
         inner = self._staged_part()
@@ -115,7 +115,7 @@ class _StagedGraph:
     def _count_additions(self) -> int:
         if not isinstance(self.model, keras.Function):
             return 0
-        return len(rewiring.residual_branches(cast(keras.Model, self.model))[1])
+        return len(residuals.residual_branches(cast(keras.Model, self.model))[1])
 
     def _staged_part(self) -> Any:
         parts = self.model.layers if graph_of(self.model) else []

@@ -6,6 +6,6 @@ finds its blocks (`blocks.py`), runs the data through them (`survey.py`), fits a
 cut into stages (`cascade.py`), which `predict` runs compiled (`scheduler.py`).
 """
 
-from keras_boostres.exits.making import early_exit
+from keras_boostres.exits.conversion import early_exit
 
 __all__ = ["early_exit"]

@@ -8,9 +8,8 @@ import numpy as np
 from scipy import linalg, optimize, special
 from sklearn.linear_model import LogisticRegression
 
-from keras_boostres.exits.guarantee import exits_taken
+from keras_boostres.exits.calibration import classes_of, exits_taken
 from keras_boostres.exits.layers import Exit, Similarities, has_binary_units, margin
-from keras_boostres.exits.outputs import classes_of
 
 _PENALTIES = np.logspace(-3, 2, 11)  # in units of the mean eigenvalue
 _MOST_LANDMARKS, _LANDMARKS_A_FEATURE = 1024, 8

@@ -13,18 +13,17 @@ from keras_boostres._checks import check_number
 from keras_boostres._conversion.copies import copied
 from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Rates, Shape, Tensor
-from keras_boostres.exits.batches import Batches, preprocessed
-from keras_boostres.exits.cascade import Cascade
-from keras_boostres.exits.flat_graph import (
+from keras_boostres.exits.blocks import (
     Address,
     FlatGraph,
     call_name,
     flat_graph,
     shared_head_of,
 )
+from keras_boostres.exits.cascade import Cascade, Scheduler
 from keras_boostres.exits.layers import BlockSummary, Exit, FirstInput, has_binary_units
 from keras_boostres.exits.report import Report, report_on
-from keras_boostres.exits.scheduler import Scheduler
+from keras_boostres.exits.survey import Batches, preprocessed
 from keras_boostres.graphs.folding import fold_norms
 from keras_boostres.graphs.replay import calls_between, ids_of, symbolic_inputs
 from keras_boostres.layers.image_input import class_names_of, share_class_names

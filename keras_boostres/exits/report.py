@@ -15,11 +15,16 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._summary import is_in_notebook
-from keras_boostres.exits.batches import Batches
+from keras_boostres.exits.calibration import (
+    CONFIDENCE_LEVEL,
+    Guarantee,
+    classes_of,
+    count_mistakes,
+    exits_taken,
+    mistakes_of,
+)
 from keras_boostres.exits.fitting import Costs
-from keras_boostres.exits.guarantee import CONFIDENCE_LEVEL, Guarantee, count_mistakes, exits_taken
-from keras_boostres.exits.outputs import classes_of, mistakes_of
-from keras_boostres.exits.survey import survey
+from keras_boostres.exits.survey import Batches, survey
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,16 +1,32 @@
 """Shrinkage and a shared head for a user's own ResNet."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
-from keras_boostres._backend.keras_internals import graph_of
+from keras_boostres._backend.keras_internals import Call, graph_of, producer_of
+from keras_boostres._conversion.copies import Copier
 from keras_boostres._conversion.equivalence import check_same_model
-from keras_boostres.graphs.copying import BoostingCopier
-from keras_boostres.graphs.preprocessing import with_preprocessing
-from keras_boostres.graphs.replay import symbolic_inputs
-from keras_boostres.graphs.shared_head import no_residuals, with_shared_head
-from keras_boostres.layers.read_out import ModuleWeights
+from keras_boostres._outputs import LOGITS, gives_logits
+from keras_boostres._typing import Tensor
+from keras_boostres.graphs.replay import (
+    UniqueNames,
+    calls_between,
+    is_addition,
+    name_uniquely,
+    new_inputs,
+    padding_masks,
+    replay,
+    symbolic_inputs,
+    with_preprocessing,
+)
+from keras_boostres.graphs.residuals import ResidualFinder, after_activation, count_kernels
+from keras_boostres.layers import SharedHead, ShrinkageAdd
+from keras_boostres.layers.adapter import Adapter
+from keras_boostres.layers.read_out import ModuleWeights, ReadOut, loss_weights
+from keras_boostres.layers.shared_head import SharedClassifier
+from keras_boostres.models.shared_head_model import SharedHeadModel
 
 
 def boostify(
@@ -65,3 +81,150 @@ def boostify(
     advice = "A layer or a `call` of your own may use something that Keras does not track."
     check_same_model(source, boosted, "The boosted copy", advice)
     return boosted
+
+
+class BoostingCopier(Copier):
+    """Boosts a model's graph and those nested in it. The theta of a frozen block is frozen.
+
+    A graph that a layer keeps to itself is copied as it is, since that layer's config would not
+    record a change.
+    """
+
+    def __init__(self, model: keras.Model, theta_bounds: Sequence[float] | None) -> None:
+        super().__init__()
+        self.theta_bounds, self.additions = theta_bounds, 0
+        self._graphs = {id(graph) for graph in _graphs_with_additions(model)}
+        self._is_in_frozen_block = False
+
+    def changes(self, graph: keras.Model) -> bool:
+        return id(graph) in self._graphs
+
+    def caller_for(self, graph: keras.Model) -> Any:
+        if not self.changes(graph):
+            return super().caller_for(graph)
+        finder, names = ResidualFinder(), UniqueNames()
+
+        def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+            sides = finder.skip_and_branch(operation, *args, **kwargs)
+            if sides and not isinstance(operation, ShrinkageAdd) and "float" in sides[0].dtype:
+                self.additions += 1
+                # One Add layer may serve several blocks; each needs a theta and a name of its own.
+                return finder.call(self._like(operation, sides, names.take(operation.name)), sides)
+            if count_kernels(operation):
+                self._is_in_frozen_block = not operation.trainable_weights
+            return finder.call(operation, *args, **kwargs)
+
+        return call
+
+    def _like(self, addition: Any, sides: list[Tensor], name: str) -> ShrinkageAdd:
+        """Return a `ShrinkageAdd` with the dtype and the masking of an `Add` layer or of `+`."""
+        if isinstance(addition, keras.Layer):
+            options = {
+                "trainable": addition.trainable,
+                "dtype": addition.dtype_policy,
+                "activity_regularizer": addition.activity_regularizer,
+            }
+        else:
+            dtype = keras.backend.result_type(*(side.dtype for side in sides))
+            options = {
+                "trainable": not self._is_in_frozen_block,
+                "dtype": f"mixed_{dtype}" if dtype in ("float16", "bfloat16") else dtype,
+                "keep_mask": False,
+            }
+        return ShrinkageAdd(theta_bounds=self.theta_bounds, name=name, **options)
+
+
+def _graphs_with_additions(layer: Any) -> list[keras.Model]:
+    """Return the graphs, this one and those nested in it, that have an addition at any depth."""
+    if (graph := graph_of(layer)) is None:
+        return []
+    nested = [each for operation in graph.operations for each in _graphs_with_additions(operation)]
+    return [graph, *nested] if nested or any(map(is_addition, graph.operations)) else []
+
+
+def with_shared_head(
+    model: keras.Model, module_weights: ModuleWeights, distillation: float
+) -> keras.Model:
+    """Return a flat model around the layers of `model`, which is a boosted copy and is used up."""
+    if not model.trainable:  # the result is trainable, for its adapters
+        model.trainable = False
+    inputs = new_inputs(model)
+    outputs = replay(model, inputs)
+    if not isinstance(outputs, keras.KerasTensor):
+        raise ValueError(f"For a shared head, {model.name!r} must have one output.")
+
+    if isinstance(read_out := producer_of(outputs).operation, ReadOut):  # it has one already
+        read_out.distillation = distillation or read_out.distillation
+        if isinstance(model, SharedHeadModel):
+            return model
+    else:
+        head, activation = _head_of(model, outputs)
+        if isinstance(head.operation, SharedHead):
+            logits = head.outputs[0]
+        else:
+            logits, activation = _read_every_block(model, inputs, head, activation)
+        weights = loss_weights(module_weights, logits.shape[1])
+        name = LOGITS if gives_logits(model) else "read_out"
+        outputs = ReadOut(activation, weights, distillation, dtype="float32", name=name)(logits)
+
+    name_uniquely(inputs, outputs)
+    shared = SharedHeadModel(inputs, outputs, name=model.name)
+    if "class_names" in vars(model):
+        shared.class_names = model.class_names
+    return shared
+
+
+def no_residuals(model: keras.Model) -> ValueError:
+    return ValueError(
+        f"{model.name!r} has no residual addition left to boost: no `Add` or `+` whose two inputs "
+        "fork from one tensor, one through more kernels than the other. Additions inside a layer's "
+        "`call`, as a transformer has them, are out of reach; `kb.early_exit(model, data=x)` takes "
+        "such a model as it is."
+    )
+
+
+def _read_every_block(
+    model: keras.Model, inputs: Any, head: Call, activation: str
+) -> tuple[Tensor, str]:
+    """Return `(batch, blocks, units)` logits, and the activation that is left to apply to them."""
+    dense, features = head.operation, keras.tree.flatten(head.arguments)[0]
+    calls = calls_between(inputs, features)
+    sums = [call.outputs[0] for call in calls if isinstance(call.operation, ShrinkageAdd)]
+    if not sums:
+        raise no_residuals(model)
+    masks, adapted = padding_masks(calls), []
+    for number, block in enumerate(after_activation(sums[:-1], calls), 1):
+        adapter = Adapter(features.shape[-1], dtype="float32", name=f"adapter_{number}")
+        adapted.append(adapter(block, mask=masks.get(id(block))))
+
+    link = _activation_of(dense)
+    if activation != "linear" or link not in ("softmax", "sigmoid"):
+        link = "linear"  # whatever the layer ends in stays in it
+    shared = SharedClassifier(dense, link, dtype="float32", name=dense.name)
+    return shared([*adapted, features]), activation if link == "linear" else link
+
+
+def _head_of(model: keras.Model, outputs: Tensor) -> tuple[Call, str]:
+    """Return the node of the last Dense or SharedHead layer, and the activation after it."""
+    call, activations = producer_of(outputs), list[str]()
+    while type(call.operation) in (
+        keras.layers.Identity,
+        keras.layers.Activation,
+        keras.layers.Softmax,
+    ):
+        activations += {_activation_of(call.operation)} - {"linear"}
+        call = producer_of(keras.tree.flatten(call.arguments)[0])
+    is_dense = isinstance(call.operation, keras.layers.Dense) and len(call.outputs[0].shape) == 2
+    if not (is_dense or isinstance(call.operation, SharedHead)) or len(activations) > 1:
+        raise ValueError(
+            f"For a shared head, {model.name!r} must end in one Dense layer on (batch, features), "
+            f"with at most one activation. It ends in {type(call.operation).__name__}."
+        )
+    return call, next(iter(activations), "linear")
+
+
+def _activation_of(layer: keras.Layer) -> str:
+    if isinstance(layer, keras.layers.Softmax):
+        return "softmax"
+    name = keras.activations.serialize(getattr(layer, "activation", keras.activations.linear))
+    return name if isinstance(name, str) else name["config"]

@@ -10,8 +10,15 @@ from keras import layers, ops
 from keras_boostres._backend.keras_internals import Call, graph_of
 from keras_boostres._conversion.copies import rebuilt
 from keras_boostres._typing import Tensor
-from keras_boostres.graphs.replay import Recorder, has_graph, new_inputs, replay, run_calls
-from keras_boostres.graphs.residuals import readers_of, symbolic_tensors
+from keras_boostres.graphs.replay import (
+    Recorder,
+    has_graph,
+    new_inputs,
+    readers_of,
+    replay,
+    run_calls,
+    symbolic_tensors,
+)
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 
 # Exactly these classes, since a subclass may compute anything.

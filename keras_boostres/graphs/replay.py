@@ -1,7 +1,9 @@
 """Calls a functional model's operations again, as one graph with no models nested in it."""
 
+import collections
 import inspect
-from collections.abc import Callable, Iterable, Sequence, Set
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import keras
@@ -14,9 +16,8 @@ from keras_boostres._backend.keras_internals import (
     mask_of,
     producer_of,
 )
+from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Tensor
-from keras_boostres.graphs.copying import UniqueNames
-from keras_boostres.graphs.residuals import symbolic_tensors
 from keras_boostres.models import GrowNet
 from keras_boostres.models.stem import StemLayout
 
@@ -224,3 +225,107 @@ def _takes_training(operation: Any) -> bool:
 def _kind(tensor: Tensor) -> tuple[int, str]:
     """A nested model adjusts its inputs' rank and dtype, though its layers cast floats anyway."""
     return len(tensor.shape), "float" if "float" in tensor.dtype else tensor.dtype
+
+
+def padding_masks(
+    calls: Sequence[Call], known: Mapping[int, Tensor] | None = None
+) -> dict[int, Tensor]:
+    """Return the symbolic `(batch, length)` mask of each sequence that has one, by its id.
+
+    The mask is one that is `known`; or one that the sequence's layer was given, as a transformer
+    is given `padding_mask`; or the one that Keras carries; or that of an earlier sequence, since
+    `x + y` drops Keras's.
+    """
+    masks = dict(known or {})
+    for call in calls:
+        inputs = symbolic_tensors(call.arguments)
+        earlier = [masks.get(id(x), mask_of(x)) for x in inputs if len(x.shape) == 3]
+        keeps_length = is_addition(call.operation) or getattr(
+            call.operation, "supports_masking", False
+        )
+        for output in (each for each in call.outputs if len(each.shape) == 3):
+            inherited = earlier if keeps_length or output.shape[1] is not None else []
+            candidates = [*mask_arguments(call), mask_of(output), *inherited]
+            for mask in (each for each in candidates if fits(each, output)):
+                masks.setdefault(id(output), mask)
+    return masks
+
+
+def fits(mask: Any, sequence: Tensor) -> bool:
+    """Whether `mask` has one value for each position of a `(batch, length, channels)` tensor."""
+    is_symbolic = isinstance(mask, keras.KerasTensor)
+    return is_symbolic and len(sequence.shape) == 3 and mask.shape[1:] == sequence.shape[1:2]
+
+
+def mask_arguments(call: Call) -> list[Any]:
+    """Return the arguments of a layer's call whose names end in "mask"."""
+    if not isinstance(call.operation, keras.Layer):
+        return []
+    args, kwargs = call.arguments
+    named = (
+        dict(zip(inspect.signature(call.operation.call).parameters, args, strict=False)) | kwargs
+    )
+    return [value for name, value in named.items() if name.endswith("mask")]
+
+
+def has_text_preprocessor(model: keras.Model) -> bool:
+    """Whether it is a KerasHub task whose preprocessor, such as a tokenizer, fits in no graph."""
+    preprocessor = getattr(model, "preprocessor", None)
+    is_task = isinstance(preprocessor, keras.Layer) and hasattr(model, "backbone")
+    has_tokenizer = getattr(preprocessor, "tokenizer", None) is not None
+    return is_task and (has_tokenizer or not hasattr(preprocessor, "image_converter"))
+
+
+def with_preprocessing(model: keras.Model) -> keras.Model:
+    """A functional model that takes what `model.predict` takes. It shares the model's layers."""
+    preprocessor = getattr(model, "preprocessor", None)
+    if not isinstance(preprocessor, keras.Layer) or not hasattr(model, "backbone"):
+        preprocessor = None
+    if preprocessor is None and not (gives_logits(model) and hasattr(model, "backbone")):
+        return model
+    if has_text_preprocessor(model):
+        raise ValueError(
+            f"{type(preprocessor).__name__} cannot become part of a graph. Set "
+            "`model.preprocessor = None`, and preprocess the inputs yourself."
+        )
+    graph = keras.Model(model.input, model.output, name=f"{model.name}_graph")
+    converter = preprocessor and preprocessor.image_converter
+    if converter:
+        inputs = keras.Input((None, None, model.input_shape[-1]), name="images")
+        outputs = graph(converter(inputs))
+    else:
+        outputs = graph(inputs := new_inputs(model))
+    if gives_logits(model):
+        outputs = keras.layers.Identity(name=LOGITS)(outputs)
+    return keras.Model(inputs, outputs, name=model.name)
+
+
+class UniqueNames:
+    """Hands out each name once, and then with a number."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def take(self, name: str) -> str:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        free = next(each for each in itertools.chain([name], numbered) if each not in self._taken)
+        self._taken.add(free)
+        return free
+
+
+def is_addition(operation: Any) -> bool:
+    """The layer and the operation behind `x + y` share a name; only the layer is public."""
+    return type(operation).__name__ == "Add" and type(operation).__module__.startswith("keras.")
+
+
+def symbolic_tensors(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+
+
+def readers_of(calls: Sequence[Call]) -> dict[int, list[Call]]:
+    """Return the nodes that read each symbolic tensor, by its id."""
+    readers = collections.defaultdict(list)
+    for call in calls:
+        for tensor in symbolic_tensors(call.arguments):
+            readers[id(tensor)].append(call)
+    return readers

@@ -1,13 +1,15 @@
 """Finds the residual additions of a functional graph, node by node."""
 
-import collections
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_boostres._backend.keras_internals import Call
+from keras_boostres._backend.keras_internals import Call, calls_of
+from keras_boostres._conversion.copies import rewired
 from keras_boostres._typing import Tensor
+from keras_boostres.graphs.replay import is_addition, new_inputs, readers_of, symbolic_tensors
 from keras_boostres.layers import ShrinkageAdd
 
 _FINISHES = (
@@ -77,24 +79,45 @@ def after_activation(sums: Sequence[Tensor], calls: Sequence[Call]) -> list[Tens
     return [end_of(tensor) for tensor in sums]
 
 
-def readers_of(calls: Sequence[Call]) -> dict[int, list[Call]]:
-    """Return the nodes that read each symbolic tensor, by its id."""
-    readers = collections.defaultdict(list)
-    for call in calls:
-        for tensor in symbolic_tensors(call.arguments):
-            readers[id(tensor)].append(call)
-    return readers
-
-
 def count_kernels(operation: Any) -> int:
     """Count an operation's weights of two axes or more, which leaves out biases and scales."""
     return sum(len(weight.shape) > 1 for weight in getattr(operation, "weights", []))
 
 
-def is_addition(operation: Any) -> bool:
-    """The layer and the operation behind `x + y` share a name; only the layer is public."""
-    return type(operation).__name__ == "Add" and type(operation).__module__.startswith("keras.")
+def with_layer(model: keras.Model, old: keras.Layer, new: keras.Layer) -> keras.Model:
+    """Return the model with one of its layers replaced."""
+
+    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (new if operation is old else operation)(*args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Inside another model")  # as it was before
+        if isinstance(model, keras.Sequential):
+            layers = [new if layer is old else layer for layer in model.layers]
+            return keras.Sequential([new_inputs(model), *layers], model.trainable, model.name)
+        return rewired(model, call)
 
 
-def symbolic_tensors(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+def first_branches(model: keras.Model, stages: int) -> keras.Model:
+    """Return the model with only its first residual additions."""
+    finder, additions = ResidualFinder(), 0
+
+    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal additions
+        if sides := finder.skip_and_branch(operation, *args, **kwargs):
+            additions += 1
+            if additions > stages:
+                return sides[0]
+        return finder.call(operation, *args, **kwargs)
+
+    return rewired(model, call)
+
+
+def residual_branches(model: keras.Model) -> tuple[Any, list[Tensor]]:
+    """Return the model's input, and the branch that each residual addition computes from it."""
+    finder, branches = ResidualFinder(), []
+    for operation, (args, kwargs), outputs in calls_of(model):
+        if sides := finder.skip_and_branch(operation, *args, **kwargs):
+            branches.append(sides[1])
+        finder.note(operation, (args, kwargs), outputs)
+    return model.input, branches

@@ -9,7 +9,7 @@ from keras import ops
 from keras_boostres import _subjects as subjects
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_integer
-from keras_boostres.graphs import rewiring
+from keras_boostres.graphs import residuals
 from keras_boostres.inspection.scores import Scored, raw_scores
 from keras_boostres.models import OnlineBoosting
 from keras_boostres.stages import count_stages, truncate
@@ -43,7 +43,7 @@ def module_norms(model: Any, x: Any) -> np.ndarray:
     if isinstance(model, OnlineBoosting):
         return in_chunks(lambda rows: _norms(model.learner_outputs(rows)), x).T
     if isinstance(model, keras.Function):
-        symbolic, branches = rewiring.residual_branches(cast(keras.Model, model))
+        symbolic, branches = residuals.residual_branches(cast(keras.Model, model))
         if len(branches) == stages:
             tapped = keras.Model(symbolic, branches)
             return in_chunks(lambda rows: _norms(tapped(rows, training=False)), x).T

@@ -14,8 +14,7 @@ from keras_boostres._conversion.equivalence import Batch, Rows, Runner, answer_t
 from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.graphs.folding import with_norms_folded
-from keras_boostres.graphs.preprocessing import with_preprocessing
-from keras_boostres.graphs.replay import symbolic_inputs
+from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
 from keras_boostres.layers.image_input import image_record
 from keras_boostres.serving.encoded import encoded_signature, takes_images
 from keras_boostres.serving.references import Reference, in_float32

@@ -1,6 +1,5 @@
 """Ready models. Each is built, and takes the usual `compile`, `fit`, `save` and `export`."""
 
-from keras_boostres.zoo.grownets import grownet
 from keras_boostres.zoo.registry import create, list_models, register
 from keras_boostres.zoo.resnets import (
     resnet,
@@ -14,7 +13,7 @@ from keras_boostres.zoo.resnets import (
     resnet50_shared,
     resnet50_shrinkage,
 )
-from keras_boostres.zoo.tree_networks import adanet_dt, dndf, resnet_dt, resnet_dt_shared
+from keras_boostres.zoo.table_networks import adanet_dt, dndf, grownet, resnet_dt, resnet_dt_shared
 
 __all__ = [
     "adanet_dt",

@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 import keras
@@ -17,7 +18,6 @@ from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
 from keras_boostres.layers.image_input import image_record, record_class_names
 from keras_boostres.layers.shrinkage_add import shrinkage_additions
-from keras_boostres.zoo.resnet_options import ResNetOptions
 
 SHIPPED = Path(__file__).parent / "weights"
 CIFAR10_SIZE = (32, 32)
@@ -54,7 +54,7 @@ def named_weights(model: keras.Model) -> Iterator[tuple[str, keras.Variable]]:
             yield f"{layer.name}.{weight.name}", weight
 
 
-def required_size(options: ResNetOptions) -> tuple[int, int] | None:
+def required_size(options: Mapping[str, Any]) -> tuple[int, int] | None:
     """Return the size that the model must resize its inputs to, for its weights to be accurate.
 
     The CIFAR-10 classifiers are right only on images of their own size. With a new head, or with

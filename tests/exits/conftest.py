@@ -13,5 +13,5 @@ def exits_that_cost_little():
         return Costs(np.ones(len(exits) + 1), exits)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_boostres.exits.making.measured_costs", costs)
+        patch.setattr("keras_boostres.exits.conversion.measured_costs", costs)
         yield

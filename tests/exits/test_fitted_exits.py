@@ -206,7 +206,7 @@ def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
 
 def test_it_says_so_when_no_exit_pays(monkeypatch):
     costs = Costs(np.ones(2), np.full(1, 5.0))
-    monkeypatch.setattr("keras_boostres.exits.making.measured_costs", lambda seen: costs)
+    monkeypatch.setattr("keras_boostres.exits.conversion.measured_costs", lambda seen: costs)
     model = mlp(layers.Dense(3, "softmax"), blocks=2)
     with pytest.warns(UserWarning, match="No exit .* saves more time than it costs"):
         fast = made(model, X[:500], validation_data=X[500:], batch_size=500)

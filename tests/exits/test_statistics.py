@@ -5,8 +5,8 @@ import pytest
 from scipy import special, stats
 from sklearn.linear_model import Ridge
 
-from keras_boostres.exits import fitting, guarantee, outputs
-from keras_boostres.exits.making import LOG_ODDS
+from keras_boostres.exits import calibration, fitting
+from keras_boostres.exits.conversion import LOG_ODDS
 
 
 def test_ridge_and_its_leave_one_out_predictions(monkeypatch):
@@ -41,11 +41,11 @@ def test_the_mistakes_allowed_are_the_most_whose_bound_holds(rows, limit):
     def bound(mistakes):
         return stats.binomtest(mistakes, rows, alternative="less").proportion_ci(0.95).high
 
-    allowed = guarantee.mistakes_allowed(rows, limit)
-    assert (allowed >= 0) == (rows >= guarantee.rows_needed(limit)) == (rows != 298)
+    allowed = calibration.mistakes_allowed(rows, limit)
+    assert (allowed >= 0) == (rows >= calibration.rows_needed(limit)) == (rows != 298)
     assert bound(allowed + 1) > limit
     if allowed >= 0:
-        assert guarantee.Guarantee(limit, rows, allowed, False).bound == pytest.approx(
+        assert calibration.Guarantee(limit, rows, allowed, False).bound == pytest.approx(
             bound(allowed)
         )
         assert bound(allowed) <= limit
@@ -56,10 +56,10 @@ def test_the_guarantee_holds_over_repeated_draws():
     rng, grid = np.random.default_rng(0), LOG_ODDS[::10]
     scores = rng.normal([0, 1, 2], 2, (100_000, 3))
     is_mistake = rng.random(scores.shape) < special.expit(-0.8 * scores)
-    risks = {t: guarantee.count_mistakes(scores, is_mistake, t) / len(scores) for t in grid}
-    allowed = guarantee.mistakes_allowed(600, 0.02)
+    risks = {t: calibration.count_mistakes(scores, is_mistake, t) / len(scores) for t in grid}
+    allowed = calibration.mistakes_allowed(600, 0.02)
     draws = rng.integers(len(scores), size=(300, 600))
-    chosen = [guarantee.lowest_threshold(scores[d], is_mistake[d], grid, allowed) for d in draws]
+    chosen = [calibration.lowest_threshold(scores[d], is_mistake[d], grid, allowed) for d in draws]
     realised = np.array([risks[threshold] for threshold in chosen])
     assert np.mean(realised > 0.02) <= 0.05
     assert np.median(realised) > 0.008  # and it is not kept by never stopping
@@ -85,5 +85,7 @@ def test_an_exit_that_costs_more_than_it_saves_is_dropped():
 def test_the_activation_is_read_from_the_outputs_and_undone(activation, function):
     logits = np.random.default_rng(0).normal(size=(20, 3))
     logits -= logits.mean(axis=1, keepdims=True)
-    assert outputs.activation_of(function(logits)) == activation
-    np.testing.assert_allclose(outputs.logits_of(function(logits), activation), logits, atol=1e-9)
+    assert calibration.activation_of(function(logits)) == activation
+    np.testing.assert_allclose(
+        calibration.logits_of(function(logits), activation), logits, atol=1e-9
+    )

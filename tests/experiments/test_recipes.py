@@ -8,10 +8,8 @@ import pytest
 from PIL import Image
 
 import keras_boostres as kb
-from keras_boostres.experiments.averaging import WeightAverage
-from keras_boostres.experiments.checkpoint import Checkpoint
 from keras_boostres.experiments.labelling import label_images, unlabelled_batches
-from keras_boostres.experiments.optimizers import make_optimizer
+from keras_boostres.experiments.training import Checkpoint, WeightAverage, make_optimizer
 from keras_boostres.layers.image_input import image_record
 
 

@@ -13,21 +13,27 @@ from keras_boostres._checks import check_number
 from keras_boostres._conversion import equivalence
 from keras_boostres._conversion.copies import Copier
 from keras_boostres._outputs import is_classifier
-from keras_boostres.exits import guarantee
-from keras_boostres.exits.batches import Batches
-from keras_boostres.exits.blocks import find_blocks
-from keras_boostres.exits.cascade import Cascade
+from keras_boostres.exits import calibration as guarantee
+from keras_boostres.exits.blocks import Address, find_blocks
+from keras_boostres.exits.calibration import (
+    Guarantee,
+    activation_of,
+    classes_of,
+    logits_of,
+    mistakes_of,
+)
+from keras_boostres.exits.cascade import Cascade, Scheduler
 from keras_boostres.exits.fitting import Costs, FittedExit
-from keras_boostres.exits.flat_graph import Address
-from keras_boostres.exits.guarantee import Guarantee
 from keras_boostres.exits.layers import Exit
 from keras_boostres.exits.models import EarlyExit, FittedEarlyExit, summarised
-from keras_boostres.exits.outputs import activation_of, classes_of, logits_of, mistakes_of
-from keras_boostres.exits.scheduler import Scheduler
-from keras_boostres.exits.survey import Survey, survey
+from keras_boostres.exits.survey import Batches, Survey, survey
 from keras_boostres.graphs.folding import fold_norms
-from keras_boostres.graphs.preprocessing import has_text_preprocessor, with_preprocessing
-from keras_boostres.graphs.replay import has_graph, new_inputs
+from keras_boostres.graphs.replay import (
+    has_graph,
+    has_text_preprocessor,
+    new_inputs,
+    with_preprocessing,
+)
 
 DEFAULT_CONFIDENCE, DEFAULT_DISAGREEMENT, DEFAULT_ACCURACY_LOSS = 0.95, 0.01, 0.005
 FEWEST_FITTING_ROWS = 100

@@ -13,9 +13,10 @@ from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
 from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.layers.read_out import ModuleWeights
 from keras_boostres.layers.residual_trees import TreeModule, residual_streams
-from keras_boostres.models import AdaNet
+from keras_boostres.models import AdaNet, GrowNet
 from keras_boostres.models.shared_head_model import SharedHeadModel
 from keras_boostres.models.tasks import output_layout
+from keras_boostres.objectives import Objective
 from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.registry import register
 
@@ -163,3 +164,17 @@ def _inputs(num_features: int, scale: bool) -> tuple[Tensor, Tensor]:
     check_integer("num_features", num_features)
     features = keras.Input((num_features,), name="features")
     return features, InputScaler(name="scaler")(features) if scale else features
+
+
+@register
+def grownet(
+    num_features: int | None = None,
+    objective: str | Objective = "binary",
+    num_stages: int = 40,
+    hidden_units: int = 32,
+    **overrides: Any,
+) -> GrowNet:
+    """Gradient boosting of shallow networks. Takes the options of `kb.models.GrowNet`."""
+    return GrowNet(
+        num_features, objective, num_stages=num_stages, hidden_units=hidden_units, **overrides
+    )
