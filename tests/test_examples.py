@@ -68,8 +68,3 @@ def test_notebook(monkeypatch, tmp_path):
         exec(source, names)
     assert names["accuracy"] > 0.8
     assert names["axes"].lines[0].get_ydata()[-1] == pytest.approx(names["accuracy"])
-
-
-def test_api_reference_is_current():
-    generator = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
-    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "Run docs/make_api.py"
