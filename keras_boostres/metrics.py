@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_boostres._checks import check_integer
 from keras_boostres._typing import Config, Tensor
-from keras_boostres.objectives.dcg import dcg
+from keras_boostres.objectives.ranking import dcg
 
 __all__ = ["NDCG"]
 

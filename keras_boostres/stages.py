@@ -15,7 +15,7 @@ from keras_boostres._conversion.equivalence import check_equivalent, runner_of
 from keras_boostres._typing import Rates
 from keras_boostres.graphs import residuals
 from keras_boostres.graphs.replay import symbolic_inputs
-from keras_boostres.layers.shrinkage_add import thetas_of
+from keras_boostres.layers.residual import thetas_of
 
 
 @runtime_checkable

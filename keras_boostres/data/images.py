@@ -13,8 +13,8 @@ from sklearn.model_selection import train_test_split
 
 from keras_boostres._backend.ops import has_strategy
 from keras_boostres._checks import check_integer, check_number
+from keras_boostres.data.datasets import evenly_shared
 from keras_boostres.data.image_files import ImageFiles, Preparation
-from keras_boostres.data.padding import evenly_shared
 
 if TYPE_CHECKING:
     import tensorflow as tf

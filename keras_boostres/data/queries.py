@@ -9,8 +9,14 @@ from numpy.typing import ArrayLike
 
 from keras_boostres._backend.ops import takes_any_shape
 from keras_boostres._checks import check_integer
-from keras_boostres.data.datasets import Batch, as_batch, from_passes, row_chunks
-from keras_boostres.data.padding import evenly_shared, padded
+from keras_boostres.data.datasets import (
+    Batch,
+    as_batch,
+    evenly_shared,
+    from_passes,
+    padded,
+    row_chunks,
+)
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -38,7 +38,7 @@ from keras_boostres.graphs.residuals import (
     after_activation,
     count_kernels,
 )
-from keras_boostres.layers.read_out import ReadOut
+from keras_boostres.layers.shared_head import ReadOut
 
 # Where a block ends, in a form that a file can hold. "ReLU:3:0" is the first output of the fourth
 # call of any ReLU. Layers' names would not do, as they may change when a model is loaded.

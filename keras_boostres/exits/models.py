@@ -27,7 +27,7 @@ from keras_boostres.exits.survey import Batches, preprocessed
 from keras_boostres.graphs.folding import fold_norms
 from keras_boostres.graphs.replay import calls_between, ids_of, symbolic_inputs
 from keras_boostres.layers.image_input import class_names_of, share_class_names
-from keras_boostres.models.configured_model import ConfiguredModel
+from keras_boostres.models.base import ConfiguredModel
 from keras_boostres.stages import as_staged
 
 

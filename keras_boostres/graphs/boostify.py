@@ -23,9 +23,13 @@ from keras_boostres.graphs.replay import (
 )
 from keras_boostres.graphs.residuals import ResidualFinder, after_activation, count_kernels
 from keras_boostres.layers import SharedHead, ShrinkageAdd
-from keras_boostres.layers.adapter import Adapter
-from keras_boostres.layers.read_out import ModuleWeights, ReadOut, loss_weights
-from keras_boostres.layers.shared_head import SharedClassifier
+from keras_boostres.layers.shared_head import (
+    Adapter,
+    ModuleWeights,
+    ReadOut,
+    SharedClassifier,
+    loss_weights,
+)
 from keras_boostres.models.shared_head_model import SharedHeadModel
 
 

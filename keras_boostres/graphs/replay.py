@@ -19,7 +19,7 @@ from keras_boostres._backend.keras_internals import (
 from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Tensor
 from keras_boostres.models import GrowNet
-from keras_boostres.models.stem import StemLayout
+from keras_boostres.models.grownet.features import StemLayout
 
 
 def has_graph(model: Any) -> bool:

@@ -9,7 +9,7 @@ from keras_boostres._checks import check_number
 from keras_boostres.inspection.diagnostics import module_norms
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored, raw_scores
-from keras_boostres.layers.shrinkage_add import shrinkage_additions
+from keras_boostres.layers.residual import shrinkage_additions
 from keras_boostres.models import OnlineBoosting
 from keras_boostres.stages import count_stages
 

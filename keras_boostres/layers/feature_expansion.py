@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Shape, Tensor
-from keras_boostres.layers.input_scaler import soft_clip
+from keras_boostres.layers.scaling import soft_clip
 
 MOST_RAMPS = 600
 _MOST_BINS, _COARSE_BINS = 48, 6  # for one number

@@ -8,9 +8,8 @@ import keras
 from keras import ops
 
 from keras_boostres._typing import Config, Rates, Shape, Tensor
-from keras_boostres.layers.neural_tree import NeuralTree
-from keras_boostres.layers.residual_trees import TreeModule, residual_streams
-from keras_boostres.layers.shrinkage_add import Interval, shrunk_sum
+from keras_boostres.layers.neural_tree import NeuralTree, TreeModule, residual_streams
+from keras_boostres.layers.residual import Interval, shrunk_sum
 
 THETA_UNIT = 0.1  # theta learns at a tenth of the rate
 

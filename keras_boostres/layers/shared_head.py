@@ -1,10 +1,15 @@
+"""One classifier that reads every module of a network, and the layers around it."""
+
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_boostres._checks import check_integer
+from keras_boostres._backend.side_channel import attach
+from keras_boostres._checks import check_choice, check_integer, check_number
+from keras_boostres._outputs import LOGITS
 from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.pooling import masked_mean
 
@@ -109,3 +114,110 @@ def as_logits(outputs: Tensor, link: str) -> Tensor:
         return outputs
     logs = ops.log(ops.maximum(outputs, 1e-30))
     return logs if link == "softmax" else logs - ops.log(ops.maximum(1 - outputs, 1e-7))
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class Adapter(keras.layers.Layer):
+    """Lets a classifier read an earlier block: a small network on the block's pooled features.
+
+    It starts as those features where they have `units` channels already, and otherwise as zero.
+    Padding, which a mask marks, is left out of the pooling.
+
+    Shapes: `(batch, ..., channels)` in, `(batch, units)` out.
+    """
+
+    def __init__(self, units: int, hidden_units: int = 128, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units, self.hidden_units = units, hidden_units
+        self.supports_masking = True
+        policy = self.dtype_policy
+        self.norm = keras.layers.BatchNormalization(momentum=0.9, dtype=policy)
+        self.hidden = keras.layers.Dense(hidden_units, "relu", dtype=policy)
+        self.projection = keras.layers.Dense(units, kernel_initializer="zeros", dtype=policy)
+
+    def build(self, input_shape: Shape) -> None:
+        self.norm.build((None, input_shape[-1]))
+        self.hidden.build((None, input_shape[-1]))
+        self.projection.build((None, self.hidden_units))
+
+    def call(self, inputs: Tensor, mask: Tensor = None, training: bool | None = None) -> Tensor:
+        pooled = masked_mean(inputs, mask)
+        outputs = self.projection(self.hidden(self.norm(pooled, training=training)))
+        return outputs + pooled if inputs.shape[-1] == self.units else outputs
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], self.units)
+
+    def get_config(self) -> Config:
+        return {**super().get_config(), "units": self.units, "hidden_units": self.hidden_units}
+
+
+ModuleWeights = str | Sequence[float]
+
+
+@keras.saving.register_keras_serializable(package="keras_boostres")
+class ReadOut(keras.layers.Layer):
+    """Turns a `SharedHead`'s logits into the last module's prediction.
+
+    Args:
+        activation: The name of the link from logits to predictions.
+        module_weights: Each module's weight in the loss of a `SharedHeadModel`.
+        distillation: The part of each earlier module's loss that comes from the last one's
+            prediction, and not from the labels.
+
+    Shapes: `(batch, modules, units)` in, `(batch, units)` out.
+    """
+
+    def __init__(
+        self,
+        activation: str,
+        module_weights: Sequence[float],
+        distillation: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_number("distillation", distillation, 0, 1, ends="[]")
+        self.activation, self.distillation = activation, distillation
+        self.module_weights = tuple(module_weights)
+
+    def link(self, logits: Tensor) -> Tensor:
+        return keras.activations.get(self.activation)(logits)
+
+    def divergences(self, logits: Tensor) -> Tensor:
+        """`(batch, modules)`: how far each read-out is from the last, which stays as it is."""
+        last = ops.stop_gradient(logits[:, -1:])
+        if self.activation == "sigmoid":
+            logits, last = (ops.stack([z, ops.zeros_like(z)], -1) for z in (logits, last))
+        elif self.activation != "softmax" and not (self.name == LOGITS and logits.shape[-1] > 1):
+            return ops.mean(ops.square(logits - last), axis=-1)
+        # No temperature: a weak stage that learns softened answers is far too sure without it.
+        student, teacher = ops.log_softmax(logits), ops.log_softmax(last)
+        divergences = ops.sum(ops.exp(teacher) * (teacher - student), axis=-1)
+        return ops.mean(divergences, axis=-1) if self.activation == "sigmoid" else divergences
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return attach(self.link(inputs[:, -1]), inputs)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], input_shape[2])
+
+    def get_config(self) -> Config:
+        config = {"activation": self.activation, "module_weights": self.module_weights}
+        return {**super().get_config(), **config, "distillation": self.distillation}
+
+
+def loss_weights(module_weights: ModuleWeights, modules: int) -> list[float]:
+    if isinstance(module_weights, str):
+        check_choice("module_weights", module_weights, ["rising", "equal"])
+        weights = np.arange(1.0, modules + 1) ** (3 if module_weights == "rising" else 0)
+    else:
+        weights = np.asarray(module_weights, float)
+    if weights.shape != (modules,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+        raise ValueError(
+            f"`module_weights` must be 'rising', 'equal' or {modules} non-negative numbers, one a "
+            f"module and not all zero. Received: module_weights={module_weights!r}."
+        )
+    return (weights / weights.sum()).tolist()

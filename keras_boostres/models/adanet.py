@@ -9,11 +9,10 @@ from keras_boostres._checks import check_integer, check_number
 from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.layers import NeuralTree
-from keras_boostres.layers.input_scaler import InputScaler
+from keras_boostres.layers.scaling import InputScaler
+from keras_boostres.models.base import output_layout
 from keras_boostres.models.growing_model import Logs
-from keras_boostres.models.padding_aware import Part
-from keras_boostres.models.stagewise_model import StagewiseModel
-from keras_boostres.models.tasks import output_layout
+from keras_boostres.models.stagewise import Part, StagewiseModel
 
 # An optimizer moves a variable about one learning rate a step, and a mixture weight needs to
 # reach 10 or so before a bounded tree can make a confident logit.

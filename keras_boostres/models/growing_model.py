@@ -8,14 +8,14 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import metrics, ops
 
 from keras_boostres._backend.keras_internals import compiled_metrics, take_restored_epoch
 from keras_boostres._backend.ops import has_strategy, strategy_scope
-from keras_boostres.data.class_weights import class_table
-from keras_boostres.data.passes import Passes, as_passes
-from keras_boostres.models.configured_model import ConfiguredModel
+from keras_boostres._typing import Tensor
+from keras_boostres.data.passes import Passes, as_passes, class_table
+from keras_boostres.models.base import ConfiguredModel
 from keras_boostres.models.divergence import DivergenceGuard
-from keras_boostres.models.metric_arguments import metric_arguments
 
 Logs = dict[str, float]
 
@@ -203,3 +203,37 @@ def _split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
         tuple(rows(p, chosen) for p in data) for chosen in (slice(cut), slice(cut, None))
     )
     return first, last
+
+
+_BINARY = (
+    metrics.AUC,
+    metrics.BinaryAccuracy,
+    metrics.BinaryCrossentropy,
+    metrics.BinaryIoU,
+    metrics.FalseNegatives,
+    metrics.FalsePositives,
+    metrics.FBetaScore,
+    metrics.Precision,
+    metrics.PrecisionAtRecall,
+    metrics.Recall,
+    metrics.RecallAtPrecision,
+    metrics.SensitivityAtSpecificity,
+    metrics.SpecificityAtSensitivity,
+    metrics.TrueNegatives,
+    metrics.TruePositives,
+)
+
+
+def metric_arguments(metric: keras.Metric, y: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a classifier of two classes, whose labels are numbers or one-hot."""
+    if not isinstance(metric, _BINARY):
+        return y, y_pred
+    positive = ops.cast(y[:, None] if len(y.shape) == 1 else y[:, -1:], y_pred.dtype)
+    picks_a_column = (
+        getattr(metric, "class_id", None) is not None
+        or getattr(metric, "top_k", None)
+        or (isinstance(metric, metrics.FBetaScore) and metric.threshold is None)
+    )
+    if picks_a_column:
+        return ops.concatenate([1 - positive, positive], axis=1), y_pred
+    return positive, y_pred[:, 1:]

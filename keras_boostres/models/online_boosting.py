@@ -9,10 +9,9 @@ from keras_boostres._backend.ops import replica_count, replica_sum
 from keras_boostres._backend.side_channel import attach, recall
 from keras_boostres._checks import check_choice, check_number
 from keras_boostres._typing import Config, Rates, Shape, Tensor
-from keras_boostres.layers.norms import cap_norm
-from keras_boostres.models.objective_model import ObjectiveModel
-from keras_boostres.models.scored_batch import ScoredBatch
-from keras_boostres.models.target_scaler import TargetScaler
+from keras_boostres.layers.residual import cap_norm
+from keras_boostres.layers.scaling import TargetScaler
+from keras_boostres.models.base import ObjectiveModel, ScoredBatch
 
 _OPTIONS = ("learner_loss", "eta", "radius", "theta_rate", "scale_targets")
 _RADIUS = 4.0

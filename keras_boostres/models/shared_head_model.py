@@ -9,8 +9,8 @@ from keras_boostres._backend.ops import replica_count
 from keras_boostres._backend.side_channel import recall
 from keras_boostres._conversion.copies import rewired
 from keras_boostres._typing import Rates, Tensor
-from keras_boostres.layers.read_out import ReadOut
-from keras_boostres.layers.shrinkage_add import thetas_of
+from keras_boostres.layers.residual import thetas_of
+from keras_boostres.layers.shared_head import ReadOut
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

@@ -1,12 +1,16 @@
 """One object a loss: its value, derivatives, best constant and link."""
 
-from keras_boostres.objectives.classification import Binary, Multiclass
-from keras_boostres.objectives.multilabel import Multilabel
-from keras_boostres.objectives.names import get
-from keras_boostres.objectives.objective import Objective
+from keras_boostres.objectives.classification import Binary, Multiclass, Multilabel
+from keras_boostres.objectives.objective import Objective, get
 from keras_boostres.objectives.ranking import IDivergence, LambdaRank, Pairwise
-from keras_boostres.objectives.regression import Huber, Poisson, Quantile, SquaredError
-from keras_boostres.objectives.tweedie import Gamma, Tweedie
+from keras_boostres.objectives.regression import (
+    Gamma,
+    Huber,
+    Poisson,
+    Quantile,
+    SquaredError,
+    Tweedie,
+)
 
 __all__ = [
     "Binary",

@@ -4,7 +4,7 @@ import keras
 
 from keras_boostres._typing import Tensor
 from keras_boostres.layers import SharedHead
-from keras_boostres.layers.read_out import ModuleWeights, ReadOut, loss_weights
+from keras_boostres.layers.shared_head import ModuleWeights, ReadOut, loss_weights
 
 
 def plain_head(features: Tensor, units: int, activation: str, *, frozen: bool) -> Tensor:

@@ -17,7 +17,7 @@ from keras_boostres._io import paths
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
 from keras_boostres.layers.image_input import image_record, record_class_names
-from keras_boostres.layers.shrinkage_add import shrinkage_additions
+from keras_boostres.layers.residual import shrinkage_additions
 
 SHIPPED = Path(__file__).parent / "weights"
 CIFAR10_SIZE = (32, 32)

@@ -15,8 +15,8 @@ from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 from keras_boostres.layers.image_input import ImageInput
-from keras_boostres.layers.read_out import ModuleWeights
-from keras_boostres.models.tasks import output_layout
+from keras_boostres.layers.shared_head import ModuleWeights
+from keras_boostres.models.base import output_layout
 from keras_boostres.zoo import pretrained
 from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.image_model import ImageModel, SharedHeadImageModel

@@ -10,12 +10,12 @@ from keras import layers
 from keras_boostres._checks import check_integer, check_keys, check_number
 from keras_boostres._typing import Tensor
 from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
-from keras_boostres.layers.input_scaler import InputScaler
-from keras_boostres.layers.read_out import ModuleWeights
-from keras_boostres.layers.residual_trees import TreeModule, residual_streams
+from keras_boostres.layers.neural_tree import TreeModule, residual_streams
+from keras_boostres.layers.scaling import InputScaler
+from keras_boostres.layers.shared_head import ModuleWeights
 from keras_boostres.models import AdaNet, GrowNet
+from keras_boostres.models.base import output_layout
 from keras_boostres.models.shared_head_model import SharedHeadModel
-from keras_boostres.models.tasks import output_layout
 from keras_boostres.objectives import Objective
 from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.registry import register

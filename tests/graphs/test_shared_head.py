@@ -7,7 +7,7 @@ from keras import layers
 from scipy.special import softmax
 
 import keras_boostres as kb
-from keras_boostres.layers.read_out import ReadOut
+from keras_boostres.layers.shared_head import ReadOut
 
 PIXELS = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float32")
 

@@ -6,7 +6,7 @@ from scipy.special import expit
 
 import keras_boostres as kb
 from keras_boostres.data import passes
-from keras_boostres.models import scored_batch
+from keras_boostres.models import base as scored_batch
 
 RNG = np.random.default_rng(0)
 X = (RNG.normal(size=(257, 3)) * [1, 100, 0.01] + [0, 5000, 0]).astype("float32")

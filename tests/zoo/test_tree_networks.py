@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import keras_boostres as kb
-from keras_boostres.layers.input_scaler import InputScaler
 from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
+from keras_boostres.layers.scaling import InputScaler
 
 RNG = np.random.default_rng(0)
 X = (RNG.normal(size=(600, 4)) * [1, 1e4, 1e-3, 0] + [0, 1e6, 0, 7]).astype("float32")

@@ -10,8 +10,7 @@ from keras_boostres._conversion.copies import copied
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.models.objective_model import ObjectiveModel
-from keras_boostres.models.scored_batch import ScoredBatch
+from keras_boostres.models.base import ObjectiveModel, ScoredBatch
 from keras_boostres.objectives import Objective
 from keras_boostres.stages import as_staged
 from keras_boostres.tabular.members import member_of

@@ -10,8 +10,7 @@ import numpy as np
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import has_strategy, strategy_scope
 from keras_boostres.data import query_batches
-from keras_boostres.data.datasets import as_batch
-from keras_boostres.data.padding import padded
+from keras_boostres.data.datasets import as_batch, padded
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular.blend.table_model import TableModel

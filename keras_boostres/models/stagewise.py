@@ -1,15 +1,91 @@
+"""Growth by training one part of a model at a time, and BoostResNet, which grows so."""
+
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import keras
 from keras import ops
 
+from keras_boostres._backend.ops import has_strategy, replica_count, replica_sum
+from keras_boostres._checks import check_integer
 from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
-from keras_boostres.models.growing_model import Logs
-from keras_boostres.models.padding_aware import Part
-from keras_boostres.models.stagewise_model import StagewiseModel
-from keras_boostres.models.tasks import output_layout
+from keras_boostres.models.base import output_layout
+from keras_boostres.models.growing_model import GrowingModel, Logs
+
+# A mixin: Keras rewrites every Model among the bases of a class that is used functionally.
+if TYPE_CHECKING:
+    _Model = keras.Model
+else:
+    _Model = object
+
+
+class PaddingAware(_Model):
+    """Under a strategy, rows of weight 0 pad the batches, and Keras's mean would count them."""
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if sample_weight is not None and has_strategy():
+            rows = ops.sum(ops.ones_like(sample_weight)) * replica_count()
+            sample_weight = sample_weight * rows / ops.maximum(_real_rows(sample_weight), 1.0)
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def test_step(self, *args: Any) -> Any:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(args[-1])
+        if weights is None or not has_strategy():
+            return super().test_step(*args)
+        y_pred = self(x, training=False)
+        loss = self.compute_loss(x, y, y_pred, weights, training=False) * replica_count()
+        self.metrics[0].update_state(loss, _real_rows(weights))  # Keras's "loss"
+        return self.compute_metrics(x, y, y_pred, weights)
+
+
+class Part(PaddingAware, keras.Model):
+    """The functional model that one round trains."""
+
+
+def _real_rows(weights: Tensor) -> Tensor:
+    return replica_sum(ops.sum(ops.cast(weights > 0, "float32")))
+
+
+class StagewiseModel(PaddingAware, GrowingModel):
+    """A growing model that trains on its compiled loss, with a fresh optimizer each round."""
+
+    def __init__(self, passes_per_round: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_integer("passes_per_round", passes_per_round)
+        self.passes_per_round = passes_per_round
+
+    def train_part(
+        self,
+        part: keras.Model,
+        frozen: Sequence[keras.Layer],
+        passes: Passes,
+        callback: keras.callbacks.Callback,
+    ) -> Logs:
+        """Train `part`, which shares this model's layers, and return this model's scores after."""
+        thaw = [layer for layer in frozen if layer.trainable]
+        for layer in thaw:
+            layer.trainable = False
+        try:
+            part.compile(self.fresh_optimizer(), self.loss, jit_compile=self.jit_compile)
+            part.optimizer.build(part.trainable_variables)  # or TensorFlow traces the step twice
+            first = int(self.rounds.numpy()) * self.passes_per_round
+            for number in range(first, first + self.passes_per_round):
+                self.train_pass(part, passes.batches(number), callback)
+        finally:
+            for layer in thaw:
+                layer.trainable = True
+        return self.scores_on(passes)
+
+    def scores_on(self, passes: Passes) -> Logs:
+        return self.evaluate(passes.batches(), verbose=0, return_dict=True)
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

@@ -1,3 +1,5 @@
+"""The GrowNet model and its growth schedule."""
+
 import functools
 import json
 from collections.abc import Mapping
@@ -19,13 +21,17 @@ from keras_boostres._conversion.copies import rebuilt
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes
 from keras_boostres.data.queries import has_lists_of_several_lengths
-from keras_boostres.layers.input_scaler import InputScaler
+from keras_boostres.layers.scaling import InputScaler
+from keras_boostres.models.base import ObjectiveModel, ScoredBatch, sampled_rows
 from keras_boostres.models.growing_model import GrowingModel, Logs
-from keras_boostres.models.learner_chain import Flow, LearnerChain, by_stage
-from keras_boostres.models.learners import dense_learner, own_learner
-from keras_boostres.models.objective_model import ObjectiveModel
-from keras_boostres.models.scored_batch import ScoredBatch, sampled_rows
-from keras_boostres.models.stem import StemLayout
+from keras_boostres.models.grownet.features import StemLayout
+from keras_boostres.models.grownet.learners import (
+    Flow,
+    LearnerChain,
+    by_stage,
+    dense_learner,
+    own_learner,
+)
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

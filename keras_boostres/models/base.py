@@ -1,17 +1,97 @@
-"""Rows and padded lists, in the shapes that objectives take."""
+"""What the subclassed models share: their config, their head and their objective."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres._backend.ops import replica_sum
-from keras_boostres._typing import Tensor
+from keras_boostres._backend.ops import has_strategy, replica_sum
+from keras_boostres._checks import check_integer
+from keras_boostres._io.archives import for_this_keras
+from keras_boostres._typing import Config, Tensor
 from keras_boostres.data.datasets import Batch
 from keras_boostres.data.passes import SAMPLE_ROWS
 from keras_boostres.objectives import Objective
+
+
+class ConfiguredModel(keras.Model):
+    """A subclassed model whose constructor arguments, layers included, are its config."""
+
+    config_names: ClassVar[tuple[str, ...]]  # each is also an attribute
+
+    def get_config(self) -> Config:
+        arguments = {name: getattr(self, name) for name in self.config_names}
+        return {**keras.Layer.get_config(self), **keras.saving.serialize_keras_object(arguments)}
+
+    @classmethod
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
+        live = {name: value for name, value in config.items() if isinstance(value, keras.Layer)}
+        stored = for_this_keras({name: config[name] for name in config.keys() - live.keys()})
+        return cls(**keras.saving.deserialize_keras_object(stored, custom_objects), **live)
+
+
+def output_layout(num_classes: int | None, num_outputs: int) -> tuple[int, str]:
+    """The head's units and activation: classes, or with `num_classes=None` a regression."""
+    check_integer("num_outputs", num_outputs)
+    if num_classes is None:
+        return num_outputs, "linear"
+    if num_classes == 1 or num_outputs != 1:
+        raise ValueError(
+            "Pass at least 2 classes, or num_classes=None and `num_outputs` for regression. "
+            f"Received: num_classes={num_classes}, num_outputs={num_outputs}."
+        )
+    check_integer("num_classes", num_classes, 2)
+    return num_classes, "softmax"
+
+
+class ObjectiveModel(ConfiguredModel):
+    """A model whose loss is its `objective`."""
+
+    objective: Objective
+
+    @property
+    def num_classes(self) -> int | None:
+        return self.objective.num_classes
+
+    def is_lists(self, inputs: Any) -> bool:
+        """Whether the inputs are `(queries, list, features)`."""
+        return len(inputs.shape) == 3
+
+    def predictions(self, inputs: Tensor, score: Tensor) -> Tensor:
+        """The link of `(rows, outputs)` scores; for lists of rows, one number a row."""
+        linked = self.objective.link(score)
+        if self.is_lists(inputs):
+            return ops.reshape(linked[:, -1], ops.shape(inputs)[:2])
+        return linked
+
+    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+        """As `keras.Model.compile`, with a tuned Adam by default and the objective as the loss."""
+        if not (loss is None or (isinstance(loss, str) and loss in self.objective.keras_losses)):
+            raise ValueError(
+                f"{type(self).__name__}'s loss is its `objective`. Received: loss={loss!r}."
+            )
+        if self.objective.link_name == "sigmoid":  # Keras would take the labels for one-hot
+            for key in kwargs.keys() & {"metrics", "weighted_metrics"}:
+                kwargs[key] = keras.tree.map_structure(_per_label, kwargs[key])
+        super().compile(optimizer or keras.optimizers.Adam(0.01, beta_2=0.95), **kwargs)
+
+    def compile_from_config(self, config: Config) -> None:
+        if has_strategy():  # these suited the one device that it was saved on
+            config = {
+                **config,
+                "steps_per_execution": 1,
+                "run_eagerly": False,
+                "jit_compile": "auto",
+            }
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            self.optimizer.build(self.trainable_variables)
+
+
+def _per_label(metric: Any) -> Any:
+    return keras.metrics.BinaryAccuracy(metric) if metric in ("accuracy", "acc") else metric
 
 
 class ScoredBatch:

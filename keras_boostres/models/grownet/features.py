@@ -1,4 +1,4 @@
-"""A user's model in front of GrowNet's learners."""
+"""How GrowNet's inputs become the rows that its learners read."""
 
 import math
 from collections.abc import Mapping

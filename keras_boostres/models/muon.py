@@ -1,3 +1,5 @@
+"""The Muon optimizer, for kernels that are not plain matrices."""
+
 import keras
 
 from keras_boostres._backend.keras_internals import SelectiveMuon
