@@ -132,10 +132,10 @@ class GrowingModel(ConfiguredModel):
         is_padded = sample_weight is not None and has_strategy()
         is_real = keras.ops.cast(sample_weight > 0, "float32") if is_padded else None
         is_binary = getattr(self, "num_classes", None) == 2 and len(y_pred.shape) == 2
-        for metrics, weights in zip(
+        for group, weights in zip(
             compiled_metrics(self, y, y_pred), (is_real, sample_weight), strict=True
         ):
-            for metric in metrics:
+            for metric in group:
                 arguments = metric_arguments(metric, y, y_pred) if is_binary else (y, y_pred)
                 metric.update_state(*arguments, sample_weight=weights)
         return self.get_metrics_result()
