@@ -46,8 +46,7 @@ def predict(
     stdout = sys.stdout
     with runtime.library():
         from keras_boostres._io.paths import is_same
-        from keras_boostres.data.table_files import read_chunks
-        from keras_boostres.data.table_writing import write_chunks
+        from keras_boostres.data.table_files import read_chunks, write_chunks
         from keras_boostres.experiments.labelling import label_images
         from keras_boostres.tabular.scoring import prediction_tables
 

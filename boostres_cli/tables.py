@@ -126,7 +126,7 @@ def update(
     with runtime.training(strategy), contextlib.ExitStack() as stack:
         from keras_boostres._io.files import exclusive
         from keras_boostres.distribute import is_chief
-        from keras_boostres.tabular.odd_rows import naming_lines
+        from keras_boostres.tabular.odd_rows import errors_with_line_numbers
         from keras_boostres.tabular.side_columns import SideColumns
 
         options.check_out(out)
@@ -136,7 +136,7 @@ def update(
         table = options.labelled_file(estimator, file, target, header, encoding)
         side = SideColumns(weight=weight)
         for x, y in table.labelled_for(estimator):
-            with naming_lines(x):
+            with errors_with_line_numbers(x):
                 estimator.partial_fit(x, y, sample_weight=side.weights(x))
             rows += len(y)
         if is_chief():

@@ -16,7 +16,7 @@ from keras_boostres.data.table_files import SEPARATOR
 from keras_boostres.tabular.columns.category import Coded
 from keras_boostres.tabular.columns.date import Timeline
 from keras_boostres.tabular.columns.number import Scaled
-from keras_boostres.tabular.columns.texts import InTensors
+from keras_boostres.tabular.columns.string_ops import TensorOps
 from keras_boostres.tabular.rare_values import FEW_ROWS
 
 _ISO_DATE = (
@@ -92,7 +92,7 @@ class Category1(Coded):
         import tensorflow as tf
 
         names = tf.strings.strip(values)
-        lowered = tf.strings.lower(InTensors.rewrite(names, _AS_ARROW_LOWERS), "utf-8")
+        lowered = tf.strings.lower(TensorOps.rewrite(names, _AS_ARROW_LOWERS), "utf-8")
         if self.ignores_case:
             names = lowered
         else:

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_boostres._summary import is_in_notebook
+from keras_boostres._display import is_in_notebook
 from keras_boostres.exits.calibration import (
     CONFIDENCE_LEVEL,
     Guarantee,

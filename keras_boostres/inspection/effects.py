@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._column_names import find_column
+from keras_boostres.data.frames import find_column
 from keras_boostres.inspection.plots import AS_TEXT, shortened
-from keras_boostres.tabular.rare_values import FEW_ROWS, blurred
+from keras_boostres.tabular.rare_values import FEW_ROWS, blur_rare_values
 from keras_boostres.tabular.repeats import row_hashes
 from keras_boostres.tabular.rows import Encoded
 
@@ -32,7 +32,7 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
     feature = table.x[:, first]
     if column.num_codes is None:
         if column.kind != "category":  # an ordered one hides its own rare names
-            feature, table = blurred(feature), dataclasses.replace(table, x=table.x.copy())
+            feature, table = blur_rare_values(feature), dataclasses.replace(table, x=table.x.copy())
             table.x[:, first] = feature
         order = np.argsort(feature)[: np.count_nonzero(~np.isnan(feature))]
         spread = (
@@ -41,7 +41,7 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
             else order
         )
         donors = spread[np.unique(feature[spread], return_index=True)[1]]
-        values = [column.spell(0, value) for value in feature[donors]]
+        values = [column.format_cell(0, value) for value in feature[donors]]
     else:
         frame = estimator._frame(x)
         cells = frame[find_column(name, list(frame))].reset_index(drop=True)
@@ -56,7 +56,7 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
     if not len(donors):
         return pd.DataFrame()
     variants = Encoded.joined(
-        [encoder.mixed(rows, table[donor : donor + 1], is_given) for donor in donors]
+        [encoder.replace_cells(rows, table[donor : donor + 1], is_given) for donor in donors]
     )
     means = estimator._outputs(variants).reshape(len(donors), len(rows), -1).mean(axis=1)
     return pd.DataFrame(means, pd.Index(values, name=name))

@@ -42,7 +42,9 @@ def estimator_importances(
         is_moved = (rows != np.arange(len(rows))[:, None]).any(axis=0)
         is_given = np.isin(np.arange(len(encoder.inputs)), order[is_moved])
         return loss(
-            estimator._features(encoder.mixed(table, table[rows[:, is_moved.argmax()]], is_given))
+            estimator._features(
+                encoder.replace_cells(table, table[rows[:, is_moved.argmax()]], is_given)
+            )
         )
 
     names = [encoder.columns[index].name for index in order]

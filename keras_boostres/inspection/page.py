@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from keras_boostres._display import format_number
 from keras_boostres._io.files import staged
-from keras_boostres._summary import spelt
 from keras_boostres._typing import PathLike
 
 _TEMPLATE = Path(__file__).with_name("report.html")
@@ -45,6 +45,6 @@ def figure(caption: str, draw: Callable[..., Any], *, wide: bool = False) -> str
 def table(caption: str, headings: list[str], rows: Any) -> str:
     lines = ["".join(f'<th scope="col">{heading}</th>' for heading in headings)] * bool(headings)
     for name, *numbers in rows:
-        cells = "".join(f"<td>{spelt(number)}</td>" for number in numbers)
+        cells = "".join(f"<td>{format_number(number)}</td>" for number in numbers)
         lines.append(f'<th scope="row">{html.escape(name)}</th>{cells}')
     return f"<table><caption>{caption}</caption><tr>{'</tr><tr>'.join(lines)}</tr></table>"

@@ -99,7 +99,7 @@ def plot_tree(
     if model is not subjects.keras_model(model):
         encoder = model.encoder_
         names = encoder.feature_names + (model.statistics_.names if model.statistics_ else [])
-        wording = Wording(names, getattr(model, "classes_", ()), encoder.spell)
+        wording = Wording(names, getattr(model, "classes_", ()), encoder.format_cell)
     roots = list(itertools.islice(trees_in(subjects.keras_model(model), wording), index + 1))
     if len(roots) <= index:
         raise ValueError(f"{model!r} has {len(roots)} trees. Received: index={index}.")

@@ -12,7 +12,6 @@ from sklearn.utils import resample
 
 from keras_boostres import _subjects as subjects
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._summary import constant_like, summarise
 from keras_boostres._typing import PathLike
 from keras_boostres.inspection import outcomes, plots
 from keras_boostres.inspection.diagnostics import module_edges, module_norms
@@ -24,6 +23,7 @@ from keras_boostres.inspection.scores import Scored, raw_scores
 from keras_boostres.inspection.tree_text import Wording, trees_in
 from keras_boostres.stages import as_staged, staged_predict
 from keras_boostres.tabular.ranker import BoostResRanker, mean_ndcg
+from keras_boostres.tabular.scores import constant_like, summarise
 
 _PLOTTED_ROWS, _MOST_MODULES, _SHUFFLED_ROWS, _LEADING_COLUMNS = 1000, 100, 100_000, 6
 

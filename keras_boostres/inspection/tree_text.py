@@ -31,13 +31,13 @@ class Wording:
 
     feature_names: Sequence[str] = ()
     class_names: Sequence[Any] = ()
-    spell: Callable[[int, float], str] | None = None
+    format_cell: Callable[[int, float], str] | None = None
 
     def name(self, feature: int) -> str:
         return str(self.feature_names[feature]) if len(self.feature_names) else f"x{feature}"
 
     def value(self, feature: int, value: float) -> str:
-        return self.spell(feature, value) if self.spell else f"{value:.4g}"
+        return self.format_cell(feature, value) if self.format_cell else f"{value:.4g}"
 
 
 def trees_in(part: keras.Layer, wording: Wording) -> Iterator[Node]:

@@ -106,7 +106,7 @@ def write_export(
         signatures: By name. Other formats than the SavedModel have "serving_default" alone.
         path: As in `kb.export`.
         format: As in `kb.export`. `check_request` has accepted both.
-        extras: Texts for the SavedModel's assets.extra/, by file name.
+        extras: StringOps for the SavedModel's assets.extra/, by file name.
         sample: The rows from which LiteRT quantises to int8.
     """
     target, (default, reference) = _target(path, format), signatures["serving_default"]

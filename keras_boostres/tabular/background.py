@@ -7,7 +7,7 @@ import pandas as pd
 import scipy.stats
 
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.rare_values import blurred, is_common
+from keras_boostres.tabular.rare_values import blur_rare_values, is_common
 from keras_boostres.tabular.repeats import row_hashes
 from keras_boostres.tabular.rows import Encoded
 
@@ -44,9 +44,9 @@ def background_of(
 def _without_rare_cells(encoder: ColumnEncoder, rows: Encoded) -> Encoded:
     """Blur rare numbers, and replace the keys of one row, of which the model knows nothing."""
     x, keys = rows.x.copy(), rows.keys.copy()
-    for feature, column in zip(x.T, encoder.sources, strict=True):
+    for feature, column in zip(x.T, encoder.feature_columns, strict=True):
         if column.num_codes is None:
-            feature[:] = blurred(feature)
+            feature[:] = blur_rare_values(feature)
     for slot, column in encoder.key_slots.items() if keys.size else ():
         level = keys[:, slot : slot + 1]
         words = keys[:_SAMPLE_ROWS, slot + 1 : slot + column.num_keys]
@@ -55,7 +55,7 @@ def _without_rare_cells(encoder: ColumnEncoder, rows: Encoded) -> Encoded:
             once_a_row = ordered[np.diff(ordered, axis=1, prepend=0) > 0]
             distinct, counts = np.unique(once_a_row, return_counts=True)
             part[np.isin(part, distinct[counts == 1])] = _UNSEEN_KEY
-    return Encoded(x, keys, blurred(rows.exposure))
+    return Encoded(x, keys, blur_rare_values(rows.exposure))
 
 
 def _recombined(
@@ -63,7 +63,7 @@ def _recombined(
 ) -> Encoded:
     """Draw rows whose every feature comes from another row of `cells`."""
     values = np.nan_to_num(np.c_[cells.x, cells.exposure], nan=-np.inf)
-    for feature, column in enumerate(encoder.sources):
+    for feature, column in enumerate(encoder.feature_columns):
         if column.num_codes is not None:  # levels have no order, so their predictions give one
             values[:, feature] = pd.Series(outputs).groupby(values[:, feature]).transform("mean")
     scores = scipy.stats.norm.ppf(scipy.stats.rankdata(values, axis=0) / (len(values) + 1))

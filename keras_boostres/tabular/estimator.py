@@ -19,8 +19,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from keras_boostres._backend.prediction import in_compiled_chunks
 from keras_boostres._checks import check_integer, check_number
-from keras_boostres._summary import constant_like, is_in_notebook, summarise
+from keras_boostres._display import is_in_notebook
 from keras_boostres._typing import PathLike
+from keras_boostres.data.frames import Table, align_columns, as_table, check_cells, selected_columns
 from keras_boostres.layers.feature_expansion import MOST_RAMPS
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import repeats, storage
@@ -32,17 +33,16 @@ from keras_boostres.tabular.blend.updating import UPDATE_RATE, learn_from
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.single_row import encoded_row
 from keras_boostres.tabular.folds import Split, group_numbers, roles_in
-from keras_boostres.tabular.frames import Table, aligned, as_table, check_cells, selected_columns
 from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.odd_rows import refuse_totals
 from keras_boostres.tabular.preparing import prepared_task
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
+from keras_boostres.tabular.scores import constant_like, summarise
 from keras_boostres.tabular.seeding import seeded
 from keras_boostres.tabular.shapley import Shapley
-from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
 from keras_boostres.tabular.summary import Summary, summary_of
+from keras_boostres.tabular.target_encoding import TargetEncoder
 from keras_boostres.tabular.target_scale import TargetScale
 from keras_boostres.tabular.task import Task
 
@@ -87,7 +87,7 @@ class TableEstimator(BaseEstimator):
     target_format_ = NumberFormat()  # of a file's target column
     target_scale_ = TargetScale()
     weight_unit_ = 1.0
-    statistics_: TargetStatistics | None = None
+    statistics_: TargetEncoder | None = None
     validation_scores_: dict[str, dict[str, float]] | None = None
     intervals_: Intervals | None = None
     background_: Encoded | None = None
@@ -317,12 +317,12 @@ class TableEstimator(BaseEstimator):
         if seen and len(old):
             # The rate falls from pass to pass, or the model would learn the rows by heart.
             slower = rate / (1 + seen.repeated_passes) ** 2 if repeated else rate
-            learn_from(self.model_, statistics.applied_again(old) if statistics else old, slower)
+            learn_from(self.model_, statistics.transform_seen(old) if statistics else old, slower)
         if len(new):
             learn_from(self.model_, self._with_statistics(new), rate)
         if statistics and len(new):
             counted = repeats.merge_copies(self.encoder_, new, are_unique=bool(seen))
-            self.statistics_ = statistics.learnt(counted)
+            self.statistics_ = statistics.updated(counted)
         self.seen_rows_ = seen and seen.after(self.encoder_, new, repeated)
 
     def _have_other_targets(self, seen: Rows) -> bool:
@@ -339,10 +339,7 @@ class TableEstimator(BaseEstimator):
     def _encoded(self, X: Any) -> Encoded:
         if not self.__sklearn_is_fitted__():  # scikit-learn's check is slow beside one row
             check_is_fitted(self)
-        frame, keyed = self._frame(X), self._keyed_columns()
-        if len(frame) == 1:
-            return encoded_row(self.encoder_, frame, keyed)
-        return self.encoder_.encoded(frame, keyed)
+        return self.encoder_.encode(self._frame(X), self._keyed_columns())
 
     def _keyed_columns(self) -> list[str]:
         return self.statistics_.columns if self.statistics_ else []
@@ -351,7 +348,7 @@ class TableEstimator(BaseEstimator):
         return self._with_statistics(rows).x
 
     def _with_statistics(self, rows: AnyRows) -> AnyRows:
-        return self.statistics_.applied(rows) if self.statistics_ else rows
+        return self.statistics_.transform(rows) if self.statistics_ else rows
 
     def _outputs(self, rows: Encoded) -> np.ndarray:
         outputs = in_compiled_chunks(self.model_, self._features(rows)).astype(float)
@@ -378,7 +375,7 @@ class TableEstimator(BaseEstimator):
 
     def _frame(self, X: Any) -> pd.DataFrame:
         table, names = as_table(X), self._column_names()
-        frame = aligned(table, names, self.column_labels_, hasattr(self, "feature_names_in_"))
+        frame = align_columns(table, names, self.column_labels_, hasattr(self, "feature_names_in_"))
         if frame is not None:
             return frame
         if table.frame.shape[1] != self.n_features_in_:
@@ -401,7 +398,7 @@ class TableEstimator(BaseEstimator):
     def _all_rows(self, data: Labelled, *, warn: bool) -> Rows:
         """Weights are relative to training's mean, so a batch of heavy rows stays heavy."""
         keyed = [column.name for column in self.encoder_.key_slots.values()]
-        encoded = self.encoder_.encoded(self._frame(data.x), keyed, warn=warn)
+        encoded = self.encoder_.encode(self._frame(data.x), keyed, warn=warn)
         targets, count = self._targets(data.y), len(encoded)
         weights = np.asarray(
             np.ones(count) if data.sample_weight is None else data.sample_weight, float

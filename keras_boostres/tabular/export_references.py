@@ -51,7 +51,9 @@ def _made_up_rows(columns: Sequence[Column], keys: Sequence[str]) -> Rows:
     """Return a request with typical, extreme, unseen and missing cells in every column."""
     rng, rows = np.random.default_rng(0), {}
     for column, key in zip(columns, keys, strict=True):
-        cells = [column.spell(0, value) for value in [_FEATURES[0], *rng.permutation(_FEATURES)]]
+        cells = [
+            column.format_cell(0, value) for value in [_FEATURES[0], *rng.permutation(_FEATURES)]
+        ]
         if column.served_dtype == "string":
             cells = [cell if _can_read(column, cell) else "" for cell in cells]
             rows[key] = np.array([*cells, cells[0].upper(), ""], object)

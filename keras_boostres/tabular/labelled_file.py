@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from keras_boostres._column_names import find_column
 from keras_boostres._typing import PathLike
+from keras_boostres.data.frames import find_column
 from keras_boostres.data.table_files import read_chunks
 from keras_boostres.tabular.classifier import MAX_CLASSES
 from keras_boostres.tabular.columns import Category, missing
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.texts import distinct_texts
+from keras_boostres.tabular.columns.string_ops import distinct_texts
 from keras_boostres.tabular.odd_rows import (
     checked_chunks,
+    errors_with_line_numbers,
     holds_nothing,
     holds_one_of,
-    naming_lines,
     place,
 )
 
@@ -59,7 +59,7 @@ class LabelledFile:
     def labelled_for(self, estimator: Any) -> Iterator[tuple[pd.DataFrame, np.ndarray]]:
         """Yield features, and targets as a fitted estimator's labels."""
         for x, y in self.chunks():
-            with naming_lines(y.to_frame()):
+            with errors_with_line_numbers(y.to_frame()):
                 labels = labels_for(estimator, y)
             yield x, labels
 
@@ -77,7 +77,7 @@ class LabelledFile:
             kept = [joined[is_kept].iloc[: 2 * SAMPLE_ROWS]]
         if not kept:
             return False
-        with naming_lines(kept[0].to_frame()):
+        with errors_with_line_numbers(kept[0].to_frame()):
             if not (written := NumberFormat.of(kept[0])):
                 return False
             numbers, counts = np.unique(_numbers(written, kept[0]), return_counts=True)

@@ -10,8 +10,8 @@ import pyarrow
 
 from keras_boostres.data.table_files import DECIMAL_MARK
 from keras_boostres.tabular.columns import missing
-from keras_boostres.tabular.columns.number_cells import OTHER_MARK, NumberCells
-from keras_boostres.tabular.columns.texts import CellError, InArrays, distinct_texts
+from keras_boostres.tabular.columns.number_format import OTHER_MARK, NumberCells
+from keras_boostres.tabular.columns.string_ops import CellError, NumpyOps, distinct_texts
 
 _TOTAL = (
     r"(?:.*\PL)?(?:(?:sub)?total(?:s|e|es|t)?|totaal|sum|somme|(?:gesamt|zwischen)?summe"
@@ -38,7 +38,7 @@ def is_filler(table: pd.DataFrame) -> np.ndarray:
     for _, values in table.items():
         if found.any():
             cells, indices = distinct_texts(values[found])
-            is_blank = InArrays.matches(cells, r"\s*(?:[-=_*]{2,}\s*)?")[indices]
+            is_blank = NumpyOps.matches(cells, r"\s*(?:[-=_*]{2,}\s*)?")[indices]
             found[found] = is_blank & values[found].notna().to_numpy()
     return found
 
@@ -46,7 +46,7 @@ def is_filler(table: pd.DataFrame) -> np.ndarray:
 def holds_one_of(values: pd.Series, words: list[str]) -> np.ndarray:
     """Return which cells are one of the folded `words`."""
     cells, indices = distinct_texts(values)
-    return np.isin(InArrays.fold(cells), words)[indices]
+    return np.isin(NumpyOps.fold(cells), words)[indices]
 
 
 def place(table: pd.DataFrame | pd.Series, position: int) -> str:
@@ -57,7 +57,7 @@ def place(table: pd.DataFrame | pd.Series, position: int) -> str:
 
 
 @contextlib.contextmanager
-def naming_lines(*tables: pd.DataFrame) -> Iterator[None]:
+def errors_with_line_numbers(*tables: pd.DataFrame) -> Iterator[None]:
     """Add its line to the refusal of a cell of these tables."""
     try:
         yield
@@ -111,7 +111,7 @@ def _numbers_in(values: pd.Series) -> np.ndarray:
     if values.attrs.get(DECIMAL_MARK) != ",":
         with contextlib.suppress(pyarrow.ArrowException):
             cells = values.to_numpy(object, na_value="")
-            return InArrays.numbers(np.where(cells == "", "nan", cells))
+            return NumpyOps.numbers(np.where(cells == "", "nan", cells))
     first = NumberCells(values.iloc[:100])
     if not (first.is_number.any() or first.is_typed.any()):
         return np.full(len(values), np.nan)
@@ -226,7 +226,7 @@ def _is_labelled(table: pd.DataFrame, is_number: np.ndarray) -> np.ndarray:
     for position, dtype in enumerate(table.dtypes):
         if dtype.kind == "O" and (is_text := ~is_number[:, position]).any():
             cells, indices = distinct_texts(table.iloc[is_text, position])
-            is_label = InArrays.matches(cells, ".{2,40}") & InArrays.matches(cells, f"(?i){_TOTAL}")
+            is_label = NumpyOps.matches(cells, ".{2,40}") & NumpyOps.matches(cells, f"(?i){_TOTAL}")
             found[is_text] |= is_label[indices]
     return found & is_number.any(axis=1)
 

@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from keras_boostres._checks import check_choice
+from keras_boostres.data.frames import Table
 from keras_boostres.tabular.blend.fitting import Fitted, fit_alone, fit_blend
 from keras_boostres.tabular.blend.weights import selection_loss
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.estimator import FitModel, Labelled, TableEstimator, eval_pair
 from keras_boostres.tabular.folds import Split, validation_splits
-from keras_boostres.tabular.frames import Table
 from keras_boostres.tabular.members import GrowNetMember, ZooMember
 from keras_boostres.tabular.members.own_trees import OwnTreesMember
 from keras_boostres.tabular.members.reencoding import OwnTrees

@@ -11,7 +11,7 @@ def is_common(values: np.ndarray) -> np.ndarray:
     return counts[inverse] > FEW_ROWS
 
 
-def blurred(numbers: np.ndarray) -> np.ndarray:
+def blur_rare_values(numbers: np.ndarray) -> np.ndarray:
     """Replace each rare number of a vector with the mean of itself and ten or more neighbours.
 
     Common and missing values stay as they are.

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._column_names import find_columns
-from keras_boostres._summary import summarise
+from keras_boostres.data.frames import find_columns
 from keras_boostres.tabular.odd_rows import (
     checked_chunks,
+    errors_with_line_numbers,
     holds_nothing,
     is_filler,
-    naming_lines,
     place,
 )
+from keras_boostres.tabular.scores import summarise
 
 
 def scores(estimator: Any, chunks: Iterable[tuple[Any, np.ndarray]]) -> dict[str, float]:
     """Return the usual metrics. The labels and predictions stay in memory, but not the features."""
     pairs = []
     for x, y in chunks:
-        with naming_lines(x):
+        with errors_with_line_numbers(x):
             pairs.append((estimator._targets(y), estimator._predictions(x)))
     y, predicted = map(np.concatenate, zip(*pairs, strict=True))
     return summarise(y, predicted, hasattr(estimator, "classes_"))
@@ -43,7 +43,7 @@ def prediction_tables(
         # Without its exposure, a row of missing values cannot be predicted either.
         is_empty = holds_nothing(x) if estimator.encoder_.exposure else is_filler(x)
         if not is_empty.all():
-            with naming_lines(x):
+            with errors_with_line_numbers(x):
                 results = _results(estimator, x[~is_empty], explain, coverage)
         elif results is None:
             raise ValueError(f"There is nothing to predict: the rows from {place(x, 0)} are empty.")

@@ -48,7 +48,7 @@ class Shapley:
         size = max(_CELLS_AT_ONCE // (walks * columns * (rows.x.shape[1] + rows.keys.shape[1])), 1)
         for start in range(0, len(rows), size):
             part = rows[start : start + size][:, None, None]
-            points = self.encoder.mixed(part, self.donors[:, None], is_given)
+            points = self.encoder.replace_cells(part, self.donors[:, None], is_given)
             predictions = self._predict_changed(points)
             starts = np.broadcast_to(self.starts[:, None], predictions[:, :, :1].shape)
             steps = np.diff(predictions, axis=2, prepend=starts)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from keras_boostres._column_names import find_column, find_columns
+from keras_boostres.data.frames import find_column, find_columns
 from keras_boostres.tabular.columns import Category
-from keras_boostres.tabular.columns.date_format import DateFormat
+from keras_boostres.tabular.columns.date import DateFormat
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.odd_rows import place
 

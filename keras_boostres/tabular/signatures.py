@@ -25,7 +25,7 @@ from keras_boostres.serving.writers import (
 )
 from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.columns.encoder import LARGEST_FEATURE
-from keras_boostres.tabular.columns.texts import InTensors
+from keras_boostres.tabular.columns.string_ops import TensorOps
 from keras_boostres.tabular.export_references import as_examples, reference_of
 from keras_boostres.tabular.target_scale import TargetScale
 
@@ -79,7 +79,7 @@ def export_estimator(estimator: Any, path: PathLike, format: str) -> Path | str:
         if estimator.target_scale_ != TargetScale():
             outputs = estimator.target_scale_.from_model(tf.cast(outputs, tf.float64))
         if encoder.exposure:
-            encoder.refuse_bad_exposure(InTensors, values[-1])
+            encoder.check_exposure(TensorOps, values[-1])
             outputs *= tf.cast(values[-1][:, None], outputs.dtype)
         return {"prediction": outputs[:, 0] if outputs.shape[1] == 1 else outputs}
 

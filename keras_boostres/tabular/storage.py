@@ -28,7 +28,7 @@ from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.intervals import Intervals
 from keras_boostres.tabular.repeats import SeenRows
 from keras_boostres.tabular.rows import Encoded
-from keras_boostres.tabular.statistics.target_statistics import TargetStatistics
+from keras_boostres.tabular.target_encoding import TargetEncoder
 from keras_boostres.tabular.target_scale import TargetScale
 
 FORMAT_VERSION = 4
@@ -42,7 +42,7 @@ _VALUES = [
 ]
 _ARRAYS = ["classes_", "class_weights_", "feature_names_in_", "feature_importances_"]
 _PARTS: dict[str, Callable[..., Any]] = {
-    "statistics_": TargetStatistics.from_dict,
+    "statistics_": TargetEncoder.from_dict,
     "intervals_": lambda stored: Intervals(**stored),
     "background_": lambda stored: Encoded(**stored),
     "seen_rows_": lambda stored: SeenRows(**stored),

@@ -17,7 +17,7 @@ from keras_boostres._typing import PathLike
 from keras_boostres.tabular.estimator import Labelled
 from keras_boostres.tabular.folds import splits_in_time
 from keras_boostres.tabular.labelled_file import LabelledFile, labels_as, new_labels
-from keras_boostres.tabular.odd_rows import naming_lines
+from keras_boostres.tabular.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.side_columns import SideColumns
 
@@ -61,7 +61,7 @@ def fit_file(
         file = LabelledFile(copy, target, header, encoding)
         x, column, total = file.sample(estimator)
         held_out = validation and LabelledFile(validation, target, header, encoding)
-        with naming_lines(x, column.to_frame()):
+        with errors_with_line_numbers(x, column.to_frame()):
             _fit_sample(estimator, x, column, side, held_out or None)
         if total == len(x):
             return estimator
@@ -108,7 +108,7 @@ def _encoded(
 ) -> Iterator[Rows]:
     for x, y in file.labelled_for(estimator):
         if (is_new := ~x.index.isin(seen)).any():
-            with naming_lines(x):
+            with errors_with_line_numbers(x):
                 rows = estimator._rows(Labelled(x[is_new], y[is_new], side.weights(x[is_new])))
             yield rows
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres._summary import spelt
+from keras_boostres._display import format_number
 from keras_boostres.tabular.members import member_of
 
 
@@ -75,4 +75,4 @@ def _as_text(table: pd.DataFrame) -> str:
 
 
 def _spelt(cell: Any) -> str:
-    return spelt(cell) if isinstance(cell, float) else " ".join(str(cell).split())
+    return format_number(cell) if isinstance(cell, float) else " ".join(str(cell).split())

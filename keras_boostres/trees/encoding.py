@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from keras_boostres._column_names import find_columns, has_labels
+from keras_boostres.data.frames import find_columns, has_labels
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import categories
 from keras_boostres.trees.forest import Forest

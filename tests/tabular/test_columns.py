@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from keras_boostres._legacy.columns import Category1, Date1, Number1
 from keras_boostres.data.table_files import DECIMAL_MARK, SEPARATOR, Percentage
-from keras_boostres.tabular.columns import KINDS, Column, centuries
+from keras_boostres.tabular.columns import KINDS, Column, date
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column")
@@ -181,7 +181,7 @@ def test_times_of_day_and_durations_are_seconds():
     np.testing.assert_allclose(
         in_python(column, cells), np.transpose(column.scaled(np.r_[expected]))
     )
-    assert column.spell(0, in_python(column, ["9:30 pm"]).item()) == "21:30:00"
+    assert column.format_cell(0, in_python(column, ["9:30 pm"]).item()) == "21:30:00"
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_times_of_day_and_durations_are_seconds():
 def test_two_digit_years_lie_around_those_of_training(first, last, is_short, read_as):
     years = np.arange(first, last + 1)
     seen = 2000 + years % 100 if is_short else years
-    end = centuries.last_year(seen, np.full(len(years), is_short), this_year=2026)
+    end = date._last_year(seen, np.full(len(years), is_short), this_year=2026)
     assert all(end - 100 < year <= end for year in [first, last, *read_as])
 
 

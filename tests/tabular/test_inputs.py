@@ -10,8 +10,8 @@ import tensorflow as tf
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
+from keras_boostres.data.frames import as_table, selected_columns
 from keras_boostres.tabular import estimator as base
-from keras_boostres.tabular.frames import as_table, selected_columns
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=200), "shop": RNG.integers(3, size=200)})

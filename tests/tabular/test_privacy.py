@@ -16,7 +16,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 import keras_boostres as kb
 from keras_boostres.inspection.effects import column_effect
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.rare_values import FEW_ROWS, blurred
+from keras_boostres.tabular.rare_values import FEW_ROWS, blur_rare_values
 
 RNG = np.random.default_rng(0)
 SECRET = rb"secret\d+"
@@ -102,7 +102,7 @@ def test_the_background_keeps_correlations_and_bins_end_on_no_rows_value():
 @given(st.lists(st.integers(0, 3) | st.integers(0, 999), min_size=30, max_size=80))
 def test_blurring_keeps_common_numbers_and_averages_the_others(numbers):
     numbers = np.array([*numbers, np.nan])
-    result, ordered = blurred(numbers), np.sort(numbers[:-1])
+    result, ordered = blur_rare_values(numbers), np.sort(numbers[:-1])
     is_common = pd.Series(numbers).map(pd.Series(numbers).value_counts()) > FEW_ROWS
     np.testing.assert_array_equal(result[is_common], numbers[is_common])
     assert np.isnan(result[-1])

@@ -24,7 +24,7 @@ def orders(count, noise=1.0, shift=0.0):
 
 def as_rows(x, y, queries=None):
     encoder = ColumnEncoder.fit(x, {}, False)
-    encoded, y = encoder.encoded(x, list(x)), np.asarray(y, float)[:, None]
+    encoded, y = encoder.encode(x, list(x)), np.asarray(y, float)[:, None]
     return encoder, Rows(*vars(encoded).values(), y, np.ones(len(y)), queries, queries)
 
 

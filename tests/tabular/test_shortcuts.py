@@ -16,7 +16,6 @@ from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
 from keras_boostres.tabular import budget
 from keras_boostres.tabular.blend import runs
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.columns.single_row import encoded_row
 from keras_boostres.tabular.members import boosted_trees
 
 SECONDS_A_NETWORK = budget._SECONDS_A_NETWORK  # before conftest.py raises it
@@ -43,17 +42,17 @@ TABLE = TABLE.mask((RNG.random(TABLE.shape) < 0.15) & (TABLE.columns != "years")
 def test_one_row_is_encoded_as_it_is_in_a_table():
     encoder = ColumnEncoder.fit(TABLE, {}, True, exposure="years")
     keyed = ["code", "digits", "city", "note"]
-    whole = encoder.encoded(TABLE, keyed)
+    whole = encoder.encode(TABLE, keyed)
     for row in [*range(40), 0]:
-        alone = encoded_row(encoder, TABLE.iloc[[row], ::-1].rename(columns=str.upper), keyed)
+        alone = encoder.encode(TABLE.iloc[[row], ::-1].rename(columns=str.upper), keyed)
         np.testing.assert_equal(dataclasses.asdict(alone), dataclasses.asdict(whole[[row]]))
     with pytest.raises(ValueError, match="infinite"):
-        encoded_row(encoder, TABLE[:1].assign(real=np.inf), keyed)
+        encoder.encode(TABLE[:1].assign(real=np.inf), keyed)
 
     new = TABLE[:1].assign(city="Quito")
-    unseen = encoded_row(encoder, new, []).x
+    unseen = encoder.encode(new, []).x
     encoder.learn_categories(pd.concat([new] * 2))
-    assert np.nansum(encoded_row(encoder, new, []).x - unseen) > 0
+    assert np.nansum(encoder.encode(new, []).x - unseen) > 0
 
 
 def test_predictions_follow_new_weights_in_the_same_trace_and_new_trees_in_another(monkeypatch):

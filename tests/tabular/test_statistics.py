@@ -19,8 +19,7 @@ from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns import Category, Text
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.members import BoostedTreesMember
-from keras_boostres.tabular.statistics.level_means import LevelMeans
-from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
+from keras_boostres.tabular.target_encoding.models import LevelMeans, SparseRidge
 
 RNG = np.random.default_rng(0)
 WORDS = np.array([f"word{letter}{other}" for letter in "abcdefgh" for other in "abcdefgh"])
@@ -63,7 +62,7 @@ def test_level_means_match_pandas_however_the_rows_arrive():
     )
     means = LevelMeans.empty([[0, 0], [0, 1]], 1)
     for part in (slice(120), slice(120, None)):
-        means = means.learnt(keys[part], y[part], weights[part])
+        means = means.updated(keys[part], y[part], weights[part])
     table = pd.DataFrame(
         {"a": keys[:, 0], "b": keys[:, 1], "rows": 1, "w": weights, "sum": weights * y[:, 0]}
     )
@@ -86,7 +85,7 @@ def test_the_ridge_matches_scikit_learns_on_tf_idf():
     ridge = dataclasses.replace(SparseRidge.empty([], [[1, column.num_keys]], 1), penalty=0.7)
     words = TfidfVectorizer(ngram_range=(1, 2), binary=True, min_df=2).fit(texts[:200])
     reference = Ridge(0.7, fit_intercept=False).fit(words.transform(texts[:200]), y[:, 0], weights)
-    actual = ridge.learnt(keys[:200], y, weights).features(keys)[:, 0]
+    actual = ridge.updated(keys[:200], y, weights).features(keys)[:, 0]
     np.testing.assert_allclose(actual, reference.predict(words.transform(texts)), atol=3e-3)
 
 

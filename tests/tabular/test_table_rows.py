@@ -7,10 +7,8 @@ import pyarrow.parquet
 import pytest
 import scipy.sparse
 
-from keras_boostres._column_names import find_columns
 from keras_boostres.data import table_files
-from keras_boostres.data.long_integers import rounded_again
-from keras_boostres.tabular.frames import as_table, check_cells
+from keras_boostres.data.frames import as_table, check_cells, find_columns, rounded_again
 from keras_boostres.tabular.labelled_file import LabelledFile
 from keras_boostres.tabular.odd_rows import checked_chunks, refuse_totals
 

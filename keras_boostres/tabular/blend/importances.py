@@ -21,7 +21,7 @@ def prediction_shifts(
     count = int(np.clip(_ROWS_IN_ALL // columns, 8, 256))
     rows, donors = (table[chosen] for chosen in rng.integers(len(table), size=(2, count)))
     masks = np.eye(columns + 1, columns, -1, bool)
-    variants = Encoded.joined([encoder.mixed(rows, donors, mask) for mask in masks])
+    variants = Encoded.joined([encoder.replace_cells(rows, donors, mask) for mask in masks])
     original, *shuffled = predict(variants).reshape(columns + 1, -1)
     shifts = np.abs(shuffled - original).mean(axis=1)
     return {c.name: s for c, s in zip(encoder.inputs, shifts / (shifts.sum() or 1), strict=True)}

@@ -1,11 +1,9 @@
 """The kinds of column, and the encoder of a whole table."""
 
-from keras_boostres.tabular.columns.category import Category
+from keras_boostres.tabular.columns.category import Category, Ordinal
 from keras_boostres.tabular.columns.column import Column
 from keras_boostres.tabular.columns.date import Date
-from keras_boostres.tabular.columns.empty import Empty
-from keras_boostres.tabular.columns.number import Number
-from keras_boostres.tabular.columns.ordinal import Ordinal
+from keras_boostres.tabular.columns.number import Empty, Number
 from keras_boostres.tabular.columns.text import Text
 from keras_boostres.tabular.columns.time_of_day import TimeOfDay
 

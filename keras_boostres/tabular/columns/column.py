@@ -78,7 +78,7 @@ class Column:
         """How it is read, for `summary`."""
         return self.kind
 
-    def spell(self, part: int, value: float) -> str:
+    def format_cell(self, part: int, value: float) -> str:
         """A value of its feature number `part`, as the raw column would show it."""
         raise NotImplementedError
 

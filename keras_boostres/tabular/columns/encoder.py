@@ -9,13 +9,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._column_names import find_column, find_columns
-from keras_boostres.data.long_integers import rounded_again
+from keras_boostres.data.frames import check_width, find_column, find_columns, rounded_again
 from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
-from keras_boostres.tabular.columns.texts import InArrays, Texts
+from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps
 from keras_boostres.tabular.rows import Encoded
 
-MAX_COLUMNS = 2000
 MAX_CATEGORIES_IN_ALL = 5000
 LARGEST_FEATURE = 1e30
 SPARE_CATEGORIES = 64  # for all columns together, to be learnt after `fit`
@@ -106,7 +104,9 @@ class ColumnEncoder:
 
     @property
     def first_features(self) -> dict[str, int]:
-        return {column.name: index for index, column in reversed([*enumerate(self.sources)])}
+        return {
+            column.name: index for index, column in reversed([*enumerate(self.feature_columns)])
+        }
 
     @property
     def key_slots(self) -> dict[int, Column]:
@@ -115,7 +115,7 @@ class ColumnEncoder:
         return {start: c for start, c in zip(starts, self.columns, strict=False) if c.num_keys}
 
     @property
-    def sources(self) -> list[Column]:
+    def feature_columns(self) -> list[Column]:
         """The column behind each feature."""
         return [column for column in self.columns for _ in column.feature_names]
 
@@ -123,15 +123,15 @@ class ColumnEncoder:
     def feature_names(self) -> list[str]:
         return [name for column in self.columns for name in column.feature_names]
 
-    def spell(self, feature: int, value: float) -> str:
+    def format_cell(self, feature: int, value: float) -> str:
         """An encoded value, as the raw column would show it."""
-        if feature >= len(self.sources):  # a target statistic
+        if feature >= len(self.feature_columns):  # a target statistic
             return f"{value:.3g}"
-        column = self.sources[feature]
-        return column.spell(feature - self.sources.index(column), value)
+        column = self.feature_columns[feature]
+        return column.format_cell(feature - self.feature_columns.index(column), value)
 
     def transform(self, table: pd.DataFrame, *, warn: bool = True) -> np.ndarray:
-        features, index = np.empty((len(table), len(self.sources)), "float32"), 0
+        features, index = np.empty((len(table), len(self.feature_columns)), "float32"), 0
         for column, values in self._beside(table):
             parts = column.encode(values)
             if warn and column.name in self.gap_rates:
@@ -140,8 +140,10 @@ class ColumnEncoder:
                 features[:, index], index = part.clip(-LARGEST_FEATURE, LARGEST_FEATURE), index + 1
         return features
 
-    def encoded(self, table: pd.DataFrame, keyed: Container[str], *, warn: bool = True) -> Encoded:
+    def encode(self, table: pd.DataFrame, keyed: Container[str], *, warn: bool = True) -> Encoded:
         """Columns that are not among `keyed` get keys of 0."""
+        if len(table) == 1 and not table.attrs:  # they say how a file writes its numbers
+            return _encode_row(self, table, keyed)
         keys = [
             column.keys(values)
             if column.name in keyed
@@ -155,14 +157,14 @@ class ColumnEncoder:
         if not self.exposure:
             return np.ones(len(table))
         exposure = self.exposure.read(table[find_column(self.exposure.name, list(table))])
-        self.refuse_bad_exposure(InArrays, exposure)
+        self.check_exposure(NumpyOps, exposure)
         return exposure
 
-    def refuse_bad_exposure(self, ops: Texts, exposure: Any) -> None:
+    def check_exposure(self, ops: StringOps, exposure: Any) -> None:
         is_bad = ~((exposure >= 0) & (exposure < np.inf))
         ops.refuse(is_bad, exposure, self.inputs[-1].name, "and an exposure must be 0 or more.")
 
-    def mixed(self, rows: Encoded, donors: Encoded, is_given: np.ndarray) -> Encoded:
+    def replace_cells(self, rows: Encoded, donors: Encoded, is_given: np.ndarray) -> Encoded:
         """`rows`, with the donors' cells where `is_given`, of shape `(..., inputs)`, says so."""
         numbers = np.arange(len(self.columns))
         of_x = np.repeat(numbers, [len(column.feature_names) for column in self.columns])
@@ -190,7 +192,7 @@ class ColumnEncoder:
         Returns:
             Each one's (feature, code).
         """
-        sources = self.sources
+        sources = self.feature_columns
         unseen = [
             (count, sources.index(column), name)
             for column, values in self._beside(table)
@@ -221,11 +223,38 @@ class ColumnEncoder:
             yield column, rounded_again(table[name]) if self.rounds_long_integers else table[name]
 
 
-def check_width(columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise ValueError(f"The table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
-
-
 def _is_identifier(column: Column, values: pd.Series) -> bool:
     is_distinct = len(values) >= 50 and values.nunique() >= 0.98 * len(values)
     return is_distinct and column.identifies_rows(values)
+
+
+_MOST_CELLS = 8192  # that an encoder remembers
+_PLAIN = (str, int, float, bool, type(None), type(pd.NA))
+
+
+def _encode_row(encoder: ColumnEncoder, table: pd.DataFrame, keyed: Container[str]) -> Encoded:
+    """What `encoder.encoded` gives for a table of one row."""
+    names = table.columns.tolist()
+    cells = dict(zip(names, zip(table.to_numpy(object)[0], table.dtypes, strict=True), strict=True))
+    features, keys = list[float](), list[int]()
+    found = find_columns([column.name for column in encoder.columns], names)
+    for column, name in zip(encoder.columns, found, strict=True):
+        (cell, dtype), is_keyed = cells[name], column.name in keyed
+        encoded = column.encode_cell(cell, is_keyed)
+        if encoded is None:
+            # As text, so that NaN equals NaN. A float32 is spelt with fewer digits.
+            memo = (column.name, is_keyed, type(cell), str(cell), dtype.kind, dtype.type)
+            encoded = encoder.known_cells.get(memo) or _as_a_column(column, table[name], is_keyed)
+            if isinstance(cell, _PLAIN):
+                if len(encoder.known_cells) >= _MOST_CELLS:
+                    encoder.known_cells.clear()
+                encoder.known_cells[memo] = encoded
+        features += encoded[0]
+        keys += encoded[1] if is_keyed else [0] * column.num_keys
+    x = np.array([features]).clip(-LARGEST_FEATURE, LARGEST_FEATURE).astype("float32")
+    return Encoded(x, np.array([keys if keyed else []], "int64"), encoder.exposures(table))
+
+
+def _as_a_column(column: Column, values: pd.Series, is_keyed: bool) -> tuple[list[Any], list[int]]:
+    keys = column.keys(values)[0].tolist() if is_keyed else []
+    return [part[0] for part in column.encode(values)], keys

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_boostres.tabular.columns.texts import CellError, InArrays
+from keras_boostres.tabular.columns.string_ops import CellError, NumpyOps
 
 # As pandas, R, Excel and databases write it.
 ALWAYS = ["", "n/a", "nan", "null", "<na>", "#n/a", "\\n", "?"]
@@ -19,7 +19,7 @@ MAX_PLACEHOLDERS = 5  # other words that a column of numbers, dates or times may
 
 def are_words(strays: np.ndarray) -> bool:
     """Return whether cells that a column cannot read could be its placeholders."""
-    has_digits = InArrays.matches(strays, r".*\d.*").any()
+    has_digits = NumpyOps.matches(strays, r".*\d.*").any()
     return not has_digits and len(set(strays)) <= MAX_PLACEHOLDERS
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._typing import Tensor
+from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.column import Column
-from keras_boostres.tabular.columns.number_cells import WHOLE
-from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts
+from keras_boostres.tabular.columns.number_format import WHOLE, NumberFormat
+from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps, TensorOps, distinct_texts
 
 # These match the words of a column's name, in lower case and joined by blanks.
 _IDENTIFIER_NAME = re.compile(r"\b(id|key)$|^id\b|^(row )?index$|^unnamed 0$")
@@ -44,7 +44,7 @@ class Scaled(Column):
         _, center, scale = self.scalings[part]
         return center + scale * float(value)
 
-    def spell(self, part: int, value: float) -> str:
+    def format_cell(self, part: int, value: float) -> str:
         return f"{self.unscaled(part, value):.6g}"
 
 
@@ -84,7 +84,7 @@ class Number(Scaled, NumberFormat):
         return self.scaled(self.read(values))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        InTensors.refuse(abs(values) == np.inf, values, self.name, "an infinite value.")
+        TensorOps.refuse(abs(values) == np.inf, values, self.name, "an infinite value.")
         return self.scaled(values)
 
     def encode_cell(self, cell: Any, is_keyed: bool) -> tuple[list[float], list[int]] | None:
@@ -105,7 +105,7 @@ class Number(Scaled, NumberFormat):
     def keys_tensor(self, values: Tensor) -> Tensor:
         import tensorflow as tf
 
-        return _hashed(tf.cast(_as_code(InTensors, values), tf.int64))
+        return _hashed(tf.cast(_as_code(TensorOps, values), tf.int64))
 
     def identifies_rows(self, values: pd.Series) -> bool:
         """Go by the name too, since 1, 2, 3 and so on may be days or doses as well as rows."""
@@ -132,18 +132,18 @@ def _are_long_codes(values: pd.Series, numbers: np.ndarray) -> bool:
     """Return whether these are integers that repeat or would merge, too long for a float64."""
     if not (abs(numbers) >= _LARGEST_CODE).any() or pd.api.types.is_float_dtype(values):
         return False
-    cells = InArrays.fold(distinct_texts(values[~np.isnan(numbers)])[0][:-1])
+    cells = NumpyOps.fold(distinct_texts(values[~np.isnan(numbers)])[0][:-1])
     # Times in nanoseconds are as long, but round.
-    if not InArrays.matches(cells, r"-?\d+").all() or InArrays.matches(cells, r".*000").all():
+    if not NumpyOps.matches(cells, r"-?\d+").all() or NumpyOps.matches(cells, r".*000").all():
         return False
     return len(np.unique(numbers)) < 0.6 * len(numbers)
 
 
 def _keys_of(numbers: np.ndarray) -> np.ndarray:
-    return _hashed(_as_code(InArrays, numbers).astype("int64"))
+    return _hashed(_as_code(NumpyOps, numbers).astype("int64"))
 
 
-def _as_code(ops: Texts, numbers: Any) -> Any:
+def _as_code(ops: StringOps, numbers: Any) -> Any:
     """Whole numbers from 2; 0 if it is missing, and 1 if it can be no code."""
     is_code = (abs(numbers) < _LARGEST_CODE) & (numbers // 1 == numbers)
     return ops.where(is_code, numbers + (_LARGEST_CODE + 2), ops.where(numbers <= np.inf, 1.0, 0.0))
@@ -156,3 +156,32 @@ def _hashed(codes: Any) -> Any:
         mixed = (codes % prime * 741_103_597 + 12_345) % prime
         keys = keys * 2**30 + mixed * mixed % prime * mixed % prime
     return keys[:, None] + 1
+
+
+@dataclasses.dataclass
+class Empty(Column):
+    """Always missing: the model has learnt nothing of any value that arrives later."""
+
+    kind = "number"
+    served_dtype = "float64"
+
+    @classmethod
+    def fit(cls, values: pd.Series) -> Self | None:
+        words = [*missing.ALWAYS, "na"]
+        cells = (distinct_texts(part.dropna())[0] for part in (values.iloc[:100], values))
+        if not all(np.isin(NumpyOps.fold(texts), words).all() for texts in cells):
+            return None
+        warnings.warn(f"Column {values.name!r} is empty, so the model ignores it.", stacklevel=2)
+        return cls(values.name)
+
+    def encode(self, values: pd.Series) -> list[np.ndarray]:
+        return [np.full(len(values), np.nan)]
+
+    def encode_tensor(self, values: Tensor) -> list[Tensor]:
+        return [values * np.nan]
+
+    def describe(self) -> str:
+        return "empty, and ignored"
+
+    def format_cell(self, part: int, value: float) -> str:
+        return "missing"

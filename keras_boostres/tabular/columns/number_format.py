@@ -1,6 +1,7 @@
 """How a column writes its numbers."""
 
 import dataclasses
+import numbers
 import warnings
 from typing import Self
 
@@ -8,15 +9,94 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from keras_boostres.data.table_files import DECIMAL_MARK, SEPARATOR, Percentage
 from keras_boostres.tabular.columns import missing
-from keras_boostres.tabular.columns.hidden_names import hide, is_among
-from keras_boostres.tabular.columns.number_cells import (
-    CURRENCY,
-    OTHER_MARK,
-    NumberCells,
-    whole_numbers,
+from keras_boostres.tabular.columns.string_ops import (
+    CellError,
+    NumpyOps,
+    distinct_texts,
+    hide,
+    is_among,
 )
-from keras_boostres.tabular.columns.texts import CellError, InArrays
+
+CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl"
+_UNIT = r"\p{Sc}|%|[\pL°][\pL\pM°/]*(?:m[23])?"
+_DIGITS = r"[.,]?\d(?:[\d.,' ]*[\d.,])?(?:e[-+]?\d+)?"
+_NUMBER = rf"([-+]?) ?({CURRENCY})? ?([-+]?)({_DIGITS}) ?({_UNIT})?"
+_NEGATIVES = [(r"^(\p{Sc}?) ?\((.*)\)$", r"-\1\2"), (r"^([\d.,]*\d)-$", r"-\1")]
+_WITH_A_POINT = r"(?:[1-9]\d{0,2}(?:[,' ]\d{2,3})*[,' ]\d{3}|\d*)(?:\.\d*)?(?:e[-+]?\d+)?"
+_SWAP_MARKS = [(r"\.", "_"), (",", "."), ("_", ",")]
+_PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+WHOLE = r"-?\d{1,15}"
+OTHER_MARK = {".": ",", ",": "."}
+
+
+def whole_numbers(values: pd.Series) -> np.ndarray | None:
+    """The numbers, if every cell is plain digits or missing: those mean the same in any format."""
+    if types.infer_dtype(values) not in ("string", "categorical"):
+        return None
+    cells, indices = distinct_texts(values)
+    if not NumpyOps.matches(cells[:-1], WHOLE).all():
+        return None
+    return np.r_[NumpyOps.numbers(cells[:-1]), np.nan][indices]
+
+
+class NumberCells:
+    """A column's different cells, each read both with a decimal point and with a decimal comma.
+
+    Attributes:
+        by_mark: The number under each decimal mark, or NaN where that mark makes no sense.
+        file_mark: The decimal mark that the numbers of the column's file show, if they agree.
+        separator_mark: The decimal mark that the file's separator suggests.
+        typed: The cells that are numbers already, as a workbook's are.
+        is_percentage: Which of those a workbook shows as percentages.
+    """
+
+    def __init__(self, values: pd.Series) -> None:
+        self.name, self.file_mark = values.name, values.attrs.get(DECIMAL_MARK)
+        self.separator_mark = {";": ",", ",": "."}.get(values.attrs.get(SEPARATOR))
+        self.is_typed = np.zeros(len(values), bool)
+        if values.dtype == object and types.infer_dtype(values) != "string":
+            self.is_typed = np.array([isinstance(value, numbers.Number) for value in values])
+        typed = values[self.is_typed]
+        self.typed = typed.to_numpy(float, na_value=np.nan)
+        self.is_percentage = np.array([isinstance(cell, Percentage) for cell in typed], bool)
+        self.raw, self.indices = distinct_texts(values[~self.is_typed])
+        self.counts = np.bincount(self.indices, minlength=len(self.raw))
+        self.texts = NumpyOps.fold(self.raw)
+
+        self.digits, self.units = self.texts.copy(), np.full(len(self.raw), "", object)
+        is_plain = NumpyOps.matches(self.texts, _PLAIN)
+        point = NumpyOps.numbers(np.where(is_plain, self.texts, "nan"))
+        self.by_mark = {".": point.copy(), ",": point.copy()}
+        # Most cells are plain, and only one such as 1.234 could mean anything else.
+        others = ~is_plain | NumpyOps.matches(self.texts, r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        self.by_mark[","][is_plain & ~NumpyOps.matches(self.texts, r"[^.]*")] = np.nan
+        self._read_formatted(np.flatnonzero(others))
+
+        point, comma = self.by_mark.values()
+        self.is_number = ~np.isnan(point) | ~np.isnan(comma)
+        self.is_ambiguous = (point < comma) | (point > comma)
+
+    def proves(self, mark: str) -> np.ndarray:
+        return self.is_number & np.isnan(self.by_mark[OTHER_MARK[mark]])
+
+    def holds(self, mark: str) -> np.ndarray:
+        return self.is_number & NumpyOps.matches(self.digits, f".*[{mark}].*")
+
+    def _read_formatted(self, indices: np.ndarray) -> None:
+        texts = NumpyOps.rewrite(self.texts[indices], _NEGATIVES)
+        found = NumpyOps.matches(texts, _NUMBER)
+        indices, texts = indices[found], texts[found]
+        parts = NumpyOps.rewrite(texts, [(f"^{_NUMBER}$", r"\1\3;\4;\2\5")])
+        signs, digits, self.units[indices] = NumpyOps.split(parts, ";", 3)
+        factors = NumpyOps.look_up(signs, {"": 1, "+": 1, "-": -1}, np.nan)
+        self.digits[indices] = digits
+        for mark, spelt in {".": digits, ",": NumpyOps.rewrite(digits, _SWAP_MARKS)}.items():
+            plain = NumpyOps.rewrite(spelt, [("[,' ]", "")])
+            plain = np.where(NumpyOps.matches(spelt, _WITH_A_POINT), plain, "nan")
+            self.by_mark[mark][indices] = factors * NumpyOps.numbers(plain)
+
 
 _CODE = r"\pL+[-. ]?\d[\w.-]*|\d[\d.]*[- ]?\pL[\w.]*|\d+(?:[-/]\w+)+"
 _WORDS = {"true": 1.0, "false": 0.0} | {
@@ -74,7 +154,7 @@ class NumberFormat:
         cells = NumberCells(values)
         unit, is_number = _unit_of(cells)
         is_blank = (
-            ~is_number & (cells.counts > 0) & ~np.isinf(InArrays.look_up(cells.texts, _WORDS, 0))
+            ~is_number & (cells.counts > 0) & ~np.isinf(NumpyOps.look_up(cells.texts, _WORDS, 0))
         )
         is_stray = is_blank & ~np.isin(cells.texts, missing.AMONG_NUMBERS)
         if not _are_measurements(cells, is_number, is_stray):
@@ -117,15 +197,15 @@ class NumberFormat:
     def _read_typed(self, cells: NumberCells) -> np.ndarray:
         if self.percentage_factor is None:
             reason = "shown as a percentage, and its numbers were no percentages in training."
-            InArrays.refuse(cells.is_percentage, cells.typed, cells.name, reason)
+            NumpyOps.refuse(cells.is_percentage, cells.typed, cells.name, reason)
             return cells.typed
         return cells.typed * np.where(cells.is_percentage, self.percentage_factor, 1)
 
     def _read_texts(self, cells: NumberCells) -> np.ndarray:
-        words = InArrays.look_up(cells.texts, _WORDS, np.nan)
+        words = NumpyOps.look_up(cells.texts, _WORDS, np.nan)
         read = np.where(cells.is_number, self._settled(cells), words)
-        is_missing = is_among(InArrays, cells.texts, [*missing.AMONG_NUMBERS, *self.placeholders])
-        InArrays.refuse(
+        is_missing = is_among(NumpyOps, cells.texts, [*missing.AMONG_NUMBERS, *self.placeholders])
+        NumpyOps.refuse(
             np.isnan(read) & ~is_missing, cells.raw, cells.name, "and must hold numbers."
         )
         self._check_units(cells, (cells.units != "") & ~is_missing)
@@ -152,18 +232,18 @@ class NumberFormat:
         for each in OTHER_MARK:
             if cells.proves(each).any():
                 is_unsafe |= cells.is_ambiguous & (read != cells.by_mark[each])
-        InArrays.refuse(is_unsafe, cells.raw, cells.name, _AMBIGUOUS)
+        NumpyOps.refuse(is_unsafe, cells.raw, cells.name, _AMBIGUOUS)
         return read
 
     def _check_units(self, cells: NumberCells, has_unit: np.ndarray) -> None:
         """Refuse other units than training's. Amounts that had none may gain one currency."""
         units = np.unique(cells.units[has_unit])
-        is_one_currency = len(units) == 1 and InArrays.matches(units, CURRENCY)[0]
+        is_one_currency = len(units) == 1 and NumpyOps.matches(units, CURRENCY)[0]
         if is_one_currency and not self.unit and units[0] != "¢":
             return
         unit = f"the unit {self.unit!r}" if self.unit else "no unit"
         reason = f"and its numbers had {unit} in training."
-        InArrays.refuse(has_unit & (cells.units != self.unit), cells.raw, cells.name, reason)
+        NumpyOps.refuse(has_unit & (cells.units != self.unit), cells.raw, cells.name, reason)
 
 
 def _are_fractions(numbers: np.ndarray) -> bool:
@@ -180,7 +260,7 @@ def _unit_of(cells: NumberCells) -> tuple[str, np.ndarray]:
     is_amount = cells.is_number & (cells.by_mark["."] != 0)
     rows = pd.Series(cells.counts[is_amount]).groupby(cells.units[is_amount]).sum()
     units = rows.index.to_numpy(object)
-    currencies = units[InArrays.matches(units, CURRENCY)]
+    currencies = units[NumpyOps.matches(units, CURRENCY)]
     if len(currencies) > 1:
         raise ValueError(
             f"Column {cells.name!r} mixes the currencies {currencies.tolist()}. Convert them to "
@@ -213,7 +293,7 @@ def _are_measurements(cells: NumberCells, is_number: np.ndarray, is_stray: np.nd
     stray_rows = cells.counts[is_stray].sum()
     if distinct <= 2 * _FEW_VALUES or stray_rows > rows:
         return False
-    if rows > 19 * stray_rows and not InArrays.matches(strays, _CODE).any():
+    if rows > 19 * stray_rows and not NumpyOps.matches(strays, _CODE).any():
         raise missing.stray_text(cells.name, "numbers", example)
     warnings.warn(
         f"Column {cells.name!r} is mostly digits, but holds {example!r}, so it is read as "
@@ -225,8 +305,8 @@ def _are_measurements(cells: NumberCells, is_number: np.ndarray, is_stray: np.nd
 
 def _are_padded(texts: np.ndarray, counts: np.ndarray) -> bool:
     """01234 is a code; a stray 05 among other numbers is not."""
-    is_padded = InArrays.matches(texts, r"0\d+")
-    if not is_padded.any() or not InArrays.matches(texts, r"\d+").all():
+    is_padded = NumpyOps.matches(texts, r"0\d+")
+    if not is_padded.any() or not NumpyOps.matches(texts, r"\d+").all():
         return False
     return len(set(map(len, texts))) == 1 or counts[is_padded].sum() > counts.sum() / 4
 
@@ -250,7 +330,7 @@ def _decimal_mark_of(cells: NumberCells, unit: str) -> str:
         if marks == [","] and cells.separator_mark:
             return cells.separator_mark
         # Whoever writes 12 for twelve would hardly write 1.500 for one and a half.
-        ends_in_zero = InArrays.matches(cells.digits[cells.is_ambiguous], ".*0").any()
+        ends_in_zero = NumpyOps.matches(cells.digits[cells.is_ambiguous], ".*0").any()
         is_doubtful = ends_in_zero and cells.by_mark["."][is_whole].any()
         if marks == ["."] and cells.separator_mark != "," and not is_doubtful:
             return "."

@@ -9,7 +9,7 @@ import pandas as pd
 
 from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns.category import Category
-from keras_boostres.tabular.columns.texts import InArrays, InTensors, distinct_texts, hashed
+from keras_boostres.tabular.columns.string_ops import NumpyOps, TensorOps, distinct_texts, hashed
 
 MAX_WORDS = 400
 _SAMPLE = 2000
@@ -68,11 +68,11 @@ class Text(Category):
         import tensorflow as tf
 
         words = tf.strings.split(
-            InTensors.rewrite(tf.convert_to_tensor(levels, tf.string), _BREAKS)
+            TensorOps.rewrite(tf.convert_to_tensor(levels, tf.string), _BREAKS)
         )
         keys = words.with_values(hashed(words.values)).to_tensor(shape=[None, self.num_words])
         return tf.concat([super()._keys(levels), keys], axis=1)
 
 
 def _words(cells: np.ndarray) -> pd.Series:
-    return pd.Series(InArrays.rewrite(InArrays.fold(cells), _BREAKS), dtype=object).str.split()
+    return pd.Series(NumpyOps.rewrite(NumpyOps.fold(cells), _BREAKS), dtype=object).str.split()

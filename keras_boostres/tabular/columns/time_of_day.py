@@ -8,9 +8,15 @@ import pandas as pd
 
 from keras_boostres._typing import Tensor
 from keras_boostres.tabular.columns import missing
-from keras_boostres.tabular.columns.hidden_names import hide, is_among
 from keras_boostres.tabular.columns.number import Scaled, scaling_of
-from keras_boostres.tabular.columns.texts import InArrays, InTensors, Texts, distinct_texts
+from keras_boostres.tabular.columns.string_ops import (
+    NumpyOps,
+    StringOps,
+    TensorOps,
+    distinct_texts,
+    hide,
+    is_among,
+)
 
 _HOUR_ALONE = [(r"^(\d\d?) ?([ap]\.?m\.?)$", r"\1:00\2")]
 _TIME = (
@@ -37,8 +43,8 @@ class TimeOfDay(Scaled):
         if isinstance(values.dtype, pd.CategoricalDtype):
             return None
         cells, indices = distinct_texts(values)
-        texts, counts = InArrays.fold(cells), np.bincount(indices, minlength=len(cells))
-        seconds, is_valid = _parse(InArrays, texts)
+        texts, counts = NumpyOps.fold(cells), np.bincount(indices, minlength=len(cells))
+        seconds, is_valid = _parse(NumpyOps, texts)
         is_blank = ~is_valid & (counts > 0)
         is_stray = is_blank & ~np.isin(texts, missing.AMONG_NUMBERS)
         if not missing.are_words(texts[is_stray]):
@@ -47,26 +53,26 @@ class TimeOfDay(Scaled):
             return None
         if is_valid.sum() <= is_stray.sum():
             return None
-        if InArrays.matches(texts, r"\d+:\d\d:\d\d.*").any():  # as in 59:30 beside 1:02:10
-            is_open = InArrays.matches(texts, r"\d+:\d\d([.,]\d+)?") & (seconds > 24 * 3600)
+        if NumpyOps.matches(texts, r"\d+:\d\d:\d\d.*").any():  # as in 59:30 beside 1:02:10
+            is_open = NumpyOps.matches(texts, r"\d+:\d\d([.,]\d+)?") & (seconds > 24 * 3600)
             reason = "which could be hours or minutes. Write every time as 0:59:30."
-            InArrays.refuse(is_open, cells, values.name, reason)
+            NumpyOps.refuse(is_open, cells, values.name, reason)
         missing.warn_of_placeholders(values.name, "times", cells[is_blank].tolist())
         scaling = scaling_of(np.where(is_valid, seconds, np.nan)[indices])
         return cls(values.name, [scaling], hide(sorted(set(texts[is_stray]))))
 
     def encode(self, values: pd.Series) -> list[np.ndarray]:
         cells, indices = distinct_texts(values)
-        return self.scaled(self._seconds(InArrays, cells)[indices])
+        return self.scaled(self._seconds(NumpyOps, cells)[indices])
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        return self.scaled(self._seconds(InTensors, values))
+        return self.scaled(self._seconds(TensorOps, values))
 
-    def spell(self, part: int, value: float) -> str:
+    def format_cell(self, part: int, value: float) -> str:
         minutes, seconds = divmod(max(round(self.unscaled(part, value)), 0), 60)
         return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
 
-    def _seconds(self, ops: Texts, cells: Any) -> Any:
+    def _seconds(self, ops: StringOps, cells: Any) -> Any:
         texts = ops.fold(cells)
         seconds, is_valid = _parse(ops, texts)
         is_missing = is_among(ops, texts, [*missing.AMONG_NUMBERS, *self.placeholders])
@@ -75,7 +81,7 @@ class TimeOfDay(Scaled):
         return ops.where(is_valid, seconds, np.nan)
 
 
-def _parse(ops: Texts, texts: Any) -> tuple[Any, Any]:
+def _parse(ops: StringOps, texts: Any) -> tuple[Any, Any]:
     """Return each folded text's seconds, and whether it is a time."""
     texts = ops.rewrite(texts, _HOUR_ALONE)
     is_valid = ops.matches(texts, _TIME)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.frozen import FrozenEstimator
 
-from keras_boostres._column_names import find_columns
+from keras_boostres.data.frames import find_columns
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.trees.categories import holds_numbers, placed_labels
@@ -48,7 +48,7 @@ class OwnTrees:
 
 
 def reencode(own: OwnTrees, encoder: ColumnEncoder, num_features: int) -> Forest:
-    forest, sources = own.forest, encoder.sources
+    forest, sources = own.forest, encoder.feature_columns
     features = encoder.first_features
     rewriters: dict[int, _Rewriter] = {}
     for tree in forest.trees:

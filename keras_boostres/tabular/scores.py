@@ -1,7 +1,5 @@
 """The usual metrics of predictions, and how summaries are shown."""
 
-import sys
-
 import numpy as np
 from sklearn import metrics
 
@@ -35,14 +33,3 @@ def constant_like(
     """For every row, the mean of `y` or the frequencies of its classes."""
     values = y == np.arange(predicted.shape[1]) if is_classifier else y
     return np.broadcast_to(np.average(values, 0, weights), predicted.shape)
-
-
-def is_in_notebook() -> bool:
-    """Return whether IPython will render a returned summary, so that printing would repeat it."""
-    return bool(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)())
-
-
-def spelt(number: float) -> str:
-    if np.isnan(number):
-        return "none"
-    return f"{number + 0:,.0f}" if number % 1 == 0 or abs(number) >= 1000 else f"{number:.4g}"

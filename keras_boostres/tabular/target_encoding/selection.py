@@ -1,4 +1,4 @@
-"""Which columns of numbers are codes, and which pairs of categories say more than both apart."""
+"""Which columns and pairs are worth encoding."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.tree import DecisionTreeRegressor
 
 from keras_boostres.tabular.columns.column import MANY_LEVELS
-from keras_boostres.tabular.statistics.key_table import joined
+from keras_boostres.tabular.target_encoding.models import joined
 
 FEWEST_ROWS, MOST_ROWS = 1000, 50_000
 _MOST_COLUMNS, MOST_PAIRS = 16, 24

@@ -1,11 +1,8 @@
-"""The same operations on text, for NumPy arrays and for an export's tensors.
-
-Both run their patterns on RE2, so whatever is written in these operations reads alike in both.
-"""
+"""String operations that give the same results in NumPy and in an export."""
 
 import functools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -45,7 +42,7 @@ def distinct_texts(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return np.array([*texts, ""], object), np.where(indices < 0, len(cells), indices)
 
 
-class InArrays:
+class NumpyOps:
     @staticmethod
     def where(condition: np.ndarray, chosen: Any, otherwise: Any) -> Any:
         return np.where(condition, chosen, otherwise)
@@ -59,7 +56,7 @@ class InArrays:
             else "".join(_folded(character, ignore_case) for character in text)
             for text in texts
         ]
-        return InArrays.rewrite(np.array(folded, object), _TIDY)
+        return NumpyOps.rewrite(np.array(folded, object), _TIDY)
 
     @staticmethod
     def rewrite(texts: np.ndarray, rules: Rules) -> np.ndarray:
@@ -92,7 +89,7 @@ class InArrays:
             raise CellError.of(name, np.asarray(cells)[is_bad][0], reason)
 
 
-class InTensors:
+class TensorOps:
     @staticmethod
     def where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
         import tensorflow as tf
@@ -104,7 +101,7 @@ class InTensors:
 
     @staticmethod
     def fold(texts: Tensor, ignore_case: bool = True) -> Tensor:
-        return InTensors.rewrite(_character_folder(ignore_case)(texts), _TIDY)
+        return TensorOps.rewrite(_character_folder(ignore_case)(texts), _TIDY)
 
     @staticmethod
     def rewrite(texts: Tensor, rules: Rules) -> Tensor:
@@ -151,7 +148,7 @@ class InTensors:
         tf.debugging.Assert(~tf.reduce_any(is_bad), message)
 
 
-Texts = type[InArrays] | type[InTensors]
+StringOps = type[NumpyOps] | type[TensorOps]
 
 
 def hashed(texts: Any) -> Tensor:
@@ -209,3 +206,48 @@ def _character_folder(ignore_case: bool) -> Any:
         )
 
     return fold
+
+
+# Folding turns an ellipsis into three dots, so no cell's name starts with one.
+_MARK = "\N{HORIZONTAL ELLIPSIS}"
+
+
+def hide(names: Iterable[str]) -> list[str]:
+    """Return what is stored in place of these folded names. A hidden one stays as it is."""
+    names = list(names)
+    hashes = _hashes(NumpyOps, np.array(names, object))
+    pairs = zip(names, hashes, strict=True)
+    return [name if is_hidden(name) else _MARK + digits for name, digits in pairs]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(_MARK)
+
+
+def shown(name: str) -> str:
+    """Return how a plot or a report writes a stored name."""
+    return "(rare)" if is_hidden(name) else name
+
+
+def look_up(ops: StringOps, names: Any, table: Mapping[str, float], default: float) -> Any:
+    """Do what `ops.look_up` does, in a table of which some names may be hidden."""
+    found = ops.look_up(names, {n: v for n, v in table.items() if not is_hidden(n)}, default)
+    by_hash = {name.removeprefix(_MARK): v for name, v in table.items() if is_hidden(name)}
+    if not by_hash:
+        return found
+    hashes = _hashes(ops, names)
+    is_known = ops.look_up(hashes, dict.fromkeys(by_hash, 1), 0) > 0
+    return ops.where(is_known, ops.look_up(hashes, by_hash, default), found)
+
+
+def is_among(ops: StringOps, names: Any, stored: Iterable[str]) -> Any:
+    """Return whether each name is one of the `stored` ones, which may be hidden."""
+    return look_up(ops, names, dict.fromkeys(stored, 1), 0) > 0
+
+
+def _hashes(ops: StringOps, names: Any) -> Any:
+    """Return the hashes as digits, since only text can be looked up."""
+    import tensorflow as tf
+
+    keys = hashed(names)
+    return keys.numpy().astype(str) if ops is NumpyOps else tf.strings.as_string(keys)

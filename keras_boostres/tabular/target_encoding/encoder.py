@@ -1,3 +1,5 @@
+"""The target encoder."""
+
 import dataclasses
 from typing import Any, Self
 
@@ -6,18 +8,58 @@ import numpy as np
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.folds import Split, cross_fitting_splits
 from keras_boostres.tabular.rows import AnyRows, Rows
-from keras_boostres.tabular.statistics import evidence
-from keras_boostres.tabular.statistics.key_table import KeyTable, operations_for
-from keras_boostres.tabular.statistics.level_means import LevelMeans
-from keras_boostres.tabular.statistics.sparse_ridge import SparseRidge
-from keras_boostres.tabular.statistics.standard_targets import StandardTargets, leading_classes
+from keras_boostres.tabular.target_encoding import selection
+from keras_boostres.tabular.target_encoding.models import (
+    KeyTable,
+    LevelMeans,
+    SparseRidge,
+    operations_for,
+)
+
+MOST_TARGETS = 32
+_FURTHEST = 20  # standard deviations
+
+
+@dataclasses.dataclass(frozen=True)
+class StandardTargets:
+    """Labels as centred, scaled columns: the targets, or indicators of some `classes`."""
+
+    classes: list[int]
+    center: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Rows, classes: list[int]) -> Self:
+        columns = _columns(rows, classes)
+        center = np.average(columns, 0, rows.weights)
+        variance = np.average((columns - center) ** 2, 0, rows.weights)
+        # Classes share a scale, or a rare one's few rows would stand out most.
+        scale = np.sqrt(np.full_like(variance, variance.max()) if classes else variance)
+        return cls(classes, center, np.where(scale > 0, scale, 1))
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        standard = (_columns(rows, self.classes) - self.center) / self.scale
+        return standard.clip(-_FURTHEST, _FURTHEST)
+
+
+def leading_classes(rows: Rows, num_classes: int | None) -> list[int]:
+    """The second of two, and otherwise the most frequent first."""
+    if num_classes in (None, 2):
+        return [1] if num_classes else []
+    counts = np.bincount(rows.y[:, 0].astype(int))
+    return np.argsort(-counts, kind="stable")[:MOST_TARGETS].tolist()
+
+
+def _columns(rows: Rows, classes: list[int]) -> np.ndarray:
+    return (rows.y == classes if classes else rows.y[:, :MOST_TARGETS]).astype(float)
+
 
 _MOST_MEANS = 8  # targets that each level has a mean of
 _PENALTIES = (0.2, 1.0, 4.0, 16.0)
 
 
 @dataclasses.dataclass(frozen=True)
-class TargetStatistics:
+class TargetEncoder:
     """Features that follow the encoder's: levels' means and counts, then the ridge's predictions.
 
     Attributes:
@@ -47,20 +89,23 @@ class TargetStatistics:
             s for s, column in slots.items() if column.num_codes is not None and s not in wide
         ]
         pairs = []
-        if slots and unjudged.sum() >= evidence.FEWEST_ROWS:
-            sample = rows[np.flatnonzero(unjudged)[:: unjudged.sum() // evidence.MOST_ROWS + 1]]
+        if slots and unjudged.sum() >= selection.FEWEST_ROWS:
+            sample = rows[np.flatnonzero(unjudged)[:: unjudged.sum() // selection.MOST_ROWS + 1]]
             owners = np.arange(len(sample)) if sample.groups is None else sample.groups
             labels = StandardTargets.of(sample, targets.classes)(sample)[:, :means]
-            found, features = evidence.Evidence(sample.keys, labels, owners), encoder.first_features
+            found, features = (
+                selection.Evidence(sample.keys, labels, owners),
+                encoder.first_features,
+            )
             codes = [
                 slot
                 for slot, column in slots.items()
                 if column.num_codes is None
                 and found.are_codes(slot, sample.x[:, features[column.name]])
             ]
-            if codes and not (num_classes and evidence.are_plain_classes(sample.x, labels)):
+            if codes and not (num_classes and selection.are_plain_classes(sample.x, labels)):
                 wide += codes
-            pairs = found.helpful_pairs(wide + narrow)[: evidence.MOST_PAIRS // means]
+            pairs = found.helpful_pairs(wide + narrow)[: selection.MOST_PAIRS // means]
         texts = [[slot + 1, slot + c.num_keys] for slot, c in slots.items() if c.num_keys > 1]
         if not (wide or texts):
             return None
@@ -98,17 +143,17 @@ class TargetStatistics:
         parts = [self.means.features(keys)] if self.means.terms else []
         return operations_for(keys).concatenate([*parts, self.ridge.features(keys)], 1)
 
-    def applied(self, rows: AnyRows) -> AnyRows:
+    def transform(self, rows: AnyRows) -> AnyRows:
         """Rows that it has not learnt from, with their statistics."""
         return dataclasses.replace(rows, x=np.hstack([rows.x, self.features(rows.keys)]))
 
-    def learnt(self, rows: Rows) -> Self:
+    def updated(self, rows: Rows) -> Self:
         data = rows.keys, self.targets(rows), rows.weights
         return dataclasses.replace(
-            self, means=self.means.learnt(*data), ridge=self.ridge.learnt(*data)
+            self, means=self.means.updated(*data), ridge=self.ridge.updated(*data)
         )
 
-    def cross_fitted(self, rows: Rows, rng: np.random.Generator) -> tuple[Self, Rows]:
+    def fit_transform(self, rows: Rows, rng: np.random.Generator) -> tuple[Self, Rows]:
         """A plan that has learnt `rows`; and the rows, each with statistics of other rows alone."""
         splits = cross_fitting_splits(rows, rng)
         plan = self._tuned(rows, splits[0]) if splits else self
@@ -117,7 +162,7 @@ class TargetStatistics:
             features[held_out] = plan._fitted(rows[train]).features(rows.keys[held_out])
         return plan._fitted(rows), dataclasses.replace(rows, x=np.hstack([rows.x, features]))
 
-    def applied_again(self, rows: Rows) -> Rows:
+    def transform_seen(self, rows: Rows) -> Rows:
         """Give rows that it has learnt from the statistics of each other, in folds.
 
         Its own tables would show each row its target.
@@ -129,12 +174,12 @@ class TargetStatistics:
         )
         features = blank.features(rows.keys)
         for train, held_out in cross_fitting_splits(rows, np.random.default_rng(0)):
-            features[held_out] = blank.learnt(rows[train]).features(rows.keys[held_out])
+            features[held_out] = blank.updated(rows[train]).features(rows.keys[held_out])
         return dataclasses.replace(rows, x=np.hstack([rows.x, features]))
 
     def _fitted(self, rows: Rows) -> Self:
         targets = StandardTargets.of(rows, self.targets.classes)
-        return dataclasses.replace(self, targets=targets).learnt(rows)
+        return dataclasses.replace(self, targets=targets).updated(rows)
 
     def _tuned(self, rows: Rows, split: Split) -> Self:
         """With the smoothing and the penalty that suit one split."""
@@ -142,13 +187,13 @@ class TargetStatistics:
         targets = StandardTargets.of(train, self.targets.classes)
 
         def error(ridge: SparseRidge) -> float:
-            predicted = ridge.learnt(train.keys, targets(train), train.weights).features(
+            predicted = ridge.updated(train.keys, targets(train), train.weights).features(
                 held_out.keys
             )
             return held_out.weights @ np.sum((predicted - targets(held_out)) ** 2, axis=1)
 
         ridges = [dataclasses.replace(self.ridge, penalty=penalty) for penalty in _PENALTIES]
-        means = self.means.learnt(train.keys, targets(train), train.weights)
+        means = self.means.updated(train.keys, targets(train), train.weights)
         priors = means.best_priors(held_out.keys, targets(held_out), held_out.weights)
         means = dataclasses.replace(self.means, priors=priors)
         return dataclasses.replace(self, means=means, ridge=min(ridges, key=error))

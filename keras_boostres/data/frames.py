@@ -1,9 +1,12 @@
-"""Any table as a pandas DataFrame."""
+"""Any table as a pandas DataFrame, and its columns by name."""
 
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +15,8 @@ import scipy.sparse
 from sklearn.utils import check_array
 
 from keras_boostres._checks import check_integer
-from keras_boostres._column_names import find_column, find_columns
-from keras_boostres.data.long_integers import from_arrow, with_exact_integers
-from keras_boostres.tabular.columns.encoder import check_width
 
+MAX_COLUMNS = 2000
 MAX_DENSE_CELLS = 500_000_000
 
 
@@ -69,6 +70,11 @@ def as_table(x: Any) -> Table:
     return Table(x.set_axis(names, axis=1), labels, has_names)
 
 
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"The table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+
+
 def _dense(matrix: Any) -> np.ndarray:
     check_width(matrix.shape[-1])
     if math.prod(matrix.shape) > MAX_DENSE_CELLS:
@@ -90,7 +96,7 @@ def check_cells(table: pd.DataFrame) -> None:
             )
 
 
-def aligned(
+def align_columns(
     table: Table, names: list[str], labels: list[str] | None, is_named: bool
 ) -> pd.DataFrame | None:
     """The table under training's `names`, matched by label; or None if only positions can match.
@@ -134,3 +140,74 @@ def selected_columns(argument: str, selection: Any, table: Table) -> list[str]:
     for position in (each for each in chosen if not isinstance(each, str)):
         check_integer(argument, position, -len(names), len(names) - 1)
     return [find_column(each, names) if isinstance(each, str) else names[each] for each in chosen]
+
+
+_FIRST_INEXACT = 2.0**53
+_RESTORED = "has_restored_integers"  # a key in a table's `attrs`
+
+
+def from_arrow(table: Any) -> pd.DataFrame:
+    """Return `table.to_pandas()`, with every digit of an Arrow or Polars table's integers."""
+    frame = table.to_pandas()
+    if not (isinstance(frame, pd.DataFrame) and hasattr(table, "__arrow_c_stream__")):
+        return frame
+    return with_exact_integers(frame, lambda: table.to_pandas(integer_object_nulls=True))
+
+
+def with_exact_integers(table: pd.DataFrame, as_objects: Callable[[], Any]) -> pd.DataFrame:
+    """Put back the integers that `table` has rounded, from `as_objects()`, which has not."""
+    floats = np.flatnonzero(table.dtypes == "float64")
+    rounded = floats[(abs(table.iloc[:, floats].to_numpy()) >= _FIRST_INEXACT).any(axis=0)]
+    if len(rounded):
+        exact = as_objects()
+        for position in rounded:
+            if _holds_integers(values := exact.iloc[:, position]):
+                table.isetitem(position, values)
+                table.attrs[_RESTORED] = True
+    return table
+
+
+def rounded_again(values: pd.Series) -> pd.Series:
+    """Undo `with_exact_integers`, for a saved model that knows its codes only as rounded."""
+    if values.attrs.get(_RESTORED) and values.hasnans and _holds_integers(values):
+        return values.astype("float64")
+    return values
+
+
+def _holds_integers(values: pd.Series) -> bool:
+    return values.dtype == object and pd.api.types.infer_dtype(values.dropna()) == "integer"
+
+
+def has_labels(table: pd.DataFrame) -> bool:
+    """0, 1, 2 and so on are what pandas calls columns that have no labels."""
+    return not table.columns.equals(pd.RangeIndex(table.shape[1]))
+
+
+def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    """For each wanted name: itself, or else the only other one of `names` that is spelt alike."""
+    found = dict.fromkeys(set(wanted) & set(names), "")
+    for spelling in (_loosely, _squeezed) if len(found) < len(set(wanted)) else ():
+        alike = collections.defaultdict(list)
+        for name in set(names) - {*found, *found.values()}:
+            alike[spelling(name)].append(name)
+        for name in wanted:
+            if name not in found and len(candidates := alike.pop(spelling(name), [])) == 1:
+                found[name] = candidates[0]
+    if absent := [name for name in wanted if name not in found]:
+        shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+        raise ValueError(f"The table has no column {absent[0]!r}. Its columns are: {shown}.")
+    return [found[name] or name for name in wanted]
+
+
+def find_column(name: str, names: Sequence[str]) -> str:
+    return find_columns([name], names)[0]
+
+
+def _loosely(name: str) -> str:
+    """LightGBM writes a blank as an underscore, and R as a dot."""
+    return re.sub(r"[\s_.]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def _squeezed(name: str) -> str:
+    """Run the words together, as in SeniorCitizen. Neither 1_1 nor t-1 loses its meaning."""
+    return re.sub(r"(?<!\d) | (?!\d)|-(?=[^\W\d])", "", _loosely(name))

@@ -1,1 +1,0 @@
-"""What the target says of categories and words, as a few more features."""
