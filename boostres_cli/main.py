@@ -22,5 +22,5 @@ app.add_typer(zoo.app, name="zoo")
 def main() -> None:
     try:
         app(prog_name="boostres")
-    except (ValueError, OSError, FloatingPointError) as error:  # the library's refusals
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:  # they name the cause
         sys.exit(f"Error: {' '.join(str(error).split())}")

@@ -1,1 +1,21 @@
-"""What differs between TensorFlow, JAX and PyTorch, and what Keras keeps private."""
+"""What differs between Keras's backends, and the parts of Keras that are private."""
+
+import importlib.util
+import sys
+from typing import Any
+
+
+def require_tensorflow(purpose: str) -> None:
+    """Raise an `ImportError` of one line, which names `purpose`, if TensorFlow is missing.
+
+    Exporting, tf.data and the estimators need it on every backend. Nothing else may import it,
+    unless it is Keras's backend.
+    """
+    if importlib.util.find_spec("tensorflow") is None:
+        raise ImportError(f"{purpose} needs TensorFlow. Install it with `pip install tensorflow`.")
+
+
+def is_tf_dataset(data: Any) -> bool:
+    """Return whether `data` is a `tf.data.Dataset`, without importing TensorFlow to find out."""
+    tensorflow = sys.modules.get("tensorflow")
+    return tensorflow is not None and isinstance(data, tensorflow.data.Dataset)

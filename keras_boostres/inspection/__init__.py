@@ -11,7 +11,7 @@ from keras_boostres.inspection.plots import (
 )
 from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.report import write_report
-from keras_boostres.stages import count_stages, staged_predict, truncate
+from keras_boostres.stages import count_stages
 
 __all__ = [
     "count_stages",
@@ -26,7 +26,5 @@ __all__ = [
     "plot_tree",
     "regret_bound_terms",
     "regret_curve",
-    "staged_predict",
-    "truncate",
     "write_report",
 ]
