@@ -163,6 +163,15 @@ FORMAT_4 = {
 }
 
 
+def monotone():
+    keras.utils.set_random_seed(0)
+    first = kb.layers.MonotoneDense(6, "relu", monotonic_cst=[1, -1, 0, 0], members=2)
+    return keras.Sequential([keras.Input((4,)), first, kb.layers.MonotoneDense(1, members=2)])
+
+
+FORMAT_4 |= {"monotone": monotone}
+
+
 def inputs_of(name):
     return IMAGES if name in ("resnet_shrinkage", "resnet_shared", "resnet_named") else X
 

@@ -2,6 +2,7 @@
 
 from keras_boostres.layers.ensemble_dense import EnsembleDense
 from keras_boostres.layers.image_input import ImageInput
+from keras_boostres.layers.monotone_dense import MonotoneDense
 from keras_boostres.layers.neural_tree import NeuralTree, NeuralTreeNode
 from keras_boostres.layers.residual import MaxNormResidual, ShrinkageAdd
 from keras_boostres.layers.shared_head import SharedHead
@@ -10,6 +11,7 @@ __all__ = [
     "EnsembleDense",
     "ImageInput",
     "MaxNormResidual",
+    "MonotoneDense",
     "NeuralTree",
     "NeuralTreeNode",
     "SharedHead",

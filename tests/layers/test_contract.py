@@ -14,6 +14,7 @@ LAYERS = {
     "ShrinkageAdd": (lambda: kb.layers.ShrinkageAdd(0.5, theta_bounds=(-1, 1)), 2),
     "MaxNormResidual": (lambda: kb.layers.MaxNormResidual(keras.layers.Dense(3), 1.0), 1),
     "EnsembleDense": (lambda: kb.layers.EnsembleDense(3, members=2), 1),
+    "MonotoneDense": (lambda: kb.layers.MonotoneDense(6, "relu", monotonic_cst=[1, -1, 0, 1]), 1),
     "SharedHead": (lambda: kb.layers.SharedHead(3), 3),
     "NeuralTreeNode": (lambda: kb.layers.NeuralTreeNode(3, temperature=2.0, splits="axis"), 1),
     "NeuralTree": (
