@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 from keras import ops
 
-from keras_boostres._backend.ops import replica_sum
+from keras_boostres._backend.ops import replica_sum, safe_to_distribute
 from keras_boostres._checks import check_choice
 from keras_boostres._io.files import staged
 from keras_boostres._typing import PathLike
@@ -41,7 +41,7 @@ def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
     if kind == "tpu" or (kind == "auto" and os.environ.get("TPU_NAME")):
         name = os.environ.get("TPU_NAME") or "local"
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(name)
-        return tf.distribute.TPUStrategy(resolver)
+        return _with_safe_iterators(tf.distribute.TPUStrategy)(resolver)
     tasks = sum(map(len, _tf_config().get("cluster", {}).values()))
     if kind == "multi_worker" or (kind == "auto" and tasks > 1):
         return _for_keras(tf.distribute.MultiWorkerMirroredStrategy)()
@@ -111,4 +111,14 @@ def _for_keras(strategy: type) -> type:
 
         return tf.nest.map_structure(reduce_leaf, value)
 
-    return type(strategy.__name__, (strategy,), {"reduce": reduce})
+    return type(strategy.__name__, (_with_safe_iterators(strategy),), {"reduce": reduce})
+
+
+@functools.cache
+def _with_safe_iterators(strategy: Any) -> type:
+    """Return a subclass of the strategy that passes each dataset through `safe_to_distribute`."""
+
+    def distribute(self: Any, dataset: Any, options: Any = None) -> Any:
+        return strategy.experimental_distribute_dataset(self, safe_to_distribute(dataset), options)
+
+    return type(strategy.__name__, (strategy,), {"experimental_distribute_dataset": distribute})

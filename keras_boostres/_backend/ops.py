@@ -226,6 +226,22 @@ def has_strategy() -> bool:
     return tf.distribute.has_strategy()
 
 
+def safe_to_distribute(dataset: Any) -> Any:
+    """Return a `tf.data.Dataset` whose distributed iterators can be dropped at any moment.
+
+    TensorFlow's `MultiDeviceIterator` frees its dataset before it stops the thread that reads
+    ahead, so dropping one during a read is a segmentation fault. Keras drops one at the start of
+    every `fit`. A dataset that tf.data has rewritten is safe, because the thread owns the rewritten
+    copy. This switches on the cheapest rewrite, since Keras switches the default ones off for
+    arrays, and so do we.
+    """
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.experimental_optimization.noop_elimination = True
+    return dataset.with_options(options)
+
+
 def takes_any_shape() -> bool:
     """Whether a step may be given batches of several shapes, as it may on CPUs and GPUs."""
     import tensorflow as tf

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_boostres._backend.ops import has_strategy
+from keras_boostres._backend.ops import has_strategy, safe_to_distribute
 from keras_boostres._checks import check_integer
 from keras_boostres._typing import Tensor
 from keras_boostres.data.datasets import (
@@ -80,7 +80,8 @@ class ArrayPasses:
         options = tf.data.Options()  # planning this pipeline would take longer than running it
         options.experimental_optimization.apply_default_optimizations = False
         batches = rows.map(take)
-        batches = padded(batches, self._padded_size) if self._padded_size else batches
+        if self._padded_size:
+            batches = safe_to_distribute(padded(batches, self._padded_size))
         return without_autotune(batches.with_options(options))
 
 
@@ -96,7 +97,7 @@ class StreamPasses:
                 f"Received: {dataset.element_spec}."
             )
         if has_strategy():
-            dataset = _of_one_shape(dataset)
+            dataset = safe_to_distribute(_of_one_shape(dataset))
         self.dataset, self.steps = dataset, steps
         self._endless = dataset.repeat().as_numpy_iterator() if steps else iter(())
 

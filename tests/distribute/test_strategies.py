@@ -78,7 +78,9 @@ def test_a_tpu_is_looked_for_only_when_one_is_named(monkeypatch):
     asked = []
     monkeypatch.delenv("TPU_NAME", raising=False)
     monkeypatch.setattr(tf.distribute.cluster_resolver.TPUClusterResolver, "connect", asked.append)
-    monkeypatch.setattr(tf.distribute, "TPUStrategy", lambda resolver: "a TPU strategy")
+    stand_in = type("TPUStrategy", (), {"__init__": lambda self, resolver: None})
+    monkeypatch.setattr(tf.distribute, "TPUStrategy", stand_in)
     assert kb.distribute.get_strategy().num_replicas_in_sync == 1
     monkeypatch.setenv("TPU_NAME", "mine")
-    assert (kb.distribute.get_strategy(), asked) == ("a TPU strategy", ["mine"])
+    assert isinstance(kb.distribute.get_strategy(), stand_in)
+    assert asked == ["mine"]
