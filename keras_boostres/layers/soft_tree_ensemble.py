@@ -1,3 +1,5 @@
+"""Fitted decision trees whose thresholds train."""
+
 import functools
 from collections.abc import Sequence
 from typing import Any, Self
@@ -21,6 +23,7 @@ class SoftTreeEnsemble(TreeEnsemble):
 
     Args:
         level_sizes: The (splits, leaves) on each level, over all trees.
+        **kwargs: The arguments of `TreeEnsemble`.
     """
 
     def __init__(self, *, level_sizes: Sequence[Sequence[int]], **kwargs: Any) -> None:
@@ -30,14 +33,15 @@ class SoftTreeEnsemble(TreeEnsemble):
         self.shifts = self.add_weight((splits,), "zeros", name="shifts")
         fixed = functools.partial(self.add_weight, initializer="zeros", trainable=False)
         self.widths = fixed((splits,), name="widths")
-        # A node's index among the left children, then the right children, of the level above.
+        # A slot is a node's index among the left, and then the right, children of the level above.
         self.slots = fixed((self.num_nodes,), dtype="int", name="slots")
-        # Which outputs each leaf adds to.
+        # This is 1 for each output that a leaf adds to.
         self.leaf_outputs = fixed((self.num_leaves, self.num_outputs), name="leaf_outputs")
 
     @classmethod
     def from_hard(cls, hard: TreeEnsemble) -> Self:
-        """The same trees, laid out for soft routing, with every width still 0."""
+        """Return the same trees, laid out for soft routing, with every width still 0."""
+        hard = hard.with_nodes(_level_by_level(hard))
         level_sizes, slots, trees = _levels(hard)
         soft = cls.from_config({**hard.get_config(), "level_sizes": level_sizes})
         for weight in hard.weights:
@@ -51,8 +55,9 @@ class SoftTreeEnsemble(TreeEnsemble):
         return soft
 
     def truncated(self, stages: int) -> Self:
-        hard, kept = self.first_rounds(stages)
-        smaller, splits = self.from_hard(hard), kept[kept < self.num_nodes - self.num_leaves]
+        kept = self.nodes_of_first_rounds(stages)
+        smaller = self.from_hard(self.with_nodes(kept))
+        splits = kept[kept < self.num_nodes - self.num_leaves]
         smaller.shifts.assign(self.shifts.numpy()[splits])
         smaller.widths.assign(self.widths.numpy()[splits])
         return smaller
@@ -85,8 +90,18 @@ class SoftTreeEnsemble(TreeEnsemble):
         return ops.where(widths > 0, soft, ops.cast(hard, soft.dtype))
 
 
+def _level_by_level(hard: TreeEnsemble) -> np.ndarray:
+    """Return the splits as they are, and then the leaves from the highest level to the lowest."""
+    successors, levels = hard.successors.numpy().reshape(-1, 2), [hard.roots.numpy()]
+    num_splits = hard.num_nodes - hard.num_leaves
+    while len(splits := levels[-1][levels[-1] < num_splits]):
+        levels.append(successors[splits].ravel())
+    nodes = np.concatenate(levels)
+    return np.concatenate([np.arange(num_splits), nodes[nodes >= num_splits]])
+
+
 def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
-    """Each level's (splits, leaves), and each node's slot and tree."""
+    """Return each level's (splits, leaves), and each node's slot and tree."""
     successors, level = hard.successors.numpy().reshape(-1, 2), hard.roots.numpy()
     slots, trees = np.zeros((2, hard.num_nodes), "int32")
     trees[level] = np.arange(len(level))

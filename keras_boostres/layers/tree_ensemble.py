@@ -1,3 +1,5 @@
+"""Fitted decision trees as a layer."""
+
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,20 +10,35 @@ from keras import ops
 
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Rates, Shape, Tensor
-from keras_boostres.layers.leaf_lookup import LeafLookup
-from keras_boostres.layers.leaf_masks import LARGEST, Nodes
+from keras_boostres.layers.leaf_lookup import LARGEST, LeafLookup, LeafOrder, Nodes, take
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class TreeEnsemble(keras.layers.Layer):
-    """Fitted axis-aligned trees, walked exactly. `kb.from_trees` builds it and fills it in.
+    """Fitted axis-aligned trees, evaluated exactly. `kb.from_trees` builds it and fills it in.
 
-    Nodes of all trees share flat arrays: the splits first, then the leaves, each level by level.
-    Node i reads `columns[i]` of `split_inputs`, and leads to `successors[2 * i + goes_right]`. Only
-    the leaves and the baseline train. It always computes in float32. On TensorFlow it finds the
-    same leaves by table lookups, where the forest's shape makes those quicker than the descent.
+    The nodes of all trees share flat arrays, with the splits first, level by level, and then the
+    leaves. Node `i` compares column `columns[i]` of `split_inputs` with `thresholds[i]`, and leads
+    to `successors[2 * i + goes_right]`. A leaf leads to itself.
 
-    Shapes: `(batch, num_features)` in, `(batch, classes or outputs)` out.
+    Only the leaves and the baseline train, and the layer always computes in float32. It maps
+    `(batch, num_features)` to `(batch, classes or outputs)`.
+
+    Args:
+        num_features: The width of the input.
+        num_trees: The number of trees.
+        num_nodes: The number of splits and leaves in all trees.
+        num_leaves: The number of leaves in all trees.
+        depth: The number of splits on the longest path.
+        leaf_width: The values in a leaf. Trees with one value take turns over the outputs.
+        num_outputs: The number of scores for each row.
+        link: "mean", "mean_distribution", "logistic", or the name of a Keras activation.
+        categorical_features: The features that have categorical splits.
+        vocabulary_size: The most categories that any of them has.
+        category_table_size: The length of the table that routes categories.
+        category_rounding: How a category is made a whole number: "trunc", "floor" or None.
+        category_labels: Pairs of a feature and the labels that its codes stand for.
+        source: How the library that grew the trees reads a table, as JSON.
     """
 
     def __init__(
@@ -57,7 +74,7 @@ class TreeEnsemble(keras.layers.Layer):
         self.category_table_size = category_table_size
         self.category_rounding = category_rounding
         self.category_labels = tuple((column, tuple(labels)) for column, labels in category_labels)
-        self.source = source  # what `kb.trees.encode` needs to know of it, as JSON
+        self.source = source
         self.num_rounds = num_trees * leaf_width // num_outputs
         classes = {"logistic": 2, "softmax": num_outputs, "mean_distribution": num_outputs}
         self.num_classes = classes.get(link)
@@ -81,7 +98,7 @@ class TreeEnsemble(keras.layers.Layer):
         self._lookup = LeafLookup(num_features, self.categorical_features, category_rounding)
 
     def split_inputs(self, x: Tensor) -> Tensor:
-        """The features with NaN as -inf, then with NaN as +inf, then the categories' codes.
+        """Return the features with NaN as -inf, then with NaN as +inf, then the category codes.
 
         A code is 0 for an unknown category, 1 for a missing one, and else 2 + its position.
         """
@@ -100,7 +117,7 @@ class TreeEnsemble(keras.layers.Layer):
         return ops.concatenate(parts, axis=1)
 
     def goes_right(self, nodes: Tensor, values: Tensor) -> Tensor:
-        """1 or 0, for nodes and the `split_inputs` that they read."""
+        """Return 1 or 0 for each node, given the value of `split_inputs` that it reads."""
         right = ops.cast(values > gather(self.thresholds, nodes), "int")
         if not self.categorical_features:
             return right
@@ -109,7 +126,7 @@ class TreeEnsemble(keras.layers.Layer):
         return ops.where(offsets > 0, gather(self.category_goes_right, offsets + codes), right)
 
     def descend(self, x: Tensor) -> Tensor:
-        """Each row's leaf in each tree, as `(batch, trees)` indices into `leaf_values`."""
+        """Walk down every tree, and return `(batch, trees)` indices into `leaf_values`."""
         table = self.split_inputs(x)
         row_starts = ops.arange(ops.shape(table)[0], dtype="int")[:, None] * table.shape[1]
         table = ops.reshape(table, (-1,))
@@ -125,10 +142,10 @@ class TreeEnsemble(keras.layers.Layer):
         return ops.cast(nodes - (self.num_nodes - self.num_leaves), "int32")
 
     def scores(self, x: Tensor) -> Tensor:
-        """The sum of the trees, as `(batch, num_outputs)`."""
+        """Return the sum of the trees, as `(batch, num_outputs)`."""
         nodes = [getattr(self, name) for name in Nodes._fields if hasattr(self, name)]
         leaves = self._lookup.leaves(ops.stop_gradient(x), nodes, self.descend)
-        values = gather(self.leaf_values, ops.stop_gradient(leaves))
+        values = take(self.leaf_values, ops.stop_gradient(leaves))
         return ops.sum(ops.reshape(values, (-1, self.num_rounds, self.num_outputs)), axis=1)
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -136,7 +153,7 @@ class TreeEnsemble(keras.layers.Layer):
         match self.link:
             case "mean":
                 return score / self.num_rounds
-            case "mean_distribution":  # training may push a leaf below 0
+            case "mean_distribution":  # Training may push a leaf below 0.
                 score = ops.maximum(score, 1e-12)
                 return score / ops.sum(score, axis=1, keepdims=True)
             case "logistic":
@@ -150,29 +167,33 @@ class TreeEnsemble(keras.layers.Layer):
         return []
 
     def truncated(self, stages: int) -> "TreeEnsemble":
-        return self.first_rounds(stages)[0]
+        return self.with_nodes(self.nodes_of_first_rounds(stages))
 
-    def first_rounds(self, rounds: int) -> tuple["TreeEnsemble", np.ndarray]:
-        """Those rounds as hard trees, and the indices of the nodes that they keep."""
+    def nodes_of_first_rounds(self, rounds: int) -> np.ndarray:
+        """Return the splits of those rounds' trees in their order here, and then their leaves."""
         roots = self.roots.numpy()[: self.num_trees // self.num_rounds * rounds]
-        successors = self.successors.numpy().reshape(-1, 2)
-        first_leaf, levels = self.num_nodes - self.num_leaves, [roots]
-        while len(splits := levels[-1][levels[-1] < first_leaf]):
-            levels.append(successors[splits].ravel())
-        kept = np.sort(np.concatenate(levels))
-        leaves = kept[kept >= first_leaf] - first_leaf
+        is_split = np.arange(self.num_nodes) < self.num_nodes - self.num_leaves
+        order = LeafOrder(roots, self.successors.numpy().reshape(-1, 2), is_split)
+        return np.concatenate([*map(np.sort, order.levels), order.leaves])
 
-        sizes = {"num_trees": len(roots), "num_nodes": len(kept), "num_leaves": len(leaves)}
-        config = {**TreeEnsemble.get_config(self), **sizes, "depth": len(levels) - 1}
-        smaller = TreeEnsemble.from_config(config)
+    def with_nodes(self, kept: np.ndarray) -> "TreeEnsemble":
+        """Return hard trees of the nodes `kept`, which are whole trees with the splits first."""
         values = {weight.name: weight.numpy() for weight in self.weights}
+        renumbered = np.full(self.num_nodes, -1)
+        renumbered[kept] = np.arange(len(kept))
+        roots = renumbered[values["roots"]][renumbered[values["roots"]] >= 0]
+        children = renumbered[values["successors"].reshape(-1, 2)[kept]]
+        is_split = kept < (first_leaf := self.num_nodes - self.num_leaves)
         for name in values.keys() & {"columns", "thresholds", "category_offsets"}:
             values[name] = values[name][kept]
-        values["leaf_values"] = values["leaf_values"][leaves]
-        values["roots"] = np.searchsorted(kept, roots)
-        values["successors"] = np.searchsorted(kept, successors[kept].ravel())
-        smaller.set_weights([values[weight.name] for weight in smaller.weights])
-        return smaller, kept
+        leaf_values = values["leaf_values"][kept[~is_split] - first_leaf]
+        values |= {"roots": roots, "successors": children.ravel(), "leaf_values": leaf_values}
+
+        sizes = {"num_trees": len(roots), "num_nodes": len(kept), "num_leaves": len(leaf_values)}
+        sizes["depth"] = len(LeafOrder(roots, children, is_split).levels)
+        layer = TreeEnsemble.from_config(TreeEnsemble.get_config(self) | sizes)
+        layer.set_weights([values[weight.name] for weight in layer.weights])
+        return layer
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], self.num_classes or self.num_outputs)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from keras_boostres.layers.leaf_lookup import LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.categories import UnplacedLabels, storable_label
 
@@ -53,18 +54,33 @@ class Forest:
     predict: Callable[[np.ndarray], np.ndarray] | None = None
     takes_nan: bool = True
 
+    def joined(self, name: str) -> np.ndarray:
+        """Return one field of all the trees' nodes, tree after tree."""
+        return np.concatenate([getattr(tree, name) for tree in self.trees])
+
+    def roots(self) -> np.ndarray:
+        """Return the index of each tree's first node in the joined arrays."""
+        return np.cumsum([0, *(len(tree.left) for tree in self.trees[:-1])])
+
+    def categorical_splits(self) -> dict[int, tuple[np.ndarray, bool, bool]]:
+        """Return `Tree.categorical` of all the trees, by index in the joined arrays."""
+        return {
+            root + node: rule
+            for root, tree in zip(self.roots().tolist(), self.trees, strict=True)
+            for node, rule in tree.categorical.items()
+        }
+
     def thresholds_by_feature(self) -> dict[int, np.ndarray]:
-        """The sorted thresholds of the numeric splits."""
-        parts = []
-        for tree in self.trees:
-            is_numeric = (tree.left >= 0) & (np.abs(tree.threshold) < 1e38)
-            is_numeric[list(tree.categorical)] = False
-            parts.append(np.c_[tree.feature, tree.threshold][is_numeric])
-        features, thresholds = np.concatenate(parts).T
+        """Return the sorted thresholds of the numeric splits."""
+        is_numeric = self.joined("left") >= 0
+        is_numeric[list(self.categorical_splits())] = False
+        is_numeric &= np.abs(self.joined("threshold")) < 1e38  # Others only test for NaN.
+        features = self.joined("feature")[is_numeric]
+        thresholds = self.joined("threshold")[is_numeric].astype(float)
         return {int(f): np.unique(thresholds[features == f]) for f in np.unique(features)}
 
     def categories_by_feature(self) -> dict[int, np.ndarray]:
-        """The sorted values that categorical splits tell apart."""
+        """Return the sorted values that categorical splits tell apart."""
         listed: dict[int, list[np.ndarray]] = {}
         for tree in self.trees:
             for node, (categories, _, _) in tree.categorical.items():
@@ -89,57 +105,38 @@ def refuse(fitted: Any, what: str) -> NoReturn:
 
 
 def pack(forest: Forest, source: str = "") -> TreeEnsemble:
-    sizes = [len(tree.left) for tree in forest.trees]
-    starts = np.cumsum([0, *sizes[:-1]])
+    """Return a layer of the trees. `source` is the layer's argument of that name."""
+    roots, is_leaf = forest.roots(), forest.joined("left") < 0
+    children = np.stack([forest.joined("left"), forest.joined("right")], axis=1)
+    children = children + np.repeat(roots, np.diff(roots, append=len(is_leaf)))[:, None]
+    children[is_leaf] = np.flatnonzero(is_leaf)[:, None]  # A walk that has reached a leaf stays.
 
-    def joined(name: str) -> np.ndarray:
-        return np.concatenate([getattr(tree, name) for tree in forest.trees])
-
-    is_leaf = joined("left") < 0
-    children = np.stack([joined("left"), joined("right")], 1) + np.repeat(starts, sizes)[:, None]
-    children[is_leaf] = np.flatnonzero(is_leaf)[:, None]  # a walk that has arrived stays
-
-    # Splits come first and leaves last, each level by level. Pruned nodes are never reached.
-    levels = [starts]
-    while not is_leaf[levels[-1]].all():
-        levels.append(children[levels[-1][~is_leaf[levels[-1]]]].ravel())
-    reached = np.concatenate(levels)
-    splits, leaves = reached[~is_leaf[reached]], reached[is_leaf[reached]]
-    order = np.concatenate([splits, leaves])
+    # Splits come first and leaves last. Pruned nodes are never reached, and so are left out.
+    reached = LeafOrder(roots, children, ~is_leaf)
+    leaves, order = reached.leaves, np.concatenate([*reached.levels, reached.leaves])
     renumbered = np.zeros(len(is_leaf), int)
     renumbered[order] = np.arange(len(order))
 
-    feature, missing_left = np.where(is_leaf, 0, joined("feature")), joined("missing_left")
-    rules = {
-        start + node: rule
-        for start, tree in zip(starts.tolist(), forest.trees, strict=True)
-        for node, rule in tree.categorical.items()
-    }
     vocabularies = forest.categories_by_feature()
-    rows, offsets = [np.zeros(1, bool)], np.zeros(len(is_leaf), int)  # offset 0: not categorical
-    filled = 1
-    for node, (listed, listed_left, unknown_left) in rules.items():
-        known_left = np.isin(vocabularies[feature[node]], listed) == listed_left
-        rows.append(~np.concatenate([[unknown_left, missing_left[node]], known_left]).astype(bool))
-        offsets[node], filled = filled, filled + len(rows[-1])
-
+    offsets, goes_right = _category_table(forest, vocabularies)
     width = max(map(len, vocabularies.values()), default=0)
-    columns = np.where(missing_left, feature, forest.num_features + feature)
+    feature = np.where(is_leaf, 0, forest.joined("feature"))
+    columns = np.where(forest.joined("missing_left"), feature, forest.num_features + feature)
     for position, categorical in enumerate(vocabularies):
         columns[(offsets > 0) & (feature == categorical)] = 2 * forest.num_features + position
-    values = joined("values")[leaves]
+    values = forest.joined("values")[leaves]
     layer = TreeEnsemble(
         num_features=forest.num_features,
-        num_trees=len(starts),
+        num_trees=len(roots),
         num_nodes=len(order),
         num_leaves=len(leaves),
-        depth=len(levels) - 1,
+        depth=len(reached.levels),
         leaf_width=values.shape[1],
         num_outputs=len(forest.baseline),
         link=forest.link,
         categorical_features=list(vocabularies),
         vocabulary_size=width,
-        category_table_size=filled,
+        category_table_size=len(goes_right),
         category_rounding=forest.category_rounding,
         category_labels=[
             (feature, list(map(storable_label, labels)))
@@ -150,21 +147,41 @@ def pack(forest: Forest, source: str = "") -> TreeEnsemble:
     )
     layer.leaf_values.assign(values)
     layer.baseline.assign(forest.baseline)
-    layer.roots.assign(renumbered[starts])
+    layer.roots.assign(renumbered[roots])
     layer.successors.assign(renumbered[children[order]].ravel())
     layer.columns.assign(columns[order])
-    thresholds = np.where(is_leaf, 0, joined("threshold"))[order]
+    thresholds = np.where(is_leaf, 0, forest.joined("threshold"))[order]
     layer.thresholds.assign(rounded_down(thresholds, forest.trees[0].ties_left))
     if vocabularies:
         padded = [np.r_[v, np.full(width - len(v), np.nan)] for v in vocabularies.values()]
         layer.vocabularies.assign(np.stack(padded))
         layer.category_offsets.assign(offsets[order])
-        layer.category_goes_right.assign(np.concatenate(rows).astype("int32"))
+        layer.category_goes_right.assign(goes_right.astype("int32"))
     return layer
 
 
+def _category_table(
+    forest: Forest, vocabularies: dict[int, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each node's offset into a table of the codes that go right, and that table.
+
+    A categorical split has an entry for unknown categories, one for missing ones, and one for each
+    known category. Every other node has the offset 0.
+    """
+    features, missing_left = forest.joined("feature"), forest.joined("missing_left")
+    offsets, parts, size = np.zeros(len(features), int), [np.zeros(1, bool)], 1
+    for node, (listed, listed_left, unknown_left) in forest.categorical_splits().items():
+        known = vocabularies[features[node]]
+        goes_right = np.full(2 + len(known), listed_left, bool)
+        goes_right[:2] = not unknown_left, not missing_left[node]
+        goes_right[2 + known.searchsorted(listed)] = not listed_left
+        offsets[node], size = size, size + len(goes_right)
+        parts.append(goes_right)
+    return offsets, np.concatenate(parts)
+
+
 def rounded_down(thresholds: np.ndarray, ties_left: bool) -> np.ndarray:
-    """The greatest float32 that goes left at each threshold."""
+    """Return the greatest float32 that goes left at each threshold."""
     limits = np.finfo("float32")
     bounded = np.clip(thresholds.astype(float), limits.min, limits.max)
     narrow = bounded.astype("float32")

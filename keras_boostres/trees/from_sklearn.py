@@ -108,16 +108,16 @@ def _histogram(fitted: Any) -> Forest:
 
     for nodes, bitsets in histogram_trees(fitted):
         grown = Tree(
-            np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
-            np.where(nodes["is_leaf"], -1, nodes["right"].astype(int)),
+            nodes["left"].astype(int) - nodes["is_leaf"],  # A leaf's children are stored as 0.
+            nodes["right"].astype(int) - nodes["is_leaf"],
             columns[nodes["feature_idx"]],
             nodes["num_threshold"],
             nodes["missing_go_to_left"].astype(bool),
             nodes["value"][:, None],
         )
-        for node in np.flatnonzero(nodes["is_categorical"]).tolist():
-            bitset = bitsets[nodes["bitset_idx"][node]]
-            codes = np.flatnonzero(np.unpackbits(bitset.view("uint8"), bitorder="little"))
+        goes_left = np.unpackbits(bitsets.view("uint8"), axis=1, bitorder="little")
+        for node in nodes["is_categorical"].nonzero()[0].tolist():
+            (codes,) = goes_left[nodes["bitset_idx"][node]].nonzero()
             listed = forest.known_categories[grown.feature[node]][codes]
             grown.categorical[node] = (listed, True, grown.missing_left[node])
         forest.trees.append(grown)

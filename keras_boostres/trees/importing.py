@@ -42,7 +42,7 @@ def from_trees(fitted: Any) -> keras.Model:
         >>> kb.from_trees(fitted).predict(np.array([[0.2], [0.7]]), verbose=0).ravel()
         array([3., 5.], dtype=float32)
     """
-    forest = _read_forest(fitted)
+    forest = read_forest(fitted)
     trees = pack(forest, Source.of(forest).to_json())
     verify(trees, forest, fitted, batch_sizes=[512, 1])
     return ImportedTrees.of(trees)
@@ -64,12 +64,13 @@ def encode(model: keras.Model, table: Any) -> np.ndarray:
 
 def checked_forest(fitted: Any) -> Forest:
     """The trees, once their import has been shown to predict what `fitted` does."""
-    forest = _read_forest(fitted)
+    forest = read_forest(fitted)
     verify(pack(forest), forest, fitted, batch_sizes=[64])
     return forest
 
 
-def _read_forest(fitted: Any) -> Forest:
+def read_forest(fitted: Any) -> Forest:
+    """Return the trees of a fitted model, without checking them."""
     libraries = {kind.__module__.split(".")[0] for kind in type(fitted).__mro__}
     if "lightgbm" in libraries:
         return read_lightgbm(fitted)
