@@ -1,4 +1,8 @@
-"""The columns of models that were saved in format 1. They must go on reading exactly like this."""
+"""The columns of models that were saved in an earlier format, which must go on reading as they did.
+
+A class's name ends in the last format that it stands for, and is stored in any file that is saved
+from such a model.
+"""
 
 import dataclasses
 import warnings
@@ -12,11 +16,11 @@ from pandas.tseries.api import guess_datetime_format
 from pyarrow import compute
 
 from keras_boostres._typing import Tensor
-from keras_boostres.data.table_files import SEPARATOR
-from keras_boostres.tabular.columns.category import Coded
+from keras_boostres.data.frames import IN_MEMORY, Source, holds_python_integers
+from keras_boostres.tabular.columns import Category, Column, Ordinal, Text
+from keras_boostres.tabular.columns.column import ScaledColumn
 from keras_boostres.tabular.columns.date import Timeline
-from keras_boostres.tabular.columns.number import Scaled
-from keras_boostres.tabular.columns.string_ops import TensorOps
+from keras_boostres.tabular.columns.string_ops import TensorOps, distinct_texts
 from keras_boostres.tabular.rare_values import FEW_ROWS
 
 _ISO_DATE = (
@@ -25,31 +29,41 @@ _ISO_DATE = (
 )
 _AS_ARROW_LOWERS = [("İ", "i"), ("Σ", "\N{GREEK SMALL LETTER SIGMA}")]
 _BLANKS = " \t\r\n"
-_MISSING_IN_FILES = [
-    "?",
-    "NA",
-    "N/A",
-    "n/a",
-    "NULL",
-    "null",
-    "None",
-    "<NA>",
-    "#NA",
-    "#N/A",
-    "#N/A N/A",
-]
+_MISSING_IN_FILES = ["?", "NA", "N/A", "n/a", "NULL", "null", "None", "<NA>"]
+_MISSING_IN_FILES += ["#NA", "#N/A", "#N/A N/A"]
 _MISSING_IN_FILES += [
     sign + word for word in ("NaN", "nan", "1.#IND", "1.#QNAN") for sign in ("", "-")
 ]
 
 
+class _RoundsLongIntegers:
+    """Up to format 3, long integers beside a null were known only as the nearest floats."""
+
+    def _distinct_cells(self, values: pd.Series, source: Source) -> tuple[np.ndarray, np.ndarray]:
+        return distinct_texts(_round_again(values, source))
+
+
+class Category3(_RoundsLongIntegers, Category):
+    pass
+
+
+class Ordinal3(_RoundsLongIntegers, Ordinal):
+    pass
+
+
+class Text3(_RoundsLongIntegers, Text):
+    pass
+
+
 @dataclasses.dataclass
-class Number1(Scaled):
+class Number1(ScaledColumn):
+    """Format 1 read plain numbers only."""
+
     kind = "number"
     served_dtype = "float64"
 
-    def encode(self, values: pd.Series) -> list[np.ndarray]:
-        return self.scaled(_as_numbers(_as_read(values)))
+    def encode(self, values: pd.Series, source: Source = IN_MEMORY) -> list[np.ndarray]:
+        return self.scaled(_as_numbers(_as_read(values, source)))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
         return self.scaled(values)
@@ -57,8 +71,10 @@ class Number1(Scaled):
 
 @dataclasses.dataclass
 class Date1(Timeline):
-    def encode(self, values: pd.Series) -> list[np.ndarray]:
-        return self.scaled(_as_seconds(_as_read(values)))
+    """Format 1 took the order of day and month from each batch, and served only ISO dates."""
+
+    def encode(self, values: pd.Series, source: Source = IN_MEMORY) -> list[np.ndarray]:
+        return self.scaled(_as_seconds(_as_read(values, source)))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
         import tensorflow as tf
@@ -68,24 +84,36 @@ class Date1(Timeline):
 
 
 @dataclasses.dataclass
-class Category1(Coded):
+class Category1(Column):
+    """Format 1 ignored nothing in a category but the blanks around it and its letter case."""
+
+    kind = "category"
+
+    categories: list[str]
     ignores_case: bool
 
-    def names_in(self, values: pd.Series) -> pd.Series:
-        names = _as_names(_as_read(values))
+    def format_cell(self, part: int, value: float) -> str:
+        return self.categories[int(value) - 1] if 0 < value <= len(self.categories) else "other"
+
+    def add_category(self, name: str, rows: int) -> int:
+        self.categories.append(name)
+        return len(self.categories)
+
+    def _names_in(self, values: pd.Series, source: Source) -> pd.Series:
+        names = _as_names(_as_read(values, source))
         if not self.ignores_case:
             return names
         # Format 1 ran on pandas 3, whose text is Arrow's. Python would lower İ and Σ otherwise.
         lowered = compute.utf8_lower(pyarrow.array(names, pyarrow.large_string()))
         return pd.Series(lowered.to_pylist(), dtype=object)
 
-    def unseen(self, values: pd.Series) -> pd.Series:
-        """It cannot hide a name, so it learns none that is rare."""
-        counts = super().unseen(values)
+    def count_unseen(self, values: pd.Series, source: Source) -> pd.Series:
+        """Leave out the rare values, since this format cannot hide a name."""
+        counts = self._names_in(values, source)[self.encode(values, source)[0] == 0].value_counts()
         return counts[counts > FEW_ROWS]
 
-    def encode(self, values: pd.Series) -> list[np.ndarray]:
-        names = self.names_in(values)
+    def encode(self, values: pd.Series, source: Source = IN_MEMORY) -> list[np.ndarray]:
+        names = self._names_in(values, source)
         return [np.where(names == "", np.nan, pd.Index(self.categories).get_indexer(names) + 1)]
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
@@ -102,18 +130,25 @@ class Category1(Coded):
         return [tf.where(code < 0, tf.constant(np.nan, tf.float64), code)]
 
 
-def _as_read(values: pd.Series) -> pd.Series:
-    """The reader of text files decided what was missing, and what a comma meant."""
-    if SEPARATOR not in values.attrs:
-        return values
+def _round_again(values: pd.Series, source: Source) -> pd.Series:
+    """Return a column as pandas would have made it, with floats for integers beside a null."""
+    if source.has_restored_integers and values.hasnans and holds_python_integers(values):
+        return values.astype("float64")
+    return values
+
+
+def _as_read(values: pd.Series, source: Source) -> pd.Series:
+    """Return a column as format 1's reader gave it, with its missing values and decimal points."""
+    if source.separator is None:
+        return _round_again(values, source)
     read = values.mask(values.isin(_MISSING_IN_FILES))
-    if values.attrs[SEPARATOR] == ";":
+    if source.separator == ";":
         return read.str.replace(r"^([-+]?\d+),(\d+(?:[eE][-+]?\d+)?)$", r"\1.\2", regex=True)
     return read
 
 
 def _as_names(column: pd.Series) -> pd.Series:
-    """One spelling for each value, whatever its dtype, and "" for a missing one."""
+    """Return one spelling for each value, whatever its dtype, and "" for a missing one."""
     codes, values = pd.factorize(column)
     names = np.array([*map(_name, values), ""], object)
     return pd.Series(names[codes], dtype=object)
@@ -135,7 +170,7 @@ def _as_numbers(column: pd.Series) -> np.ndarray:
 
 
 def _as_seconds(column: pd.Series) -> np.ndarray:
-    """Whole seconds since 1970. A time with no zone counts as UTC."""
+    """Return whole seconds since 1970. A time with no zone counts as UTC."""
     if types.is_datetime64_any_dtype(column):
         dates = pd.to_datetime(column, utc=True)
     else:
@@ -155,7 +190,7 @@ def _name(value: Any) -> str:
 
 
 def _date_readings(texts: pd.Series) -> list[pd.Series]:
-    """Each distinct way in which one format reads every cell."""
+    """Return each distinct way in which one format reads every cell."""
     first = next((text for text in texts if text), "")
     formats = ["ISO8601"]
     if not first[:4].isdigit():

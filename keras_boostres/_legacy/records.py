@@ -36,7 +36,9 @@ def migrate_encoder(stored: dict[str, Any]) -> dict[str, Any]:
         each if "class" in each else {**each, "class": f"{each['kind'].title()}1"}
         for each in stored["columns"]
     ]
-    return stored | {"columns": columns, "rounds_long_integers": True}
+    renamed = {name: f"{name}3" for name in ("Category", "Ordinal", "Text")}
+    columns = [each | {"class": renamed.get(each["class"], each["class"])} for each in columns]
+    return stored | {"columns": columns}
 
 
 def _base_class_of(record: dict[str, Any]) -> str:

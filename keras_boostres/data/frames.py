@@ -1,4 +1,4 @@
-"""Any table as a pandas DataFrame, and its columns by name."""
+"""Any table as a pandas DataFrame, and its columns by name or by position."""
 
 import collections
 import functools
@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,73 +16,105 @@ from sklearn.utils import check_array
 
 from keras_boostres._checks import check_integer
 
-MAX_COLUMNS = 2000
-MAX_DENSE_CELLS = 500_000_000
+MAX_COLUMNS = 2000  # a wider table would take hours to fit
+MAX_DENSE_CELLS = 500_000_000  # a sparse matrix is made dense, and this takes 4 GB as float64
+_FIRST_INEXACT = 2.0**53  # from here on, a float64 cannot hold every integer
+_MAX_NAMES_SHOWN = 30
+
+
+class Source(NamedTuple):
+    """What is known of a table beyond its cells, and bears on how they are read.
+
+    Attributes:
+        separator: The separator of the text file that it came from.
+        decimal_mark: The mark that such a file's numbers show, if they agree on one.
+        has_restored_integers: Whether it holds long integers that pandas would have rounded.
+    """
+
+    separator: str | None = None
+    decimal_mark: str | None = None
+    has_restored_integers: bool = False
+
+
+IN_MEMORY = Source()
+
+
+def source_of(table: pd.DataFrame | pd.Series) -> Source:
+    return Source(*table.attrs.get("source", ()))
 
 
 class Table(NamedTuple):
-    """Columns that have no names are called x0, x1 and so on.
+    """A table in the one form that the estimators read.
 
     Attributes:
-        labels: The columns' labels of any type, as text; None for an array.
+        frame: The cells. Columns that have no names are called x0, x1 and so on.
+        labels: The columns' labels of any type, as text. They are None for an array.
         has_names: Whether some label is a string.
+        source: What else is known of the cells.
     """
 
     frame: pd.DataFrame
     labels: list[str] | None
     has_names: bool
+    source: Source = IN_MEMORY
 
     @property
     def has_labels(self) -> bool:
-        """0, 1, 2 and so on are what pandas calls columns that have none."""
+        """Whether the labels are other than 0, 1, 2 and so on, which pandas gives by default."""
         return self.has_names or self.labels not in (None, [*map(str, range(self.frame.shape[1]))])
+
+    def rows(self, selection: Any) -> Self:
+        """Return the rows that a mask, a slice or an array of positions selects."""
+        return self._replace(frame=self.frame.iloc[selection])
+
+    def without(self, names: Sequence[str]) -> Self:
+        """Return a table of named columns without these."""
+        frame = self.frame.drop(columns=list(names))
+        return self._replace(frame=frame, labels=frame.columns.tolist())
 
 
 def as_table(x: Any) -> Table:
     """Return a DataFrame, an Arrow or Polars table, records or an array as a `Table`."""
-    is_records = isinstance(x, list) and x and isinstance(x[0], Mapping)
-    if hasattr(x, "to_pandas"):
-        x = from_arrow(x)
-    elif scipy.sparse.issparse(x):
-        x = _dense(x)
-    elif is_records or isinstance(x, Mapping):
-        x = with_exact_integers(pd.DataFrame(x), functools.partial(pd.DataFrame, x, dtype=object))
-    elif getattr(getattr(x, "dtype", None), "names", None):
-        x = pd.DataFrame(x)
-    labels = [str(label) for label in x.columns.tolist()] if isinstance(x, pd.DataFrame) else None
-    if labels is None:
-        # NumPy would turn every cell of a list into text if one is.
-        dtype = object if isinstance(x, list | tuple) else None
-        cells = check_array(x, dtype=dtype, ensure_all_finite=False)
-        check_width(cells.shape[1])
-        x = pd.DataFrame(cells).infer_objects()
-        if cells.dtype == object:
-            x = with_exact_integers(x, functools.partial(pd.DataFrame, cells))
-    if x.empty:
-        raise ValueError(f"The table is empty. Received shape: {x.shape}.")
+    if isinstance(x, Table):
+        return x
+    frame, is_labelled, source = _as_frame(x)
+    if source != IN_MEMORY:
+        frame.attrs = {"source": tuple(source)}
+    if frame.empty:
+        raise ValueError(f"The table is empty. Received shape: {frame.shape}.")
+    columns = frame.columns.tolist()
+    labels = list(map(str, columns)) if is_labelled else None
     if labels and len(set(labels)) < len(labels):
         index = pd.Index(labels)
         raise ValueError(f"Column names must differ. Repeated: {list(index[index.duplicated()])}.")
-    if labels == x.columns.tolist():
-        return Table(x, labels, True)
-    has_names = any(isinstance(label, str) for label in x.columns)
-    names = labels if has_names else [f"x{index}" for index in range(x.shape[1])]
-    return Table(x.set_axis(names, axis=1), labels, has_names)
+    has_names = any(isinstance(label, str) for label in columns)
+    names = labels if has_names else [f"x{index}" for index in range(len(columns))]
+    if names != columns:
+        frame = frame.set_axis(names, axis=1)
+    return Table(frame, labels, has_names, source)
+
+
+def has_labels(table: pd.DataFrame) -> bool:
+    """Return whether the labels are other than 0, 1, 2 and so on, which pandas gives by default."""
+    return not table.columns.equals(pd.RangeIndex(table.shape[1]))
+
+
+def from_arrow(table: Any) -> tuple[pd.DataFrame, Source]:
+    """Return `table.to_pandas()`, with every digit of an Arrow or Polars table's integers."""
+    frame = table.to_pandas()
+    if not (isinstance(frame, pd.DataFrame) and hasattr(table, "__arrow_c_stream__")):
+        return frame, IN_MEMORY
+    return frame, _restore_integers(frame, lambda: table.to_pandas(integer_object_nulls=True))
+
+
+def holds_python_integers(values: pd.Series) -> bool:
+    """Return whether a column holds Python's integers, which may be of any length, and nulls."""
+    return values.dtype == object and pd.api.types.infer_dtype(values.dropna()) == "integer"
 
 
 def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise ValueError(f"The table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
-
-
-def _dense(matrix: Any) -> np.ndarray:
-    check_width(matrix.shape[-1])
-    if math.prod(matrix.shape) > MAX_DENSE_CELLS:
-        raise ValueError(
-            f"A sparse matrix is made dense, and may have {MAX_DENSE_CELLS:,} cells. "
-            f"Received shape: {matrix.shape}."
-        )
-    return matrix.toarray()
 
 
 def check_cells(table: pd.DataFrame) -> None:
@@ -99,11 +131,16 @@ def check_cells(table: pd.DataFrame) -> None:
 def align_columns(
     table: Table, names: list[str], labels: list[str] | None, is_named: bool
 ) -> pd.DataFrame | None:
-    """The table under training's `names`, matched by label; or None if only positions can match.
+    """Match a table's columns to training's by label.
 
     Args:
-        labels: Those of the training table.
-        is_named: Whether they are `names`.
+        table: The new table.
+        names: The names under which the model knows its columns.
+        labels: The labels of the training table.
+        is_named: Whether those labels are the names, and not numbers or the like.
+
+    Returns:
+        A frame in which `find_columns` finds the names, or None if only positions can match.
     """
     if table.labels is None:
         return None
@@ -112,25 +149,18 @@ def align_columns(
     for wanted in (labels, names):
         if wanted and set(wanted) <= set(table.labels):
             return table.frame.set_axis(table.labels, axis=1)[wanted].set_axis(names, axis=1)
-    if (
-        labels
-        and not is_named
-        and table.has_labels
-        and not table.has_names
-        and set(labels) & set(table.labels)
-    ):
-        find_columns(labels, table.labels)  # names the one that is absent
+    are_both_unnamed = not is_named and not table.has_names and table.has_labels
+    if labels and are_both_unnamed and set(labels) & set(table.labels):
+        find_columns(labels, table.labels)  # which names the one that is absent
     return None
 
 
 def selected_columns(argument: str, selection: Any, table: Table) -> list[str]:
-    """The names of the columns that are given by name, by position, or as a boolean mask."""
-    names = list(table.frame.columns)
-    chosen = (
-        [selection]
-        if isinstance(selection, str | int)
-        else list(() if selection is None else selection)
-    )
+    """Return the names of the columns that `argument` gives by name, by position or as a mask."""
+    if selection is None:
+        return []
+    names = table.frame.columns.tolist()
+    chosen = [selection] if isinstance(selection, str | int) else list(selection)
     if chosen and all(isinstance(each, bool | np.bool_) for each in chosen):
         if len(chosen) != len(names):
             raise ValueError(
@@ -142,72 +172,93 @@ def selected_columns(argument: str, selection: Any, table: Table) -> list[str]:
     return [find_column(each, names) if isinstance(each, str) else names[each] for each in chosen]
 
 
-_FIRST_INEXACT = 2.0**53
-_RESTORED = "has_restored_integers"  # a key in a table's `attrs`
-
-
-def from_arrow(table: Any) -> pd.DataFrame:
-    """Return `table.to_pandas()`, with every digit of an Arrow or Polars table's integers."""
-    frame = table.to_pandas()
-    if not (isinstance(frame, pd.DataFrame) and hasattr(table, "__arrow_c_stream__")):
-        return frame
-    return with_exact_integers(frame, lambda: table.to_pandas(integer_object_nulls=True))
-
-
-def with_exact_integers(table: pd.DataFrame, as_objects: Callable[[], Any]) -> pd.DataFrame:
-    """Put back the integers that `table` has rounded, from `as_objects()`, which has not."""
-    floats = np.flatnonzero(table.dtypes == "float64")
-    rounded = floats[(abs(table.iloc[:, floats].to_numpy()) >= _FIRST_INEXACT).any(axis=0)]
-    if len(rounded):
-        exact = as_objects()
-        for position in rounded:
-            if _holds_integers(values := exact.iloc[:, position]):
-                table.isetitem(position, values)
-                table.attrs[_RESTORED] = True
-    return table
-
-
-def rounded_again(values: pd.Series) -> pd.Series:
-    """Undo `with_exact_integers`, for a saved model that knows its codes only as rounded."""
-    if values.attrs.get(_RESTORED) and values.hasnans and _holds_integers(values):
-        return values.astype("float64")
-    return values
-
-
-def _holds_integers(values: pd.Series) -> bool:
-    return values.dtype == object and pd.api.types.infer_dtype(values.dropna()) == "integer"
-
-
-def has_labels(table: pd.DataFrame) -> bool:
-    """0, 1, 2 and so on are what pandas calls columns that have no labels."""
-    return not table.columns.equals(pd.RangeIndex(table.shape[1]))
-
-
 def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
-    """For each wanted name: itself, or else the only other one of `names` that is spelt alike."""
-    found = dict.fromkeys(set(wanted) & set(names), "")
-    for spelling in (_loosely, _squeezed) if len(found) < len(set(wanted)) else ():
+    """Return, for each wanted name, itself or else the only other one of `names` spelt alike."""
+    found = {name: name for name in set(wanted) & set(names)}
+    for normalise in (_ignoring_case, _ignoring_word_breaks):
+        if len(found) == len(set(wanted)):
+            break
         alike = collections.defaultdict(list)
-        for name in set(names) - {*found, *found.values()}:
-            alike[spelling(name)].append(name)
+        for name in set(names) - set(found.values()):
+            alike[normalise(name)].append(name)
         for name in wanted:
-            if name not in found and len(candidates := alike.pop(spelling(name), [])) == 1:
+            if name not in found and len(candidates := alike.pop(normalise(name), [])) == 1:
                 found[name] = candidates[0]
     if absent := [name for name in wanted if name not in found]:
-        shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+        shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
         raise ValueError(f"The table has no column {absent[0]!r}. Its columns are: {shown}.")
-    return [found[name] or name for name in wanted]
+    return [found[name] for name in wanted]
 
 
 def find_column(name: str, names: Sequence[str]) -> str:
+    """Do what `find_columns` does, for one name."""
     return find_columns([name], names)[0]
 
 
-def _loosely(name: str) -> str:
-    """LightGBM writes a blank as an underscore, and R as a dot."""
+def words_of_name(name: str) -> list[str]:
+    """Return the words of a column's name in lower case: "userId" and "user_id" have the same."""
+    return re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+
+
+def _as_frame(x: Any) -> tuple[pd.DataFrame, bool, Source]:
+    """Return a DataFrame, whether its labels are the user's, and its source."""
+    source, is_records = IN_MEMORY, isinstance(x, list) and x and isinstance(x[0], Mapping)
+    if isinstance(x, pd.DataFrame):
+        return x, True, source
+    if hasattr(x, "to_pandas"):
+        x, source = from_arrow(x)
+    elif scipy.sparse.issparse(x):
+        x = _dense(x)
+    elif is_records or isinstance(x, Mapping):
+        as_objects, x = functools.partial(pd.DataFrame, x, dtype=object), pd.DataFrame(x)
+        source = _restore_integers(x, as_objects)
+    elif getattr(getattr(x, "dtype", None), "names", None):
+        x = pd.DataFrame(x)
+    if isinstance(x, pd.DataFrame):
+        return x, True, source
+    # NumPy would turn every cell of a list into text if one is.
+    dtype = object if isinstance(x, list | tuple) else None
+    cells = check_array(x, dtype=dtype, ensure_all_finite=False)
+    check_width(cells.shape[1])
+    frame = pd.DataFrame(cells).infer_objects()
+    if cells.dtype == object:
+        source = _restore_integers(frame, functools.partial(pd.DataFrame, cells))
+    return frame, False, source
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    check_width(matrix.shape[-1])
+    if math.prod(matrix.shape) > MAX_DENSE_CELLS:
+        raise ValueError(
+            f"A sparse matrix is made dense, and may have {MAX_DENSE_CELLS:,} cells. "
+            f"Received shape: {matrix.shape}."
+        )
+    return matrix.toarray()
+
+
+def _restore_integers(frame: pd.DataFrame, as_objects: Callable[[], Any]) -> Source:
+    """Put back, in place, the long integers that pandas has made floats because of a null.
+
+    Args:
+        frame: The table as pandas made it.
+        as_objects: A function that makes the same table with Python's objects in its cells.
+    """
+    floats = np.flatnonzero(frame.dtypes == "float64")
+    long = floats[(abs(frame.iloc[:, floats].to_numpy()) >= _FIRST_INEXACT).any(axis=0)]
+    if not len(long):
+        return IN_MEMORY
+    exact = as_objects()
+    rounded = [position for position in long if holds_python_integers(exact.iloc[:, position])]
+    for position in rounded:
+        frame.isetitem(position, exact.iloc[:, position])
+    return Source(has_restored_integers=bool(rounded))
+
+
+def _ignoring_case(name: str) -> str:
+    """Also make blanks, underscores and dots alike, as LightGBM and R rewrite a blank."""
     return re.sub(r"[\s_.]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def _squeezed(name: str) -> str:
+def _ignoring_word_breaks(name: str) -> str:
     """Run the words together, as in SeniorCitizen. Neither 1_1 nor t-1 loses its meaning."""
-    return re.sub(r"(?<!\d) | (?!\d)|-(?=[^\W\d])", "", _loosely(name))
+    return re.sub(r"(?<!\d) | (?!\d)|-(?=[^\W\d])", "", _ignoring_case(name))

@@ -21,13 +21,10 @@ from keras_boostres._checks import check_choice
 from keras_boostres._io.files import local_copy, staged
 from keras_boostres._typing import PathLike
 from keras_boostres.data import table_layout
-from keras_boostres.data.frames import from_arrow
+from keras_boostres.data.frames import Source, from_arrow
 from keras_boostres.data.table_layout import Record
 
 CHUNK_ROWS = 50_000
-# Keys in the `attrs` of a chunk.
-SEPARATOR = "separator"
-DECIMAL_MARK = "decimal_mark"  # the one that a text file's numbers show, if they agree
 
 _HEAD_ROWS = 100  # the layout follows from these
 
@@ -83,7 +80,9 @@ def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
         first = 1
         for batch in file.iter_batches(CHUNK_ROWS):
             rows = pd.RangeIndex(first, first + len(batch), name="row")
-            yield from_arrow(batch).set_axis(rows)
+            frame, source = from_arrow(batch)
+            frame.attrs = {"source": tuple(source)}
+            yield frame.set_axis(rows)
             first = rows.stop
 
 
@@ -127,9 +126,9 @@ def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFra
         if any("\0" in line for line in head):
             raise UnicodeError("it holds NUL characters")
         separator = table_layout.find_separator(head)
-        attrs = {SEPARATOR: separator}
-        if mark := table_layout.find_decimal_mark(head, separator):
-            attrs[DECIMAL_MARK] = mark
+        attrs = {
+            "source": tuple(Source(separator, table_layout.find_decimal_mark(head, separator)))
+        }
         for chunk in _chunks(_records(itertools.chain(head, file), separator), header):
             chunk.attrs = attrs
             yield chunk

@@ -10,7 +10,7 @@ import pandas as pd
 from sklearn.base import is_classifier
 
 from keras_boostres._typing import PathLike
-from keras_boostres.data.frames import find_column
+from keras_boostres.data.frames import find_column, source_of
 from keras_boostres.data.table_files import read_chunks
 from keras_boostres.tabular.classifier import MAX_CLASSES
 from keras_boostres.tabular.columns import Category, missing
@@ -20,7 +20,6 @@ from keras_boostres.tabular.odd_rows import (
     checked_chunks,
     errors_with_line_numbers,
     holds_nothing,
-    holds_one_of,
     place,
 )
 
@@ -49,7 +48,7 @@ class LabelledFile:
         for chunk in chunks if self._is_checked else checked_chunks(chunks):
             name = self._target_in(list(chunk.columns))
             is_empty = holds_nothing(chunk)
-            if (unlabelled := holds_one_of(chunk[name], missing.ALWAYS) & ~is_empty).any():
+            if (unlabelled := missing.is_one_of(chunk[name], missing.ALWAYS) & ~is_empty).any():
                 where = place(chunk, int(unlabelled.argmax()))
                 raise ValueError(f"The target {name!r} is missing in {where} of the table.")
             if not is_empty.all():
@@ -78,7 +77,7 @@ class LabelledFile:
         if not kept:
             return False
         with errors_with_line_numbers(kept[0].to_frame()):
-            if not (written := NumberFormat.of(kept[0])):
+            if not (written := NumberFormat.infer(kept[0], source_of(kept[0]))):
                 return False
             numbers, counts = np.unique(_numbers(written, kept[0]), return_counts=True)
         if len(numbers) > _MOST_NUMBERED_CLASSES or (numbers % 1).any():
@@ -138,7 +137,7 @@ def new_labels(estimator: Any, column: pd.Series) -> tuple[pd.Series, NumberForm
     """A file's target column as labels to fit on, and the format of its numbers."""
     if is_classifier(estimator):
         return pd.Series(_as_classes(column), name=column.name), NumberFormat()
-    written = NumberFormat.of(column) or NumberFormat()
+    written = NumberFormat.infer(column, source_of(column)) or NumberFormat()
     return pd.Series(_numbers(written, column), name=column.name), written
 
 
@@ -151,7 +150,7 @@ def labels_as(classes: np.ndarray | None, written: NumberFormat, column: pd.Seri
     if classes is None:
         return _numbers(written, column)
     known = pd.Series(classes, dtype=object)
-    reader = Category.fit(known, classes.tolist())
+    reader = Category.fit(known, levels=classes.tolist())
     codes_of = pd.Index(reader.encode(known)[0]).get_indexer
     codes = codes_of(reader.encode(column)[0])
     if (is_unknown := codes < 0).any():  # some files end each line with a full stop
@@ -167,7 +166,7 @@ def labels_as(classes: np.ndarray | None, written: NumberFormat, column: pd.Seri
 
 
 def _numbers(written: NumberFormat, column: pd.Series) -> np.ndarray:
-    numbers = written.read(column)
+    numbers = written.read(column, source_of(column))
     if (is_missing := np.isnan(numbers)).any():
         row = int(is_missing.argmax())
         raise ValueError(

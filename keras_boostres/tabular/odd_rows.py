@@ -1,6 +1,7 @@
 """Rows of a table that are no data: units under the header, totals, and separators alone."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,15 +9,18 @@ import numpy as np
 import pandas as pd
 import pyarrow
 
-from keras_boostres.data.table_files import DECIMAL_MARK
+from keras_boostres.data.frames import source_of
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.number_format import OTHER_MARK, NumberCells
 from keras_boostres.tabular.columns.string_ops import CellError, NumpyOps, distinct_texts
 
-_TOTAL = (
-    r"(?:.*\PL)?(?:(?:sub)?total(?:s|e|es|t)?|totaal|sum|somme|(?:gesamt|zwischen)?summe"
-    r"|(?:ins)?gesamt|gesamtergebnis|overall|mean|average|avg|mittelwert)(?:\PL.*)?|all|[合总][计計]"
+_TOTAL = re.compile(
+    r"(?<![^\W\d_])(?:(?:sub)?total(?:s|e|es|t)?|totaal|sum|somme|(?:gesamt|zwischen)?summe"
+    r"|(?:ins)?gesamt|gesamtergebnis|overall|mean|average|avg|mittelwert)(?![^\W\d_])"
+    r"|^(?:all|[合总][计計])$",
+    re.IGNORECASE,
 )
+_MAX_LABEL_LENGTH = 40  # a longer cell is a sentence, and no label of a total
 _TOLERANCE = 2e-3  # a total is often of numbers with more digits than the file shows
 _FEWEST_TERMS = 10  # so many do not add up to another row's number by chance
 _MOST_LABELLED_ROWS = 200  # that are examined
@@ -28,7 +32,7 @@ def holds_nothing(table: pd.DataFrame) -> np.ndarray:
     """Return which rows are missing in every column, or are a line of dashes."""
     is_empty = np.ones(len(table), bool)
     for _, values in table.items():
-        is_empty[is_empty] = holds_one_of(values[is_empty], [*missing.ALWAYS, "na"])
+        is_empty[is_empty] = missing.is_one_of(values[is_empty], missing.IN_EMPTY_ROWS)
     return is_empty | is_filler(table)
 
 
@@ -41,12 +45,6 @@ def is_filler(table: pd.DataFrame) -> np.ndarray:
             is_blank = NumpyOps.matches(cells, r"\s*(?:[-=_*]{2,}\s*)?")[indices]
             found[found] = is_blank & values[found].notna().to_numpy()
     return found
-
-
-def holds_one_of(values: pd.Series, words: list[str]) -> np.ndarray:
-    """Return which cells are one of the folded `words`."""
-    cells, indices = distinct_texts(values)
-    return np.isin(NumpyOps.fold(cells), words)[indices]
 
 
 def place(table: pd.DataFrame | pd.Series, position: int) -> str:
@@ -108,14 +106,14 @@ def _numbers_in(values: pd.Series) -> np.ndarray:
     if values.dtype.kind in "bmM":
         return np.full(len(values), np.nan)
     # Plain numbers are read quickly, and a column of words is not read at all.
-    if values.attrs.get(DECIMAL_MARK) != ",":
+    if source_of(values).decimal_mark != ",":
         with contextlib.suppress(pyarrow.ArrowException):
-            cells = values.to_numpy(object, na_value="")
-            return NumpyOps.numbers(np.where(cells == "", "nan", cells))
-    first = NumberCells(values.iloc[:100])
+            cells, indices = distinct_texts(values)
+            return NumpyOps.numbers(np.where(cells == "", "nan", cells))[indices]
+    first = NumberCells(values.iloc[:100], source_of(values))
     if not (first.is_number.any() or first.is_typed.any()):
         return np.full(len(values), np.nan)
-    column, numbers = NumberCells(values), np.empty(len(values))
+    column, numbers = NumberCells(values, source_of(values)), np.empty(len(values))
     likely = column.file_mark or column.separator_mark or "."
     mark = max(likely, OTHER_MARK[likely], key=lambda each: column.proves(each).sum())
     numbers[column.is_typed] = column.typed
@@ -128,7 +126,7 @@ def _refuse_units(table: pd.DataFrame, numbers: np.ndarray) -> None:
     is_numeric = (~np.isnan(numbers[1:])).sum(axis=0) > (len(table) - 1) / 2
     if not is_numeric.any() or not np.isnan(numbers[0, is_numeric]).all():
         return
-    is_filled = ~holds_one_of(table.iloc[0].astype(object), missing.AMONG_NUMBERS)
+    is_filled = ~missing.is_one_of(table.iloc[0].astype(object), missing.AMONG_NUMBERS)
     words = [
         str(table.iat[0, position])
         for position in np.flatnonzero(is_numeric & is_filled & ~is_filler(table[:1])[0])
@@ -226,9 +224,13 @@ def _is_labelled(table: pd.DataFrame, is_number: np.ndarray) -> np.ndarray:
     for position, dtype in enumerate(table.dtypes):
         if dtype.kind == "O" and (is_text := ~is_number[:, position]).any():
             cells, indices = distinct_texts(table.iloc[is_text, position])
-            is_label = NumpyOps.matches(cells, ".{2,40}") & NumpyOps.matches(cells, f"(?i){_TOTAL}")
+            is_label = np.array([_is_label_of_total(cell) for cell in cells])
             found[is_text] |= is_label[indices]
     return found & is_number.any(axis=1)
+
+
+def _is_label_of_total(cell: str) -> bool:
+    return len(cell) <= _MAX_LABEL_LENGTH and _TOTAL.search(cell) is not None
 
 
 def _is_close(row: np.ndarray, total: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from keras_boostres.data.frames import find_column, find_columns
+from keras_boostres.data.frames import find_column, find_columns, source_of
 from keras_boostres.tabular.columns import Category
 from keras_boostres.tabular.columns.date import DateFormat
 from keras_boostres.tabular.columns.number_format import NumberFormat
@@ -34,8 +34,10 @@ class SideColumns:
         if self.weight is None:
             return None
         values = _column(table, self.weight)
-        self.weight_format = self.weight_format or NumberFormat.of(values) or NumberFormat()
-        return _complete(self.weight_format.read(values), values)
+        self.weight_format = (
+            self.weight_format or NumberFormat.infer(values, source_of(values)) or NumberFormat()
+        )
+        return _complete(self.weight_format.read(values, source_of(values)), values)
 
     def weights_if_any(self, table: pd.DataFrame) -> np.ndarray | None:
         """Return the weights of a table that need not have their column, as a validation file."""
@@ -57,7 +59,9 @@ class SideColumns:
         if self.time is None:
             return None
         values = _column(table, self.time)
-        if not (written := NumberFormat.of(values) or DateFormat.of(values)):
+        if numbers := NumberFormat.infer(values, source_of(values)):
+            return _complete(numbers.read(values, source_of(values)), values)
+        if not (written := DateFormat.infer(values)):
             raise ValueError(f"The time column, {values.name!r}, must hold dates or numbers.")
         return _complete(written.read(values), values)
 

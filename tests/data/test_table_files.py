@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_boostres.data.table_files import DECIMAL_MARK, Percentage, read_chunks, write_chunks
+from keras_boostres.data.table_files import Percentage, read_chunks, write_chunks
 
 CLEAN = 'name,size,kind\n"Ng, A",1.5,x\nBo,,y\nCy,3,x\n'
 RAGGED = CLEAN + "Di,4\nEd\nFay,6\nGus,7,y\n"
@@ -90,7 +90,7 @@ def test_a_file_that_leaves_off_empty_cells_is_filled_up(tmp_path):
     ],
 )
 def test_numbers_that_leave_no_doubt_show_a_files_decimal_mark(cells, mark, tmp_path):
-    assert read(tmp_path, f"a;b\n{cells}\n").attrs.get(DECIMAL_MARK) == mark
+    assert read(tmp_path, f"a;b\n{cells}\n").attrs["source"][1] == mark
 
 
 def test_a_workbook_keeps_its_types_and_marks_its_percentages(tmp_path):

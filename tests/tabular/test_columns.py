@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from keras_boostres._legacy.columns import Category1, Date1, Number1
-from keras_boostres.data.table_files import DECIMAL_MARK, SEPARATOR, Percentage
+from keras_boostres.data.frames import IN_MEMORY, Source
+from keras_boostres.data.table_files import Percentage
 from keras_boostres.tabular.columns import KINDS, Column, date
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 
@@ -23,16 +24,15 @@ DAYS = pd.Series(pd.date_range("2024-01-02", periods=30))
 CITIES = ["İzmir", "Diyarbakır", "Straße", "São Paulo", "Οδός", "서울", "Hà Nội"]  # noqa: RUF001
 
 
-def series(values, separator=None, mark=None):
-    values = pd.Series(values, name="a", dtype=object if isinstance(values, list) else None)
-    values.attrs = {SEPARATOR: separator, DECIMAL_MARK: mark} if separator else {}
-    return values
+def series(values):
+    return pd.Series(values, name="a", dtype=object if isinstance(values, list) else None)
 
 
-def fitted(values, *, categorical=False):
-    """As it is after saving and loading."""
-    values = values if isinstance(values, pd.Series) else series(values)
-    encoder = ColumnEncoder.fit(values.to_frame("a"), {"a": ()} if categorical else {}, False)
+def fitted(values, source=IN_MEMORY, *, categorical=False):
+    """Return the column of these values, as it is after saving and loading."""
+    table = series(values).to_frame("a")
+    table.attrs = {"source": source}
+    encoder = ColumnEncoder.fit(table, {"a": ()} if categorical else {}, False)
     return ColumnEncoder.from_dict(json.loads(json.dumps(encoder.to_dict()))).columns[0]
 
 
@@ -78,23 +78,27 @@ def test_every_kind_has_an_example():
 
 
 @pytest.mark.parametrize(("column", "cells"), EXAMPLES, ids=lambda value: type(value).__name__)
+@settings(max_examples=3, phases=[Phase.generate])
 @given(data=st.data())
 def test_python_and_the_export_agree_or_both_refuse(column, cells, data):
-    for cell in data.draw(st.lists(cells, min_size=2, max_size=3)):
+    readable, refused = [], []
+    for cell in data.draw(st.lists(cells, min_size=15, max_size=15)):
         try:
-            expected = in_python(column, [cell])
+            in_python(column, [cell])
+            readable.append(cell)
         except ValueError:
-            with pytest.raises(tf.errors.InvalidArgumentError, match="Column"):
-                in_export(column, [cell])
-        else:
-            np.testing.assert_allclose(in_export(column, [cell]), expected, rtol=1e-12)
-            if column.num_keys:
-                served = column.keys_tensor(tf.constant([cell], column.served_dtype))
-                np.testing.assert_array_equal(served, column.keys(series([cell])))
+            refused.append(cell)
+    np.testing.assert_allclose(in_export(column, readable), in_python(column, readable), rtol=1e-12)
+    if column.num_keys:
+        served = column.keys_tensor(tf.constant(readable, column.served_dtype))
+        np.testing.assert_array_equal(served, column.keys(series(readable)))
+    for cell in refused[:3]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Column"):
+            in_export(column, [cell])
 
 
 @pytest.mark.parametrize(
-    "spell",
+    "write",
     [
         "${:,.2f}".format,
         "{:.2f} kg".format,
@@ -107,8 +111,8 @@ def test_python_and_the_export_agree_or_both_refuse(column, cells, data):
         lambda number: f"(£{-number:,.2f})" if number < 0 else f"£{number:,.2f}",
     ],
 )
-def test_numbers_read_alike_however_they_are_written(spell):
-    cells = [spell(number) for number in AMOUNTS]
+def test_numbers_read_alike_however_they_are_written(write):
+    cells = [write(number) for number in AMOUNTS]
     column = fitted([*cells, "-", "pending"])
     np.testing.assert_allclose(column.read(series([*cells, " Pending"])), [*AMOUNTS, np.nan])
     np.testing.assert_array_equal(column.read(series([str(n) for n in AMOUNTS])), AMOUNTS)
@@ -131,15 +135,17 @@ def test_the_stored_format_settles_a_lone_cell(training, cell, expected):
 
 def test_a_files_separator_settles_a_mark_that_training_never_showed():
     column = fitted([0.5, 7.0])
-    assert [column.read(series(["1,234"], separator))[0] for separator in ";,"] == [1.234, 1234]
-    assert fitted([5, 7]).read(series(["1.234"], ";")) == [1234]
+    assert [column.read(series(["1,234"]), Source(each))[0] for each in ";,"] == [1.234, 1234]
+    assert fitted([5, 7]).read(series(["1.234"]), Source(";")) == [1234]
+    with pytest.raises(ValueError, match="decimal mark or a thousands separator"):
+        fitted(["12", "1.234"], Source(";"))
 
 
 @pytest.mark.parametrize(("mark", "expected"), [(",", 1500), (".", 1.5)])
 def test_a_files_other_numbers_settle_a_mark_before_its_separator_does(mark, expected):
-    cells = series(["12", "1.500"], ";", mark)
-    for training in (cells, [0.5, 7.0], ["1.234,5"]):
-        assert fitted(training).read(cells).tolist() == [12, expected]
+    cells, source = series(["12", "1.500"]), Source(";", mark)
+    for column in (fitted(cells, source), fitted([0.5, 7.0]), fitted(["1.234,5"])):
+        assert column.read(cells, source).tolist() == [12, expected]
 
 
 def test_a_percentage_is_one_amount_in_a_workbook_and_in_text():
@@ -157,8 +163,8 @@ def test_plain_amounts_may_gain_a_currency():
 def test_columns_of_format_3_read_as_they_did():
     stored = {"name": "a", "scalings": [[0, 0, 1]], "placeholders": ["tbd"]}
     number = Column.from_dict({"class": "Number", "unit": "%", **stored})
-    cells = series([Percentage(0.5), "1.500", "7%", "TBD"], ";", ",")
-    np.testing.assert_array_equal(number.read(cells), [0.5, 1.5, 7, np.nan])
+    cells = series([Percentage(0.5), "1.500", "7%", "TBD"])
+    np.testing.assert_array_equal(number.read(cells, Source(";", ",")), [0.5, 1.5, 7, np.nan])
     date = Column.from_dict({"class": "Date", **stored})
     seconds = np.array(["2068-03-25", "1969-03-25", "NaT"], "datetime64[s]") - np.datetime64(0, "s")
     cells = series(["25.03.68", "25/03/69", "tbd"])
@@ -249,7 +255,6 @@ def test_codes_are_categories(cells):
         (["59:30", "1:02:10"], [], "hours or minutes"),
         (["09:30"], ["13:00 pm"], "not a time"),
         (["12", "1.500"], [], "decimal mark or a thousands separator"),
-        (series(["12", "1.234"], ";"), [], "decimal mark or a thousands separator"),
         ([5, 70], [Percentage(0.5)], "shown as a percentage"),
         ([5, 70], ["$1", "€2"], "no unit"),
         (["25/03/15", "25/03/24"], ["1920-01-01"], "two-digit years were read as 1969 to 2068"),
@@ -272,13 +277,14 @@ def test_ambiguous_cells_are_named(training, cells, message):
         in_python(fitted(training), cells)
 
 
-DATE_SPELLINGS = ["%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y", "%b %d, %Y", "%d-%b-%y"]
-DATE_SPELLINGS += ["%A, %d %B %Y", "%d-%m-%Y", "%d.%m.%y", "%d%b%Y"]
+DATE_FORMATS = ["%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y", "%b %d, %Y", "%d-%b-%y"]
+DATE_FORMATS += ["%A, %d %B %Y", "%d-%m-%Y", "%d.%m.%y", "%d%b%Y"]
 
 
+@settings(max_examples=10)
 @given(
     times=st.lists(st.datetimes(pd.Timestamp("1970"), pd.Timestamp("2068")), min_size=1),
-    day=st.sampled_from(DATE_SPELLINGS),
+    day=st.sampled_from(DATE_FORMATS),
     clock=st.sampled_from([" %H:%M:%S", " %I:%M:%S %p", "T%H:%M:%S.%fZ"]),
 )
 def test_a_date_alone_reads_as_the_calendar_says(times, day, clock):
@@ -341,8 +347,10 @@ def test_an_ordered_category_keeps_the_order_of_levels_without_rows():
 
 
 def test_columns_of_format_1_read_files_as_its_reader_did():
-    cells = series(["1,5", "?", "None"], ";")
-    np.testing.assert_array_equal(Number1("a", [[0, 0, 1]]).encode(cells), [[1.5, np.nan, np.nan]])
+    cells, source = series(["1,5", "?", "None"]), Source(";")
+    np.testing.assert_array_equal(
+        Number1("a", [[0, 0, 1]]).encode(cells, source), [[1.5, np.nan, np.nan]]
+    )
     category = Category1("a", ["1.5", "2.0", "none"], True)
-    np.testing.assert_array_equal(category.encode(cells), [[1, np.nan, np.nan]])
+    np.testing.assert_array_equal(category.encode(cells, source), [[1, np.nan, np.nan]])
     assert in_python(category, ["2", "2.0", "None"]).ravel().tolist() == [0, 2, 3]

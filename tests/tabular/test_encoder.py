@@ -9,13 +9,40 @@ from keras_boostres.tabular.columns.encoder import ColumnEncoder
 def test_only_far_more_gaps_than_in_training_warn(recwarn):
     table = pd.DataFrame({"city": ["Lyon", "Oslo"] * 100, "size": [1.0, 2.0, 3.0, np.nan] * 50})
     encoder = ColumnEncoder.fit(table, {}, True)
-    encoder.transform(table)
-    encoder.transform(pd.DataFrame({"city": ["Rome"], "size": [np.nan]}))
+    encoder.encode(table)
+    encoder.encode(pd.DataFrame({"city": ["Rome"], "size": [np.nan]}))
     assert not recwarn
     with pytest.warns(UserWarning, match="50% of column 'city' is rare or unseen"):
-        encoder.transform(table.replace("Oslo", "OSL"))
+        encoder.encode(table.replace("Oslo", "OSL"))
     with pytest.warns(UserWarning, match="100% of column 'size' is missing"):
-        encoder.transform(table.assign(size=None))
+        encoder.encode(table.assign(size=None))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("rows", "levels"), [(60, 30), (200, 80), (300, 150), (900, 300)])
+def test_new_rows_like_a_small_tables_own_do_not_warn(rows, levels):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        shops = pd.Series(rng.integers(levels, size=rows + 2000)).map("shop{}".format)
+        table = pd.DataFrame({"shop": shops, "size": rng.choice([1, 2, 3, np.nan], len(shops))})
+        encoder = ColumnEncoder.fit(table[:rows], {}, False)
+        encoder.drop_lone_levels(encoder.encode(table[:rows]).x, keep_codes=False)
+        encoder.encode(table[rows:])
+
+
+def test_a_cell_is_encoded_alike_whatever_batches_came_before(monkeypatch):
+    monkeypatch.setattr("keras_boostres.tabular.columns.column._MAX_CACHED_CELLS", 8)
+    monkeypatch.setattr("keras_boostres.tabular.columns.encoder._CELLS_PER_BLOCK", 100)
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(12, size=(100, 3)), columns=["a", "shop", "b"])
+    table["shop"] = table["shop"].map("shop{}".format)
+    encoder = ColumnEncoder.fit(table, {}, True)
+    x = np.column_stack([c.encode(table[c.name])[0] for c in encoder.columns]).astype("float32")
+    keys = np.hstack([column.keys(table[column.name]) for column in encoder.columns])
+    for size in [*rng.integers(1, 9, 20), 100]:
+        rows = rng.choice(100, size)
+        encoded = encoder.encode(table.iloc[rows, ::-1], list(table))
+        np.testing.assert_equal([encoded.x, encoded.keys], [x[rows], keys[rows]])
 
 
 def test_identifiers_are_left_out_with_a_warning():
@@ -31,7 +58,7 @@ def test_identifiers_are_left_out_with_a_warning():
 )
 def test_a_full_stop_matters_only_if_training_had_both_spellings(training, codes):
     encoder = ColumnEncoder.fit(pd.DataFrame({"a": training}), {}, True)
-    assert encoder.transform(pd.DataFrame({"a": ["Oslo.", "Jr.", "Jr"]})).ravel().tolist() == codes
+    assert encoder.encode(pd.DataFrame({"a": ["Oslo.", "Jr.", "Jr"]})).x.ravel().tolist() == codes
 
 
 def test_too_many_columns_are_refused():

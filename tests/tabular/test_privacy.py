@@ -115,11 +115,11 @@ def test_hidden_names_keep_their_letter_case_and_truth_values_their_spellings():
     cased = pd.Categorical(["Secret1", "secret1"] * 10, ordered=True)
     table = pd.DataFrame({"name": cased, "flag": [True] + [False] * 19})
     encoder = ColumnEncoder.fit(table, {}, True)
-    x = encoder.transform(table)
+    x = encoder.encode(table).x
     encoder.drop_lone_levels(x, keep_codes=False)
     encoder.hide_rare_names(x)
     assert "ecret" not in str(encoder.to_dict())
-    np.testing.assert_array_equal(encoder.transform(table.assign(flag=[1] + [0] * 19)), x)
+    np.testing.assert_array_equal(encoder.encode(table.assign(flag=[1] + [0] * 19)).x, x)
     assert len(np.unique(x, axis=0)) == 3
 
 

@@ -60,7 +60,7 @@ def test_level_means_match_pandas_however_the_rows_arrive():
         RNG.normal(size=(200, 1)),
         RNG.random(200),
     )
-    means = LevelMeans.empty([[0, 0], [0, 1]], 1)
+    means = LevelMeans.empty([[0, 0], [0, 1]], 1, prior=6.0)
     for part in (slice(120), slice(120, None)):
         means = means.updated(keys[part], y[part], weights[part])
     table = pd.DataFrame(
@@ -80,7 +80,7 @@ def test_level_means_match_pandas_however_the_rows_arrive():
 
 def test_the_ridge_matches_scikit_learns_on_tf_idf():
     texts, y, weights = pd.Series(sentences(300)), RNG.normal(size=(200, 1)), RNG.random(200) + 0.5
-    column = Text.of_words(texts)
+    column = Text.fit_as_text(texts)
     keys = column.keys(texts)
     ridge = dataclasses.replace(SparseRidge.empty([], [[1, column.num_keys]], 1), penalty=0.7)
     words = TfidfVectorizer(ngram_range=(1, 2), binary=True, min_df=2).fit(texts[:200])

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 from keras_boostres.data import table_files
-from keras_boostres.data.frames import as_table, check_cells, find_columns, rounded_again
+from keras_boostres.data.frames import as_table, check_cells, find_columns
 from keras_boostres.tabular.labelled_file import LabelledFile
 from keras_boostres.tabular.odd_rows import checked_chunks, refuse_totals
 
@@ -109,7 +109,6 @@ def test_long_integers_beside_nulls_keep_every_digit(tmp_path):
     ):
         codes, sizes = (values for _, values in as_table(table).frame.items())
         assert (int(codes.iloc[0]), sizes.dtype) == (2**60 + 1, float)
-        assert int(rounded_again(codes).iloc[0]) == 2**60
 
 
 def test_tables_past_the_limits_are_refused_before_they_are_built():

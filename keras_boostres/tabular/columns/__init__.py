@@ -1,4 +1,4 @@
-"""The kinds of column, and the encoder of a whole table."""
+"""The kinds of column. Each turns raw cells into features, in Python and in an export alike."""
 
 from keras_boostres.tabular.columns.category import Category, Ordinal
 from keras_boostres.tabular.columns.column import Column
@@ -7,5 +7,5 @@ from keras_boostres.tabular.columns.number import Empty, Number
 from keras_boostres.tabular.columns.text import Text
 from keras_boostres.tabular.columns.time_of_day import TimeOfDay
 
-# A column is of the first kind that recognises it. Category takes anything.
+# A column is of the first kind whose `fit` recognises it. Category takes anything.
 KINDS: list[type[Column]] = [Empty, Ordinal, Number, Date, TimeOfDay, Text, Category]

@@ -1,4 +1,7 @@
-"""Columns of dates."""
+"""Columns of dates, which are read as seconds since 1970.
+
+The parser is our own, because an export must repeat it in standard TensorFlow ops.
+"""
 
 import dataclasses
 import datetime
@@ -7,56 +10,25 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres._typing import Tensor
+from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns import missing
-from keras_boostres.tabular.columns.number import Scaled, scaling_of
+from keras_boostres.tabular.columns.column import ScaledColumn, StringColumn, fit_scaling
 from keras_boostres.tabular.columns.string_ops import (
     NumpyOps,
     Rules,
     StringOps,
-    TensorOps,
     distinct_texts,
-    hide,
+    hide_names,
     is_among,
 )
 
-USUAL_LAST_YEAR = 2068  # as in POSIX
+# A date is also read as its time of day, week and year. These are the periods, in seconds, with
+# the ends of the features' names. 0 is the date itself, and 1970 began on a Thursday.
+_PERIODS = {0: "", 86_400: " (day)", 604_800: " (week from Thursday)", 31_556_952: " (year)"}
+
+_USUAL_LAST_YEAR = 2068  # two-digit years end with this one, as in POSIX
 _YEARS_IN_USE = 10  # how far a model's later dates may run past training's
-_GENERATION = 25
-
-
-def _last_year(years: np.ndarray, is_short: np.ndarray, this_year: int) -> int:
-    """Return the last of a hundred years around those of training.
-
-    Args:
-        years: The years of training's dates.
-        is_short: Which of them had two digits, and so may be in the wrong century.
-        this_year: What tells the past from the future.
-    """
-    # 1900 and 9999 stand for "always" and "never".
-    full = years[~is_short & (years > 1900) & (years < 2200)]
-    if is_short.any():
-        # Without a full year to go by, the past is likelier than the future.
-        anchor = np.median(full) if len(full) else this_year + _YEARS_IN_USE - 50
-        full = _as_one_run(np.r_[years[is_short], full], anchor, this_year)
-    if not len(full):
-        return USUAL_LAST_YEAR
-    first, latest = int(full.min()), int(full.max())
-    last = (first + latest) // 2 + 50 if latest - first < 100 else latest + _YEARS_IN_USE
-    if latest <= this_year and first < this_year - _GENERATION:  # as births are
-        last = min(last, this_year + _YEARS_IN_USE)
-    return min(last, USUAL_LAST_YEAR) if latest <= USUAL_LAST_YEAR - _GENERATION else last
-
-
-def _as_one_run(years: np.ndarray, anchor: float, this_year: int) -> np.ndarray:
-    """Return the first and last year of the shortest run with these digits, near `anchor`."""
-    digits = np.unique(years % 100)
-    gaps = np.diff(digits, append=digits[0] + 100)
-    if gaps.max() <= _YEARS_IN_USE:  # they go all round the century
-        return np.array([this_year - 99, this_year])
-    run = digits[gaps.argmax()] - np.array([100 - gaps.max(), 0])
-    return run + 100 * np.round((anchor - run.mean()) / 100)
-
+_GENERATION = 25  # dates that reach back this many years are likely to be births
 
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
@@ -96,24 +68,27 @@ _SERIAL, _SERIAL_OF_1970 = r"\d{5}(?:[.,]\d+)?", 25_569  # a spreadsheet's count
 
 
 class _Times(NamedTuple):
-    wall_clock: Any  # seconds
-    utc_offset: Any  # seconds, or NaN
+    """What the parser finds in a vector of cells."""
+
+    wall_clock: Any  # seconds since 1970, as if the zone were UTC
+    utc_offset: Any  # seconds, or NaN without a zone
     is_valid: Any
-    is_ambiguous: Any
+    is_ambiguous: Any  # whether the day and the month could be swapped
     year: Any
-    is_year_short: Any
+    is_year_short: Any  # whether it had two digits
 
 
 @dataclasses.dataclass(kw_only=True)
 class DateFormat:
-    """A cell with one possible meaning has it in any format. The format settles the others.
+    """How a column writes its dates.
 
-    A saved model that lacks a field gets its default, so the defaults must not change.
+    A cell with one possible meaning has it in any format. The format settles the others.
 
     Attributes:
         day_first: By separator, whether 03/11/2023 is in November, where training showed it.
         has_zone: Whether training's times had a zone.
-        utc_offset: In seconds, that of times without a zone. None if it varies, as in summer.
+        utc_offset: The offset, in seconds, that a time without a zone gets. It is None if
+            training's offset varied, as with summer time.
         placeholders: The column's own words for a missing value, or their hashes.
         last_year: Two-digit years and serial numbers lie in the hundred years that end with it.
         guesses_century: Whether no year of training had four digits.
@@ -123,46 +98,46 @@ class DateFormat:
     has_zone: bool = False
     utc_offset: float | None = 0.0
     placeholders: list[str] = dataclasses.field(default_factory=list)
-    last_year: int = USUAL_LAST_YEAR
+    last_year: int = _USUAL_LAST_YEAR
     guesses_century: bool = False
 
     @classmethod
-    def of(cls, values: pd.Series) -> Self | None:
-        """The format, or None if the values are not dates."""
+    def infer(cls, values: pd.Series) -> Self | None:
+        """Return the format, or None if the values are not dates."""
         if isinstance(values.dtype, pd.CategoricalDtype) or pd.api.types.is_numeric_dtype(values):
             return None
-        written = cls()
+        inferred = cls()
         if pd.api.types.is_datetime64_any_dtype(values):
-            times = _typed_times(values)
-        elif (parsed := written._learn_spelling(values)) is not None:
+            times = _from_timestamps(values)
+        elif (parsed := inferred._infer_spelling(values)) is not None:
             times = parsed
         else:
             return None
         years, is_short = times.year[times.is_valid], times.is_year_short[times.is_valid]
-        written.last_year = _last_year(years, is_short, datetime.date.today().year)
-        written.guesses_century = bool(is_short.any() and is_short.all())
+        inferred.last_year = _last_year(years, is_short, datetime.date.today().year)
+        inferred.guesses_century = bool(is_short.any() and is_short.all())
 
         offsets = times.utc_offset
         if pd.api.types.is_datetime64_any_dtype(values) and values.dt.tz is not None:
             # A winter's rows do not show that the clocks change.
             months = pd.date_range(values.min(), periods=24, freq="30D")
-            offsets = np.r_[offsets, _typed_times(pd.Series(months)).utc_offset]
+            offsets = np.r_[offsets, _from_timestamps(pd.Series(months)).utc_offset]
         offsets = np.unique(offsets[~np.isnan(offsets)])
         if len(offsets):
-            written.has_zone = True
-            written.utc_offset = float(offsets[0]) if len(offsets) == 1 else None
-        return written
+            inferred.has_zone = True
+            inferred.utc_offset = float(offsets[0]) if len(offsets) == 1 else None
+        return inferred
 
     def read(self, values: pd.Series) -> np.ndarray:
-        """Whole seconds since 1970, with NaN for missing."""
+        """Return whole seconds since 1970, with NaN for missing."""
         if pd.api.types.is_datetime64_any_dtype(values):
-            times = _typed_times(values)
+            times = _from_timestamps(values)
             self._check_century(NumpyOps, times, values, values.name)
             return self._in_utc(NumpyOps, times, ~times.is_valid, values, values.name)
         cells, indices = distinct_texts(values)
-        return self.read_texts(NumpyOps, cells, values.name)[indices]
+        return self._read_texts(NumpyOps, cells, values.name)[indices]
 
-    def read_texts(self, ops: StringOps, cells: Any, name: str) -> Any:
+    def _read_texts(self, ops: StringOps, cells: Any, name: str) -> Any:
         texts = ops.fold(cells)
         is_missing = is_among(ops, texts, [*_MISSING, *self.placeholders])
         times = _parse(ops, texts, self.day_first, self.last_year)
@@ -199,7 +174,8 @@ class DateFormat:
         return times._replace(wall_clock=wall_clock, is_valid=times.is_valid | is_serial)
 
     def _in_utc(self, ops: StringOps, times: _Times, is_missing: Any, cells: Any, name: str) -> Any:
-        is_zoned = abs(times.utc_offset) >= 0
+        """Return the seconds in UTC. Refuse a time whose zone cannot be squared with training's."""
+        is_zoned = abs(times.utc_offset) >= 0  # false for NaN, in arrays and tensors alike
         if not self.has_zone:
             reason = "with a time zone, and training's times had none. Write it as they were."
             ops.refuse(abs(times.utc_offset) > 0, cells, name, reason)
@@ -209,13 +185,18 @@ class DateFormat:
         offset = ops.where(is_zoned, times.utc_offset, self.utc_offset or 0.0)
         return ops.where(is_missing, np.nan, times.wall_clock - offset)
 
-    def _learn_spelling(self, values: pd.Series) -> _Times | None:
-        """Learn the order of day and month. Return the different cells, if they are dates."""
+    def _infer_spelling(self, values: pd.Series) -> _Times | None:
+        """Set `day_first` and `placeholders`. Return the different cells if they are dates."""
         cells, indices = distinct_texts(values)
         texts, counts = NumpyOps.fold(cells), np.bincount(indices, minlength=len(cells))
+        # Every date has four digits or a month's name, and this is quicker than parsing.
+        if not NumpyOps.matches(texts, r"(?:\D*\d){4}.*|.*[a-z]{3}.*\d\d.*").any():
+            return None
         undecided = []
         for separator, patterns in _NUMERIC.items():
             numeric = texts[NumpyOps.matches(texts, f"(?:{'|'.join(patterns)}).*")]
+            if not len(numeric):
+                continue
             days, months = (
                 _parse(NumpyOps, numeric, {separator: first}) for first in (True, False)
             )
@@ -225,14 +206,14 @@ class DateFormat:
                 undecided.append(separator)
 
         times = _parse(NumpyOps, texts, self.day_first)
-        is_blank = ~times.is_valid & (counts > 0)
+        is_unread = ~times.is_valid & (counts > 0)
         dates, is_serial = counts[times.is_valid].sum(), NumpyOps.matches(texts, _SERIAL)
         if dates > counts[is_serial].sum():
-            is_blank &= ~is_serial
-        is_stray = is_blank & ~np.isin(texts, _MISSING)
-        if not missing.are_words(texts[is_stray]):
-            if dates > 9 * counts[is_stray].sum():
-                raise missing.stray_text(values.name, "dates", cells[is_stray][0])
+            is_unread &= ~is_serial
+        is_stray = is_unread & ~np.isin(texts, _MISSING)
+        if not missing.are_placeholders(texts[is_stray]):
+            if dates > missing.CLEAR_MAJORITY * counts[is_stray].sum():
+                raise missing.stray_error(values.name, "dates", cells[is_stray][0])
             return None
         if times.is_valid.sum() <= len(set(texts[is_stray])):
             return None
@@ -241,30 +222,77 @@ class DateFormat:
                 f"The dates in {values.name!r} could be day-first or month-first. Write them as "
                 "2024-12-31."
             )
-        missing.warn_of_placeholders(values.name, "dates", cells[is_blank].tolist())
-        self.placeholders = hide(sorted(set(texts[is_stray])))
+        missing.warn_of_placeholders(values.name, "dates", cells[is_unread].tolist())
+        self.placeholders = hide_names(sorted(set(texts[is_stray])))
         return times
 
 
-def _typed_times(values: pd.Series) -> _Times:
-    def seconds(naive: pd.Series) -> np.ndarray:
-        return np.where(naive.isna(), np.nan, naive.to_numpy("datetime64[s]").astype("int64"))
+@dataclasses.dataclass
+class Timeline(ScaledColumn):
+    """A column whose features are a time, and its place in the day, the week and the year."""
 
-    wall_clock = seconds(values.dt.tz_localize(None))
-    utc = np.nan if values.dt.tz is None else seconds(values.dt.tz_convert(None))
-    year, never = values.dt.year.to_numpy(float, na_value=np.nan), np.zeros(len(values), bool)
-    return _Times(wall_clock, wall_clock - utc, values.notna().to_numpy(), never, year, never)
+    kind = "date"
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name + suffix for suffix in _PERIODS.values()]
+
+    def format_cell(self, part: int, value: float) -> str:
+        seconds, period = self.unscaled(part, value), self.scalings[part][0]
+        if period:
+            return f"{seconds / period:.0%} through"
+        return str(np.datetime64(round(np.clip(seconds, -1e15, 1e15)), "s")).replace("T", " ")
+
+
+@dataclasses.dataclass
+class Date(Timeline, StringColumn, DateFormat):
+    """A column of dates, with or without a time and a zone, as text or as pandas timestamps."""
+
+    @classmethod
+    def fit(cls, values: pd.Series, source: Source = IN_MEMORY) -> Self | None:
+        if not (date_format := DateFormat.infer(values)):
+            return None
+        seconds = date_format.read(values)
+        scalings = [fit_scaling(seconds, period) for period in _PERIODS]
+        return cls(values.name, scalings, **vars(date_format))
+
+    def encode(self, values: pd.Series, source: Source = IN_MEMORY) -> list[np.ndarray]:
+        if pd.api.types.is_datetime64_any_dtype(values):
+            return self.scaled(self.read(values))
+        return super().encode(values, source)
+
+    def _features(self, ops: StringOps, cells: Any) -> list[Any]:
+        return self.scaled(self._read_texts(ops, cells, self.name))
+
+
+def _from_timestamps(values: pd.Series) -> _Times:
+    """Return for a column of a datetime dtype what `_parse` returns for text."""
+
+    def count(naive: pd.Series, unit: str) -> np.ndarray:
+        times = naive.to_numpy("datetime64[s]")
+        return np.where(
+            np.isnat(times), np.nan, times.astype(f"datetime64[{unit}]").astype("int64")
+        )
+
+    has_zone = values.dt.tz is not None
+    local = values.dt.tz_localize(None) if has_zone else values
+    wall_clock, year = count(local, "s"), 1970 + count(local, "Y")
+    utc = count(values.dt.tz_convert(None), "s") if has_zone else np.nan
+    never = np.zeros(len(values), bool)
+    return _Times(wall_clock, wall_clock - utc, ~np.isnan(wall_clock), never, year, never)
 
 
 def _rules(day_first: dict[str, bool]) -> Rules:
+    """Return the rules that rewrite every spelling of a date so that it matches `_FIELDS`."""
     orders = {".": True} | day_first  # no country writes the month first with dots
     numeric = [(each, _ORDERS[orders.get(mark)]) for mark in _NUMERIC for each in _NUMERIC[mark]]
     return [*_SPELLINGS, *numeric]
 
 
 def _parse(
-    ops: StringOps, texts: Any, day_first: dict[str, bool], last_year: int = USUAL_LAST_YEAR
+    ops: StringOps, texts: Any, day_first: dict[str, bool], last_year: int = _USUAL_LAST_YEAR
 ) -> _Times:
+    """Parse folded texts. An invalid one gives the fields of 1 January 1970."""
     texts = ops.rewrite(texts, _rules(day_first))
     is_valid = ops.matches(texts, _FIELDS)
     joined = [(f"^{_FIELDS}$", r"\1;\2;\3;\4;0\5;0\6;0\7;\8;\9")]
@@ -281,55 +309,56 @@ def _parse(
     is_ambiguous = is_unordered & (day <= 12) & (day != month)
 
     is_valid &= (year >= 1) & (month >= 1) & (month <= 12) & (day >= 1)
-    is_valid &= _days(ops, year, month, day) < _days(ops, year, month + 1, 1.0)
+    is_valid &= _days_since_1970(ops, year, month, day) < _days_since_1970(
+        ops, year, month + 1, 1.0
+    )
     is_valid &= (hour <= ops.where(half == "", 23.0, 12.0)) & (minute < 60) & (second < 60)
     hour = ops.where(half == "", hour, hour % 12 + ops.where(half == "p", 12.0, 0.0))
-    wall_clock = ((_days(ops, year, month, day) * 24 + hour) * 60 + minute) * 60 + second
+    wall_clock = ((_days_since_1970(ops, year, month, day) * 24 + hour) * 60 + minute) * 60 + second
     hhmm = ops.numbers(ops.rewrite(zone, _ZONE_AS_HHMM))
     offset = (abs(hhmm) // 100 * 60 + abs(hhmm) % 100) * ops.where(hhmm < 0, -60.0, 60.0)
     return _Times(wall_clock, offset, is_valid, is_ambiguous & is_valid, year, is_year_short)
 
 
-def _days(ops: StringOps, year: Any, month: Any, day: Any) -> Any:
-    """Since 1970. Counting years from March puts the leap day last; month 13 is next January."""
+def _days_since_1970(ops: StringOps, year: Any, month: Any, day: Any) -> Any:
+    """Count the days in the Gregorian calendar. Month 13 is the next year's January."""
+    # Counting years from March puts the leap day last.
     year, month = ops.where(month <= 2, year - 1, year), ops.where(month <= 2, month + 9, month - 3)
     years = 365 * year + year // 4 - year // 100 + year // 400
     return years + (153 * month + 2) // 5 + day - 719_469
 
 
-# A date is also read as its time of day, week and year. 0 is the date itself.
-_PERIODS = {0: "", 86_400: " (day)", 604_800: " (week from Thursday)", 31_556_952: " (year)"}
+def _last_year(years: np.ndarray, is_short: np.ndarray, this_year: int) -> int:
+    """Return the last of the hundred years in which two-digit years are read.
+
+    Args:
+        years: The years of training's dates.
+        is_short: Which of them had two digits, and so may be in the wrong century.
+        this_year: The current year, which tells the past from the future.
+    """
+    # 1900 and 9999 stand for "always" and "never".
+    full = years[~is_short & (years > 1900) & (years < 2200)]
+    if is_short.any():
+        # Without a full year to go by, the past is likelier than the future.
+        anchor = np.median(full) if len(full) else this_year + _YEARS_IN_USE - 50
+        full = _shortest_span(np.r_[years[is_short], full], anchor, this_year)
+    if not len(full):
+        return _USUAL_LAST_YEAR
+    first, latest = int(full.min()), int(full.max())
+    last = (first + latest) // 2 + 50 if latest - first < 100 else latest + _YEARS_IN_USE
+    if latest <= this_year and first < this_year - _GENERATION:  # as births are
+        last = min(last, this_year + _YEARS_IN_USE)
+    return min(last, _USUAL_LAST_YEAR) if latest <= _USUAL_LAST_YEAR - _GENERATION else last
 
 
-@dataclasses.dataclass
-class Timeline(Scaled):
-    """The features of seconds since 1970."""
+def _shortest_span(years: np.ndarray, anchor: float, this_year: int) -> np.ndarray:
+    """Return the first and last year of the shortest span with these last two digits.
 
-    kind = "date"
-
-    @property
-    def feature_names(self) -> list[str]:
-        return [self.name + suffix for suffix in _PERIODS.values()]
-
-    def format_cell(self, part: int, value: float) -> str:
-        seconds, period = self.unscaled(part, value), self.scalings[part][0]
-        if period:
-            return f"{seconds / period:.0%} through"
-        return str(np.datetime64(round(np.clip(seconds, -1e15, 1e15)), "s")).replace("T", " ")
-
-
-@dataclasses.dataclass
-class Date(Timeline, DateFormat):
-    @classmethod
-    def fit(cls, values: pd.Series) -> Self | None:
-        if not (written := DateFormat.of(values)):
-            return None
-        seconds = written.read(values)
-        scalings = [scaling_of(seconds, period) for period in _PERIODS]
-        return cls(values.name, scalings, **vars(written))
-
-    def encode(self, values: pd.Series) -> list[np.ndarray]:
-        return self.scaled(self.read(values))
-
-    def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        return self.scaled(self.read_texts(TensorOps, values, self.name))
+    The span lies in the century that brings it nearest to `anchor`.
+    """
+    digits = np.unique(years % 100)
+    gaps = np.diff(digits, append=digits[0] + 100)
+    if gaps.max() <= _YEARS_IN_USE:  # they go all round the century
+        return np.array([this_year - 99, this_year])
+    span = digits[gaps.argmax()] - np.array([100 - gaps.max(), 0])
+    return span + 100 * np.round((anchor - span.mean()) / 100)

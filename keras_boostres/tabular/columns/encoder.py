@@ -1,22 +1,33 @@
-"""Raw columns as one float32 matrix."""
+"""The encoder, which turns all the raw columns of a table into one float32 matrix."""
 
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_boostres.data.frames import check_width, find_column, find_columns, rounded_again
+from keras_boostres.data.frames import (
+    IN_MEMORY,
+    Source,
+    check_width,
+    find_column,
+    find_columns,
+    source_of,
+)
 from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
+from keras_boostres.tabular.columns.number import hash_numbers
 from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps
 from keras_boostres.tabular.rows import Encoded
 
-MAX_CATEGORIES_IN_ALL = 5000
-LARGEST_FEATURE = 1e30
-SPARE_CATEGORIES = 64  # for all columns together, to be learnt after `fit`
+MAX_CATEGORIES_IN_ALL = 5000  # each is a float of every row in memory while networks train
+LARGEST_FEATURE = 1e30  # features are clipped to this, so that they stay finite in float32
+SPARE_CATEGORIES = 64  # the room, in all columns together, for categories learnt after `fit`
+# A column can identify rows only if nearly all its values differ, in enough rows to show that.
+_IDENTIFIER_DISTINCT_SHARE, _IDENTIFIER_MIN_ROWS = 0.98, 50
+_CELLS_PER_BLOCK = 2**22  # bounds the float64 copy that is made of a long table's numbers
 
 
 @dataclasses.dataclass
@@ -24,10 +35,12 @@ class ColumnEncoder:
     """The columns that a model reads.
 
     Attributes:
-        gap_rates: Each column's rates of missing and of unseen values in training.
-        left_out: Why each other column of the training table is not read.
+        columns: The columns that give features, in order.
+        spare_categories: How many more categories `learn_categories` may add.
+        gap_rates: For each column, the rates of missing and of rare values that are expected.
+        left_out: For each other column of the training table, why it is not read.
         exposure: The column that predictions are proportional to. It is no feature.
-        rounds_long_integers: Whether it knows integers beside nulls only as the nearest floats.
+        training_rows: How many rows `gap_rates` were estimated on. By default they count as exact.
     """
 
     columns: list[Column]
@@ -35,10 +48,7 @@ class ColumnEncoder:
     gap_rates: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     exposure: Number | None = None
-    rounds_long_integers: bool = False
-
-    def __post_init__(self) -> None:
-        self.known_cells: dict[Any, Any] = {}  # what `encoded_row` has worked out
+    training_rows: int = 1_000_000
 
     @classmethod
     def fit(
@@ -49,28 +59,41 @@ class ColumnEncoder:
         *,
         texts: Container[str] = (),
         exposure: str | None = None,
+        source: Source = IN_MEMORY,
     ) -> Self:
-        """`categorical` names columns of categories, each with the levels that it must keep."""
+        """Decide the kind and the format of each column.
+
+        Args:
+            table: The training table.
+            categorical: The columns to read as categories, each with the levels that it must keep.
+            has_names: Whether the user named the columns. Only then are identifiers left out.
+            texts: The columns to read as text.
+            exposure: The column that predictions are proportional to.
+            source: What the table's file says of its cells.
+        """
+        source = source_of(table)
         check_width(table.shape[1])
-        encoder, identifiers = cls([]), []
+        encoder = cls([], training_rows=len(table))
         for name, values in table.items():
             if name == exposure:
-                encoder.exposure = Number.fit(values)
+                encoder.exposure = Number.fit(values, source)
                 if encoder.exposure is None:
                     raise ValueError(f"The exposure, {name!r}, must be a column of numbers.")
                 continue
             if name in texts:
-                column: Column = Text.of_words(values)
+                column: Column = Text.fit_as_text(values)
             elif name in categorical:
-                column = Category.fit(values, categorical[name])
+                column = Category.fit(values, levels=categorical[name])
             else:
-                column = next(fitted for kind in KINDS if (fitted := kind.fit(values)))
-            if has_names and name not in categorical and _is_identifier(column, values):
-                identifiers.append(name)
+                column = next(fitted for kind in KINDS if (fitted := kind.fit(values, source)))
+            if has_names and name not in categorical and _is_identifier(column, values, source):
                 encoder.left_out[name] = "it identifies rows"
             else:
                 encoder.columns.append(column)
-                encoder.gap_rates[name] = drift.gap_rates(column, column.encode(values)[0])
+                feature = column.encode(values, source)[0]
+                encoder.gap_rates[name] = drift.expected_gap_rates(column, feature)
+
+        identifiers = list(encoder.left_out)
         if not encoder.columns:
             raise ValueError(f"Every column identifies its row, and none is left: {identifiers}.")
         if identifiers:
@@ -84,35 +107,24 @@ class ColumnEncoder:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        encoder = cls(**stored)
+        """Restore what `to_dict` gave. A field that is absent keeps its default."""
+        encoder = cls(
+            **{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored}
+        )
         encoder.columns = list(map(Column.from_dict, stored["columns"]))
         encoder.exposure = Column.from_dict(stored["exposure"]) if stored.get("exposure") else None
         return encoder
 
     def to_dict(self) -> dict[str, Any]:
-        columns = [column.to_dict() for column in self.columns]
-        return {
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
-            "columns": columns,
+        return vars(self) | {
+            "columns": [column.to_dict() for column in self.columns],
             "exposure": self.exposure and self.exposure.to_dict(),
         }
 
     @property
     def inputs(self) -> list[Column]:
-        """Every column that a prediction needs."""
+        """Every column that a prediction needs. The exposure comes last."""
         return [*self.columns, self.exposure] if self.exposure else self.columns
-
-    @property
-    def first_features(self) -> dict[str, int]:
-        return {
-            column.name: index for index, column in reversed([*enumerate(self.feature_columns)])
-        }
-
-    @property
-    def key_slots(self) -> dict[int, Column]:
-        """The columns that have keys, by their first slot."""
-        starts = itertools.accumulate((column.num_keys for column in self.columns), initial=0)
-        return {start: c for start, c in zip(starts, self.columns, strict=False) if c.num_keys}
 
     @property
     def feature_columns(self) -> list[Column]:
@@ -123,138 +135,187 @@ class ColumnEncoder:
     def feature_names(self) -> list[str]:
         return [name for column in self.columns for name in column.feature_names]
 
-    def format_cell(self, feature: int, value: float) -> str:
-        """An encoded value, as the raw column would show it."""
-        if feature >= len(self.feature_columns):  # a target statistic
-            return f"{value:.3g}"
-        column = self.feature_columns[feature]
-        return column.format_cell(feature - self.feature_columns.index(column), value)
+    @property
+    def first_features(self) -> dict[str, int]:
+        """The index of each column's first feature, by the column's name."""
+        starts = itertools.accumulate((len(c.feature_names) for c in self.columns), initial=0)
+        return {column.name: start for column, start in zip(self.columns, starts, strict=False)}
 
-    def transform(self, table: pd.DataFrame, *, warn: bool = True) -> np.ndarray:
-        features, index = np.empty((len(table), len(self.feature_columns)), "float32"), 0
-        for column, values in self._beside(table):
-            parts = column.encode(values)
-            if warn and column.name in self.gap_rates:
-                drift.warn_of_drift(column, parts[0], self.gap_rates[column.name])
-            for part in parts:
-                features[:, index], index = part.clip(-LARGEST_FEATURE, LARGEST_FEATURE), index + 1
-        return features
+    @property
+    def key_slots(self) -> dict[int, Column]:
+        """The columns that have keys, by the slot (the index in a row's keys) of their first."""
+        starts = itertools.accumulate((column.num_keys for column in self.columns), initial=0)
+        return {start: c for start, c in zip(starts, self.columns, strict=False) if c.num_keys}
 
-    def encode(self, table: pd.DataFrame, keyed: Container[str], *, warn: bool = True) -> Encoded:
-        """Columns that are not among `keyed` get keys of 0."""
-        if len(table) == 1 and not table.attrs:  # they say how a file writes its numbers
-            return _encode_row(self, table, keyed)
-        keys = [
-            column.keys(values)
-            if column.name in keyed
-            else np.zeros((len(table), column.num_keys), "int64")
-            for column, values in (self._beside(table) if keyed else ())
-        ]
-        all_keys = np.hstack(keys) if keys else np.zeros((len(table), 0), "int64")
-        return Encoded(self.transform(table, warn=warn), all_keys, self.exposures(table))
+    def encode(
+        self,
+        table: pd.DataFrame,
+        keyed: Collection[str] = (),
+        *,
+        warn: bool = True,
+        source: Source = IN_MEMORY,
+    ) -> Encoded:
+        """Return the features, keys and exposures of a table's rows.
 
-    def exposures(self, table: pd.DataFrame) -> np.ndarray:
-        if not self.exposure:
-            return np.ones(len(table))
-        exposure = self.exposure.read(table[find_column(self.exposure.name, list(table))])
-        self.check_exposure(NumpyOps, exposure)
-        return exposure
+        Args:
+            table: A table that has the columns, in any order.
+            keyed: The columns whose keys are needed. The others get keys of 0, and with none
+                the rows get no keys at all.
+            warn: Whether to warn of columns that have far more gaps than in training.
+            source: What the table's file says of its cells.
+        """
+        source = source_of(table)
+        starts = self.first_features
+        slots = {c.name: slot for slot, c in self.key_slots.items() if c.name in keyed}
+        num_keys = sum(column.num_keys for column in self.columns) if keyed else 0
+        x = np.empty((len(table), len(self.feature_names)), "float32")
+        keys = np.zeros((len(table), num_keys), "int64")
+
+        labels = table.columns.tolist()
+        number_columns: list[tuple[Number, str]] = []
+        for column, label in zip(self.columns, find_columns(list(starts), labels), strict=True):
+            if isinstance(column, Number):
+                number_columns.append((column, label))
+                continue
+            values = table[label]
+            for index, feature in enumerate(column.encode(values, source), starts[column.name]):
+                x[:, index] = _clip(feature)
+            if (slot := slots.get(column.name)) is not None:
+                keys[:, slot : slot + column.num_keys] = column.keys(values, source)
+
+        # pandas and NumPy take long for each call, so the numbers are encoded many columns at once.
+        width = max(1, _CELLS_PER_BLOCK // max(1, len(table)))
+        for start in range(0, len(number_columns), width):
+            columns, names = zip(*number_columns[start : start + width], strict=True)
+            numbers = _read_numbers(table, columns, names, source)
+            _, centers, scales = np.array([column.scalings[0] for column in columns]).T
+            x[:, [starts[column.name] for column in columns]] = _clip((numbers - centers) / scales)
+            if of_keyed := [index for index, column in enumerate(columns) if column.name in slots]:
+                hashes = hash_numbers(numbers[:, of_keyed])
+                keys[:, [slots[columns[index].name] for index in of_keyed]] = hashes
+
+        if warn:
+            self._warn_of_drift(x, starts)
+        return Encoded(x, keys, self._read_exposure(table, source))
 
     def check_exposure(self, ops: StringOps, exposure: Any) -> None:
+        """Refuse an exposure that is negative, infinite or missing, in Python or in an export."""
         is_bad = ~((exposure >= 0) & (exposure < np.inf))
         ops.refuse(is_bad, exposure, self.inputs[-1].name, "and an exposure must be 0 or more.")
 
-    def replace_cells(self, rows: Encoded, donors: Encoded, is_given: np.ndarray) -> Encoded:
-        """`rows`, with the donors' cells where `is_given`, of shape `(..., inputs)`, says so."""
+    def format_cell(self, feature: int, value: float) -> str:
+        """Return a value of a feature as the raw column would show it."""
+        columns = self.feature_columns
+        if feature >= len(columns):  # a feature of target encoding
+            return f"{value:.3g}"
+        column = columns[feature]
+        return column.format_cell(feature - self.first_features[column.name], value)
+
+    def replace_cells(self, rows: Encoded, donors: Encoded, is_replaced: np.ndarray) -> Encoded:
+        """Return `rows` with some cells taken from `donors`, as if the raw cells had been swapped.
+
+        Args:
+            rows: The rows to start from.
+            donors: Rows that broadcast against them.
+            is_replaced: A mask of shape `(..., len(inputs))`.
+        """
         numbers = np.arange(len(self.columns))
         of_x = np.repeat(numbers, [len(column.feature_names) for column in self.columns])
         of_keys = np.repeat(numbers, [column.num_keys for column in self.columns])
         return Encoded(
-            np.where(is_given[..., of_x], donors.x, rows.x),
-            np.where(is_given[..., of_keys[: rows.keys.shape[-1]]], donors.keys, rows.keys),
-            np.where(is_given[..., -1], donors.exposure, rows.exposure),  # all ones, if it is none
+            np.where(is_replaced[..., of_x], donors.x, rows.x),
+            np.where(is_replaced[..., of_keys[: rows.keys.shape[-1]]], donors.keys, rows.keys),
+            # Without an exposure column, both sides are all ones.
+            np.where(is_replaced[..., -1], donors.exposure, rows.exposure),
         )
 
     def drop_lone_levels(self, x: np.ndarray, keep_codes: bool) -> None:
         """Apply `Column.drop_lone_levels` to the columns, and in place to the training rows `x`."""
-        for column, feature in self._with_first_features(x):
-            feature[:] = column.drop_lone_levels(feature, keep_codes)
-            self.gap_rates[column.name] = drift.gap_rates(column, feature)
+        self.training_rows = len(x)
+        for column, index in zip(self.columns, self.first_features.values(), strict=True):
+            x[:, index] = column.drop_lone_levels(x[:, index], keep_codes)
+            self.gap_rates[column.name] = drift.expected_gap_rates(column, x[:, index])
 
     def hide_rare_names(self, x: np.ndarray) -> None:
         """Keep only a hash of each name that few of the training rows `x` have."""
-        for column, feature in self._with_first_features(x):
-            column.hide_rare_names(feature)
+        for column, index in zip(self.columns, self.first_features.values(), strict=True):
+            column.hide_rare_names(x[:, index])
 
-    def learn_categories(self, table: pd.DataFrame) -> list[tuple[int, int]]:
-        """Add the unseen categories of several rows, the most frequent first.
+    def learn_categories(
+        self, table: pd.DataFrame, source: Source = IN_MEMORY
+    ) -> list[tuple[int, int]]:
+        """Give codes to the unseen categories that several rows have, the most frequent first.
 
         Returns:
-            Each one's (feature, code).
+            The feature and the code of each new category.
         """
-        sources = self.feature_columns
+        source = source_of(table)
+        starts, columns = self.first_features, self.feature_columns
+        labels = find_columns(list(starts), table.columns.tolist())
         unseen = [
-            (count, sources.index(column), name)
-            for column, values in self._beside(table)
-            for name, count in column.unseen(values).items()
+            (count, starts[column.name], name)
+            for column, label in zip(self.columns, labels, strict=True)
+            for name, count in column.count_unseen(table[label], source).items()
             if count > 1
         ]
-        learnt = [
-            (feature, sources[feature].learn(name, count))
+        added = [
+            (feature, columns[feature].add_category(name, count))
             for count, feature, name in sorted(unseen, reverse=True)[: self.spare_categories]
         ]
-        self.spare_categories -= len(learnt)
-        self.known_cells.clear()
-        if len(learnt) < len(unseen):
+        self.spare_categories -= len(added)
+        if len(added) < len(unseen):
             warnings.warn(
                 f"A model has room for {SPARE_CATEGORIES} new categories; further ones count as "
                 "rare. Fit again to learn them.",
                 stacklevel=2,
             )
-        return learnt
+        return added
 
-    def _with_first_features(self, x: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
-        first_features = self.first_features
-        return ((column, x[:, first_features[column.name]]) for column in self.columns)
+    def _read_exposure(self, table: pd.DataFrame, source: Source) -> np.ndarray:
+        if not self.exposure:
+            return np.ones(len(table))
+        values = table[find_column(self.exposure.name, table.columns.tolist())]
+        exposure = self.exposure.read(values, source)
+        self.check_exposure(NumpyOps, exposure)
+        return exposure
 
-    def _beside(self, table: pd.DataFrame) -> Iterator[tuple[Column, pd.Series]]:
-        names = find_columns([column.name for column in self.columns], list(table.columns))
-        for column, name in zip(self.columns, names, strict=True):
-            yield column, rounded_again(table[name]) if self.rounds_long_integers else table[name]
-
-
-def _is_identifier(column: Column, values: pd.Series) -> bool:
-    is_distinct = len(values) >= 50 and values.nunique() >= 0.98 * len(values)
-    return is_distinct and column.identifies_rows(values)
-
-
-_MOST_CELLS = 8192  # that an encoder remembers
-_PLAIN = (str, int, float, bool, type(None), type(pd.NA))
-
-
-def _encode_row(encoder: ColumnEncoder, table: pd.DataFrame, keyed: Container[str]) -> Encoded:
-    """What `encoder.encoded` gives for a table of one row."""
-    names = table.columns.tolist()
-    cells = dict(zip(names, zip(table.to_numpy(object)[0], table.dtypes, strict=True), strict=True))
-    features, keys = list[float](), list[int]()
-    found = find_columns([column.name for column in encoder.columns], names)
-    for column, name in zip(encoder.columns, found, strict=True):
-        (cell, dtype), is_keyed = cells[name], column.name in keyed
-        encoded = column.encode_cell(cell, is_keyed)
-        if encoded is None:
-            # As text, so that NaN equals NaN. A float32 is spelt with fewer digits.
-            memo = (column.name, is_keyed, type(cell), str(cell), dtype.kind, dtype.type)
-            encoded = encoder.known_cells.get(memo) or _as_a_column(column, table[name], is_keyed)
-            if isinstance(cell, _PLAIN):
-                if len(encoder.known_cells) >= _MOST_CELLS:
-                    encoder.known_cells.clear()
-                encoder.known_cells[memo] = encoded
-        features += encoded[0]
-        keys += encoded[1] if is_keyed else [0] * column.num_keys
-    x = np.array([features]).clip(-LARGEST_FEATURE, LARGEST_FEATURE).astype("float32")
-    return Encoded(x, np.array([keys if keyed else []], "int64"), encoder.exposures(table))
+    def _warn_of_drift(self, x: np.ndarray, starts: dict[str, int]) -> None:
+        has_gaps = bool(np.isnan(x).any())
+        for column in self.columns:
+            is_coded = column.num_codes is not None
+            if (has_gaps or is_coded) and (rates := self.gap_rates.get(column.name)):
+                feature = x[:, starts[column.name]]
+                unseen = np.count_nonzero(feature == 0) if is_coded else 0
+                counts = [np.count_nonzero(np.isnan(feature)), unseen]
+                drift.warn_of_drift(column.name, counts, len(x), rates, self.training_rows)
 
 
-def _as_a_column(column: Column, values: pd.Series, is_keyed: bool) -> tuple[list[Any], list[int]]:
-    keys = column.keys(values)[0].tolist() if is_keyed else []
-    return [part[0] for part in column.encode(values)], keys
+def _is_identifier(column: Column, values: pd.Series, source: Source) -> bool:
+    if len(values) < _IDENTIFIER_MIN_ROWS:
+        return False
+    is_distinct = values.nunique() >= _IDENTIFIER_DISTINCT_SHARE * len(values)
+    return is_distinct and column.identifies_rows(values, source)
+
+
+def _read_numbers(
+    table: pd.DataFrame, columns: Sequence[Number], labels: Sequence[str], source: Source
+) -> np.ndarray:
+    """Return what `Number.read` does for each column, taking those of a NumPy dtype together."""
+    position_of = {label: position for position, label in enumerate(table.columns.tolist())}
+    positions, dtypes = np.array([position_of[label] for label in labels]), table.dtypes.tolist()
+    is_read = np.array(
+        [isinstance(dtypes[p], np.dtype) and dtypes[p].kind in "iuf" for p in positions]
+    )
+    numbers = np.empty((len(table), len(columns)), order="F")
+    if is_read.any():
+        is_whole_table = np.array_equal(positions[is_read], np.arange(len(dtypes)))
+        block = table if is_whole_table else table.take(positions[is_read], axis=1)
+        numbers[:, is_read] = block.to_numpy("float64")
+    # A column that holds an infinite value is read again, and so refused by name.
+    for index in np.flatnonzero(~is_read | np.isinf(numbers).any(axis=0)):
+        numbers[:, index] = columns[index].read(table[labels[index]], source)
+    return numbers
+
+
+def _clip(features: np.ndarray) -> np.ndarray:
+    return features.clip(-LARGEST_FEATURE, LARGEST_FEATURE)

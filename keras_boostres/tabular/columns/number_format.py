@@ -1,7 +1,8 @@
-"""How a column writes its numbers."""
+"""How a column writes its numbers: the decimal mark, the unit, and its words for "missing"."""
 
 import dataclasses
 import numbers
+import re
 import warnings
 from typing import Self
 
@@ -9,52 +10,62 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from keras_boostres.data.table_files import DECIMAL_MARK, SEPARATOR, Percentage
+from keras_boostres.data.frames import IN_MEMORY, Source
+from keras_boostres.data.table_files import Percentage
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.string_ops import (
     CellError,
     NumpyOps,
     distinct_texts,
-    hide,
+    hide_names,
     is_among,
 )
 
-CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl"
+_CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl"
 _UNIT = r"\p{Sc}|%|[\pL°][\pL\pM°/]*(?:m[23])?"
 _DIGITS = r"[.,]?\d(?:[\d.,' ]*[\d.,])?(?:e[-+]?\d+)?"
-_NUMBER = rf"([-+]?) ?({CURRENCY})? ?([-+]?)({_DIGITS}) ?({_UNIT})?"
+_NUMBER = rf"([-+]?) ?({_CURRENCY})? ?([-+]?)({_DIGITS}) ?({_UNIT})?"
 _NEGATIVES = [(r"^(\p{Sc}?) ?\((.*)\)$", r"-\1\2"), (r"^([\d.,]*\d)-$", r"-\1")]
 _WITH_A_POINT = r"(?:[1-9]\d{0,2}(?:[,' ]\d{2,3})*[,' ]\d{3}|\d*)(?:\.\d*)?(?:e[-+]?\d+)?"
 _SWAP_MARKS = [(r"\.", "_"), (",", "."), ("_", ",")]
 _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
-WHOLE = r"-?\d{1,15}"
+_THREE_DECIMALS = r"[-+]?[1-9]\d{0,2}\.\d{3}"  # 1.234, which is also 1234 written in German
+_UNAMBIGUOUS = re.compile(f"(?!{_THREE_DECIMALS}$)(?:{_PLAIN})?", re.ASCII)  # or blank
 OTHER_MARK = {".": ",", ",": "."}
-
-
-def whole_numbers(values: pd.Series) -> np.ndarray | None:
-    """The numbers, if every cell is plain digits or missing: those mean the same in any format."""
-    if types.infer_dtype(values) not in ("string", "categorical"):
-        return None
-    cells, indices = distinct_texts(values)
-    if not NumpyOps.matches(cells[:-1], WHOLE).all():
-        return None
-    return np.r_[NumpyOps.numbers(cells[:-1]), np.nan][indices]
+# Codes that mix digits with letters, as diagnoses (V57) and part numbers do.
+_CODE = r"\pL+[-. ]?\d[\w.-]*|\d[\d.]*[- ]?\pL[\w.]*|\d+(?:[-/]\w+)+"
+_WORDS = {"true": 1.0, "false": 0.0} | {
+    sign + word: np.inf for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+_AMBIGUOUS = (
+    "whose mark could be a decimal mark or a thousands separator. Write plain numbers, such as "
+    "1234.5."
+)
+_WRITTEN_WITH_A_POINT = ["$", "£"]  # their countries have no decimal comma
+_FEW_VALUES = 10  # so few different numbers lose nothing if they are read as categories
+_NUMBERS_PER_STRAY = 19  # with more, the cells that are no numbers are errors and not codes
+_MIN_PADDED_SHARE = 0.25  # with more rows like 01234, the zeros are no accident
+_FRACTIONS_QUANTILE = 0.9  # percentages pass 100% now and then, so not all must be within 1
 
 
 class NumberCells:
     """A column's different cells, each read both with a decimal point and with a decimal comma.
 
     Attributes:
-        by_mark: The number under each decimal mark, or NaN where that mark makes no sense.
+        raw: The different cells that are text. `indices` gives each row's, and `counts` their rows.
+        texts: The same cells, folded. `digits` and `units` hold their parts.
+        by_mark: For each decimal mark, the texts' numbers, or NaN where that mark makes no sense.
+        is_number: Which texts are numbers under either mark.
+        is_ambiguous: Which texts are two different numbers under the two marks.
         file_mark: The decimal mark that the numbers of the column's file show, if they agree.
         separator_mark: The decimal mark that the file's separator suggests.
-        typed: The cells that are numbers already, as a workbook's are.
+        typed: The cells that are numbers already, as a workbook's are. `is_typed` marks their rows.
         is_percentage: Which of those a workbook shows as percentages.
     """
 
-    def __init__(self, values: pd.Series) -> None:
-        self.name, self.file_mark = values.name, values.attrs.get(DECIMAL_MARK)
-        self.separator_mark = {";": ",", ",": "."}.get(values.attrs.get(SEPARATOR))
+    def __init__(self, values: pd.Series, source: Source) -> None:
+        self.name, self.file_mark = values.name, source.decimal_mark
+        self.separator_mark = {";": ",", ",": "."}.get(source.separator or "")
         self.is_typed = np.zeros(len(values), bool)
         if values.dtype == object and types.infer_dtype(values) != "string":
             self.is_typed = np.array([isinstance(value, numbers.Number) for value in values])
@@ -70,21 +81,27 @@ class NumberCells:
         point = NumpyOps.numbers(np.where(is_plain, self.texts, "nan"))
         self.by_mark = {".": point.copy(), ",": point.copy()}
         # Most cells are plain, and only one such as 1.234 could mean anything else.
-        others = ~is_plain | NumpyOps.matches(self.texts, r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        others = ~is_plain | NumpyOps.matches(self.texts, _THREE_DECIMALS)
         self.by_mark[","][is_plain & ~NumpyOps.matches(self.texts, r"[^.]*")] = np.nan
-        self._read_formatted(np.flatnonzero(others))
+        # Words, and codes such as A11, are quickly seen to be no numbers.
+        is_word = NumpyOps.matches(self.texts, r"\D*|[a-z]{1,2}\d.*")
+        if (others & ~is_word).any():
+            self._read_formatted(np.flatnonzero(others))
 
         point, comma = self.by_mark.values()
         self.is_number = ~np.isnan(point) | ~np.isnan(comma)
         self.is_ambiguous = (point < comma) | (point > comma)
 
     def proves(self, mark: str) -> np.ndarray:
+        """Return which texts are numbers only if `mark` is the decimal mark."""
         return self.is_number & np.isnan(self.by_mark[OTHER_MARK[mark]])
 
-    def holds(self, mark: str) -> np.ndarray:
-        return self.is_number & NumpyOps.matches(self.digits, f".*[{mark}].*")
+    def holds(self, marks: str) -> np.ndarray:
+        """Return which texts are numbers that have one of these marks among their digits."""
+        return self.is_number & NumpyOps.matches(self.digits, f".*[{marks}].*")
 
     def _read_formatted(self, indices: np.ndarray) -> None:
+        """Read these texts, which may have a unit, separators of thousands, or parentheses."""
         texts = NumpyOps.rewrite(self.texts[indices], _NEGATIVES)
         found = NumpyOps.matches(texts, _NUMBER)
         indices, texts = indices[found], texts[found]
@@ -98,23 +115,11 @@ class NumberCells:
             self.by_mark[mark][indices] = factors * NumpyOps.numbers(plain)
 
 
-_CODE = r"\pL+[-. ]?\d[\w.-]*|\d[\d.]*[- ]?\pL[\w.]*|\d+(?:[-/]\w+)+"
-_WORDS = {"true": 1.0, "false": 0.0} | {
-    sign + word: np.inf for sign in ("", "+", "-") for word in ("inf", "infinity")
-}
-_AMBIGUOUS = (
-    "whose mark could be a decimal mark or a thousands separator. Write plain numbers, such as "
-    "1234.5."
-)
-_WRITTEN_WITH_A_POINT = ["$", "£"]
-_FEW_VALUES = 10  # so few lose nothing as categories
-
-
 @dataclasses.dataclass(kw_only=True)
 class NumberFormat:
-    """A cell with one possible meaning has it in any format. The format settles the others.
+    """How a column writes its numbers.
 
-    A saved model that lacks a field gets its default, so the defaults must not change.
+    A cell with one possible meaning has it in any format. The format settles the others.
 
     Attributes:
         decimal_mark: "." or ",", or None if all numbers were whole and plain.
@@ -123,7 +128,7 @@ class NumberFormat:
         unit: The unit or currency sign that a number may carry.
         unit_size: What a number that carries it is multiplied by: 0.01 where training's
             percentages came from a workbook, which holds them as fractions.
-        percentage_factor: What such a fraction is multiplied by, or None to refuse it.
+        percentage_factor: What a workbook's percentage is multiplied by, or None to refuse it.
         placeholders: The column's own words for a missing value, or their hashes.
     """
 
@@ -136,7 +141,7 @@ class NumberFormat:
     placeholders: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, values: pd.Series) -> Self | None:
+    def infer(cls, values: pd.Series, source: Source = IN_MEMORY) -> Self | None:
         """Return the format, or None if the values are not numbers."""
         if isinstance(values.dtype, pd.CategoricalDtype) or types.is_datetime64_any_dtype(values):
             return None
@@ -147,47 +152,49 @@ class NumberFormat:
         if types.is_numeric_dtype(values):
             numbers = cls().read(values)
             return cls(
-                decimal_mark="." if (numbers % 1 > 0).any() else None,
+                decimal_mark="." if (np.floor(numbers) < numbers).any() else None,
                 follows_file=True,
                 percentage_factor=1.0 if _are_fractions(numbers) else None,
             )
-        cells = NumberCells(values)
-        unit, is_number = _unit_of(cells)
-        is_blank = (
+        cells = NumberCells(values, source)
+        if not (cells.is_number.any() or len(cells.typed)):
+            return None
+        unit, is_number = _infer_unit(cells)
+        is_unread = (
             ~is_number & (cells.counts > 0) & ~np.isinf(NumpyOps.look_up(cells.texts, _WORDS, 0))
         )
-        is_stray = is_blank & ~np.isin(cells.texts, missing.AMONG_NUMBERS)
+        is_stray = is_unread & ~np.isin(cells.texts, missing.AMONG_NUMBERS)
         if not _are_measurements(cells, is_number, is_stray):
             return None
-        missing.warn_of_placeholders(cells.name, "numbers", cells.raw[is_blank].tolist())
-        mark = _decimal_mark_of(cells, unit)
-        has_marks = cells.holds(".,").any() or (cells.typed % 1 > 0).any()
+        missing.warn_of_placeholders(cells.name, "numbers", cells.raw[is_unread].tolist())
+        mark = _infer_decimal_mark(cells, unit)
+        has_marks = cells.holds(".,").any() or (np.floor(cells.typed) < cells.typed).any()
         groups = cells.holds(OTHER_MARK[mark]) & ~cells.proves(OTHER_MARK[mark])
-        written = cls(
+        inferred = cls(
             decimal_mark=mark if has_marks else None,
             groups_digits=bool(groups.any()),
             follows_file=not has_marks or cells.file_mark in (None, mark),
             unit=unit,
-            placeholders=hide(sorted(set(cells.texts[is_stray]))),
+            placeholders=hide_names(sorted(set(cells.texts[is_stray]))),
         )
         if unit == "%":
-            written.percentage_factor = 100.0
+            inferred.percentage_factor = 100.0
         elif cells.is_percentage.any() and not unit:
-            written.unit, written.unit_size = "%", 0.01
+            inferred.unit, inferred.unit_size = "%", 0.01
         elif unit or not _are_fractions(np.r_[cells.typed, cells.by_mark[mark]]):
-            written.percentage_factor = None
-        return written
+            inferred.percentage_factor = None
+        return inferred
 
-    def read(self, values: pd.Series) -> np.ndarray:
+    def read(self, values: pd.Series, source: Source = IN_MEMORY) -> np.ndarray:
         """Return float64 numbers, with NaN for missing."""
-        if types.is_timedelta64_dtype(values):
+        if values.dtype.kind == "m":
             read = values.dt.total_seconds().to_numpy("float64", na_value=np.nan)
-        elif types.is_numeric_dtype(values):
+        elif values.dtype.kind != "O" and types.is_numeric_dtype(values):
             read = values.to_numpy("float64", na_value=np.nan)
-        elif (whole := whole_numbers(values)) is not None:
-            read = whole
+        elif (plain := _read_plain(values)) is not None:
+            read = plain
         else:
-            cells, read = NumberCells(values), np.empty(len(values))
+            cells, read = NumberCells(values, source), np.empty(len(values))
             read[cells.is_typed] = self._read_typed(cells)
             read[~cells.is_typed] = self._read_texts(cells)[cells.indices]
         if np.isinf(read).any():
@@ -203,7 +210,7 @@ class NumberFormat:
 
     def _read_texts(self, cells: NumberCells) -> np.ndarray:
         words = NumpyOps.look_up(cells.texts, _WORDS, np.nan)
-        read = np.where(cells.is_number, self._settled(cells), words)
+        read = np.where(cells.is_number, self._resolve_marks(cells), words)
         is_missing = is_among(NumpyOps, cells.texts, [*missing.AMONG_NUMBERS, *self.placeholders])
         NumpyOps.refuse(
             np.isnan(read) & ~is_missing, cells.raw, cells.name, "and must hold numbers."
@@ -211,24 +218,24 @@ class NumberFormat:
         self._check_units(cells, (cells.units != "") & ~is_missing)
         return np.where(is_missing, np.nan, np.where(cells.units == "", 1, self.unit_size) * read)
 
-    def _settled(self, cells: NumberCells) -> np.ndarray:
+    def _resolve_marks(self, cells: NumberCells) -> np.ndarray:
         """Return each cell's number, having decided what the mark in 1.234 or 1,234 means."""
         mark = self.decimal_mark or "."
         other = OTHER_MARK[mark]
         read = np.where(cells.proves(other), cells.by_mark[other], cells.by_mark[mark])
         if not cells.is_ambiguous.any():
             return read
-        is_open = cells.is_ambiguous & (cells.holds(other) | (self.decimal_mark is None))
-        is_open &= not self.groups_digits
+        is_doubtful = cells.is_ambiguous & (cells.holds(other) | (self.decimal_mark is None))
+        is_doubtful &= not self.groups_digits
         hint = cells.separator_mark
         if self.follows_file and cells.file_mark:
-            is_open, hint = cells.is_ambiguous, cells.file_mark
+            is_doubtful, hint = cells.is_ambiguous, cells.file_mark
         if not self.unit and np.isin(cells.units, _WRITTEN_WITH_A_POINT).any():
             hint = "."
         if hint:
-            read = np.where(is_open, cells.by_mark[hint], read)
+            read = np.where(is_doubtful, cells.by_mark[hint], read)
         # A cell that contradicts the reading of the doubtful ones shows it to be unsafe.
-        is_unsafe = is_open & (not hint)
+        is_unsafe = is_doubtful & (not hint)
         for each in OTHER_MARK:
             if cells.proves(each).any():
                 is_unsafe |= cells.is_ambiguous & (read != cells.by_mark[each])
@@ -238,7 +245,7 @@ class NumberFormat:
     def _check_units(self, cells: NumberCells, has_unit: np.ndarray) -> None:
         """Refuse other units than training's. Amounts that had none may gain one currency."""
         units = np.unique(cells.units[has_unit])
-        is_one_currency = len(units) == 1 and NumpyOps.matches(units, CURRENCY)[0]
+        is_one_currency = len(units) == 1 and NumpyOps.matches(units, _CURRENCY)[0]
         if is_one_currency and not self.unit and units[0] != "¢":
             return
         unit = f"the unit {self.unit!r}" if self.unit else "no unit"
@@ -246,13 +253,23 @@ class NumberFormat:
         NumpyOps.refuse(has_unit & (cells.units != self.unit), cells.raw, cells.name, reason)
 
 
+def _read_plain(values: pd.Series) -> np.ndarray | None:
+    """Return the numbers quickly if every cell is blank or means the same in any format."""
+    if types.infer_dtype(values) not in ("string", "categorical"):
+        return None
+    cells, indices = distinct_texts(values)
+    if not all(map(_UNAMBIGUOUS.fullmatch, cells)):
+        return None
+    return np.array([float(cell or "nan") for cell in cells])[indices]
+
+
 def _are_fractions(numbers: np.ndarray) -> bool:
     """Return whether the numbers could be what a workbook holds for percentages."""
     sizes = abs(numbers[np.isfinite(numbers)])
-    return bool(len(sizes)) and np.quantile(sizes, 0.9) <= 1
+    return bool(len(sizes)) and np.quantile(sizes, _FRACTIONS_QUANTILE) <= 1
 
 
-def _unit_of(cells: NumberCells) -> tuple[str, np.ndarray]:
+def _infer_unit(cells: NumberCells) -> tuple[str, np.ndarray]:
     """Return the column's unit, and which cells are numbers in it.
 
     A currency may be left off some numbers. Any other unit must be on all: 5k is not 5.
@@ -260,7 +277,7 @@ def _unit_of(cells: NumberCells) -> tuple[str, np.ndarray]:
     is_amount = cells.is_number & (cells.by_mark["."] != 0)
     rows = pd.Series(cells.counts[is_amount]).groupby(cells.units[is_amount]).sum()
     units = rows.index.to_numpy(object)
-    currencies = units[NumpyOps.matches(units, CURRENCY)]
+    currencies = units[NumpyOps.matches(units, _CURRENCY)]
     if len(currencies) > 1:
         raise ValueError(
             f"Column {cells.name!r} mixes the currencies {currencies.tolist()}. Convert them to "
@@ -269,7 +286,7 @@ def _unit_of(cells: NumberCells) -> tuple[str, np.ndarray]:
     if len(rows) and not len(currencies):
         unit = rows.idxmax()
         is_odd = is_amount & (cells.units != unit)
-        is_on_all = not is_odd.any() or missing.are_slips(cells.counts[is_odd], rows.max())
+        is_on_all = not is_odd.any() or missing.are_typos(cells.counts[is_odd], rows.max())
         if is_on_all and (unit == "%" or is_amount.sum() > _FEW_VALUES):
             return unit, cells.is_number & np.isin(cells.units, ["", unit]) & ~is_odd
     unit = currencies[0] if len(currencies) else ""
@@ -285,16 +302,16 @@ def _are_measurements(cells: NumberCells, is_number: np.ndarray, is_stray: np.nd
     if not is_stray.any():
         return True
     strays, example = cells.texts[is_stray], cells.raw[is_stray][0]
-    are_slips = distinct > 2 and missing.are_slips(cells.counts[is_stray], rows)
-    if missing.are_words(strays):
-        return distinct > _FEW_VALUES or are_slips
-    if are_slips:
-        raise missing.stray_text(cells.name, "numbers", example)
+    are_typos = distinct > 2 and missing.are_typos(cells.counts[is_stray], rows)
+    if missing.are_placeholders(strays):
+        return distinct > _FEW_VALUES or are_typos
+    if are_typos:
+        raise missing.stray_error(cells.name, "numbers", example)
     stray_rows = cells.counts[is_stray].sum()
     if distinct <= 2 * _FEW_VALUES or stray_rows > rows:
         return False
-    if rows > 19 * stray_rows and not NumpyOps.matches(strays, _CODE).any():
-        raise missing.stray_text(cells.name, "numbers", example)
+    if rows > _NUMBERS_PER_STRAY * stray_rows and not NumpyOps.matches(strays, _CODE).any():
+        raise missing.stray_error(cells.name, "numbers", example)
     warnings.warn(
         f"Column {cells.name!r} is mostly digits, but holds {example!r}, so it is read as "
         "categories.",
@@ -304,14 +321,17 @@ def _are_measurements(cells: NumberCells, is_number: np.ndarray, is_stray: np.nd
 
 
 def _are_padded(texts: np.ndarray, counts: np.ndarray) -> bool:
-    """01234 is a code; a stray 05 among other numbers is not."""
+    """Return whether zeros pad these digits, as in the code 01234. A lone 05 is not enough."""
     is_padded = NumpyOps.matches(texts, r"0\d+")
     if not is_padded.any() or not NumpyOps.matches(texts, r"\d+").all():
         return False
-    return len(set(map(len, texts))) == 1 or counts[is_padded].sum() > counts.sum() / 4
+    return (
+        len(set(map(len, texts))) == 1 or counts[is_padded].sum() > _MIN_PADDED_SHARE * counts.sum()
+    )
 
 
-def _decimal_mark_of(cells: NumberCells, unit: str) -> str:
+def _infer_decimal_mark(cells: NumberCells, unit: str) -> str:
+    """Return the column's decimal mark, by the strongest evidence. Without any, raise an error."""
     proven = [mark for mark in OTHER_MARK if cells.proves(mark).any()]
     if len(proven) == 1:
         return proven[0]
@@ -334,4 +354,4 @@ def _decimal_mark_of(cells: NumberCells, unit: str) -> str:
         is_doubtful = ends_in_zero and cells.by_mark["."][is_whole].any()
         if marks == ["."] and cells.separator_mark != "," and not is_doubtful:
             return "."
-    raise CellError.of(cells.name, cells.raw[cells.is_ambiguous][0], _AMBIGUOUS)
+    raise CellError(cells.name, cells.raw[cells.is_ambiguous][0], _AMBIGUOUS)
