@@ -1,4 +1,4 @@
-"""Ranking files."""
+"""Reading the LETOR and LibSVM files in which ranking data is published."""
 
 import io
 from pathlib import Path
@@ -11,10 +11,10 @@ from keras_boostres._checks import check_choice, check_integer
 from keras_boostres._io import paths
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
+from keras_boostres.data.frames import MAX_DENSE_CELLS
 from keras_boostres.data.table_files import open_text
 
-MAX_FEATURES = 100_000
-MAX_DENSE_CELLS = 500_000_000
+MAX_FEATURES = 100_000  # the rows are made dense, so one stray index could fill the memory
 
 
 def read_letor(
@@ -26,14 +26,23 @@ def read_letor(
     has `rank.train.query`, and `rank.train.gz` has that or `rank.train.query.gz`.
 
     Args:
-        path: Lines of `grade [qid:N] index:value ...`.
+        path: A file whose lines are `grade [qid:N] index:value ...`.
         num_features: Pad to this many columns, for a sparse file that never uses its last ones.
-        zero_based: Whether indices start at 0. "auto" says so if a 0 occurs. A sparse file may
-            lack it by chance, so with `num_features` "auto" takes only a file that uses both
-            the first and the last column.
+        zero_based: Whether indices start at 0. With "auto" they do if an index 0 occurs. A sparse
+            file may lack it by chance, so together with `num_features`, "auto" accepts only a
+            file that uses both the first and the last column.
 
     Returns:
-        Dense float32 features, grades, and each row's query.
+        The dense float32 features, the grades, and each row's query.
+
+    Example:
+        ```py
+        x, grades, qid = kb.data.read_letor("Fold1/train.txt")
+        ranker = kb.BoostResRanker().fit(x, grades, qid=qid)
+        ```
+
+    Reference:
+        Qin and Liu, "Introducing LETOR 4.0 Datasets" (2013), https://arxiv.org/abs/1306.2597.
     """
     check_choice("zero_based", zero_based, [True, False, "auto"])
     if num_features is not None:
@@ -81,13 +90,14 @@ def _dense(
 
 
 def _content(path: PathLike) -> io.BytesIO:
-    """With LF line ends, the only ones that scikit-learn knows."""
+    """Return a file's content with LF line ends, the only ones that scikit-learn knows."""
     with local_copy(path) as file, open_text(file) as text:
         text.reconfigure(errors="replace")  # comments may be in any encoding
         return io.BytesIO(text.read().encode())
 
 
 def _queries_beside(path: PathLike, grades: np.ndarray) -> np.ndarray:
+    """Return each row's query, from the file of query sizes that lies beside `path`."""
     name = Path(path)
     names = [f"{name.name}.query"]
     if name.suffix in (".gz", ".bz2"):

@@ -1,4 +1,4 @@
-"""Text, Excel and Parquet files as chunks of a DataFrame."""
+"""Reading and writing tables in text, Excel and Parquet files, a chunk of rows at a time."""
 
 import codecs
 import contextlib
@@ -24,9 +24,12 @@ from keras_boostres.data import table_layout
 from keras_boostres.data.frames import Source, from_arrow
 from keras_boostres.data.table_layout import Record
 
-CHUNK_ROWS = 50_000
+CHUNK_ROWS = 50_000  # this bounds the memory that a long file takes
+_HEAD_ROWS = 100  # the separator, the decimal mark and the layout follow from the first rows
 
-_HEAD_ROWS = 100  # the layout follows from these
+# A formula could start here, whichever separator and line end a spreadsheet splits at.
+_FORMULA = re.compile(r"""((?:^|[,;|\t\r\n])[\s"]*)(?=[-+=@\uff0d\uff0b\uff1d\uff20])""")
+_SIGNED_NUMBER = re.compile(r"[-+][.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
 
 
 class Percentage(float):
@@ -66,7 +69,7 @@ def read_chunks(
 
 
 def open_text(file: Path, encoding: str = "utf-8", newline: str | None = None) -> io.TextIOWrapper:
-    """A file that may be compressed, and may start with a byte order mark."""
+    """Open a text file that may be compressed, and may start with a byte order mark."""
     try:
         is_utf8 = codecs.lookup(encoding).name == "utf-8"
     except LookupError as error:
@@ -106,10 +109,11 @@ def _sheet_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
         used_rows, used_columns = (np.flatnonzero(filled.any(axis)) for axis in (1, 0))
         cells = sheet[:, used_columns[0] : used_columns[-1] + 1].tolist()
         records = (Record(n + 1, cells[n]) for n in range(used_rows[0], used_rows[-1] + 1))
-        yield from (chunk.rename_axis("row") for chunk in _chunks(records, header))
+        yield from (chunk.rename_axis("row") for chunk in _frames(records, header))
 
 
 def _sheet_value(cell: Any) -> Any:
+    """Return the value of a workbook's cell, with "" for a blank one."""
     if cell.value is None or cell.data_type == "e":  # an error, such as #DIV/0!
         return ""
     if cell.data_type != "n":
@@ -129,22 +133,23 @@ def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFra
         attrs = {
             "source": tuple(Source(separator, table_layout.find_decimal_mark(head, separator)))
         }
-        for chunk in _chunks(_records(itertools.chain(head, file), separator), header):
+        for chunk in _frames(_records(itertools.chain(head, file), separator), header):
             chunk.attrs = attrs
             yield chunk
 
 
 def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
-    taken: list[str] = []
+    """Split lines into cells, skipping blank lines and refusing a quote that is not closed."""
+    taken: list[str] = []  # the lines of the record that is being read
 
-    def noted() -> Iterator[str]:
-        # One more line shows up a quote that the last one leaves open.
+    def take_lines() -> Iterator[str]:
+        # An extra line reveals a quote that the last real one leaves open.
         for line in itertools.chain(lines, ["\n"]):
             taken.append(line)
             yield line
 
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
-    reader = csv.reader(noted(), **dialect)
+    reader = csv.reader(take_lines(), **dialect)
     for cells in reader:
         number = reader.line_num - len(taken) + 1
         if len(taken) > 1:  # a stray quote would swallow the rows after it
@@ -157,7 +162,7 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
         taken.clear()
 
 
-def _chunks(records: Iterator[Record], header: bool) -> Iterator[pd.DataFrame]:
+def _frames(records: Iterator[Record], header: bool) -> Iterator[pd.DataFrame]:
     head = list(itertools.islice(records, _HEAD_ROWS))
     if not any(table_layout.count_filled(record.cells) for record in head):
         return
@@ -167,11 +172,6 @@ def _chunks(records: Iterator[Record], header: bool) -> Iterator[pd.DataFrame]:
         layout.check_short_lines(chunk)
         lines = pd.Index([record.number for record in chunk], name="line")
         yield pd.DataFrame(list(map(layout.cells_of, chunk)), lines, layout.names, object)
-
-
-# Where a formula would start, whichever separator and line end a spreadsheet splits at.
-_FORMULA = re.compile(r"""((?:^|[,;|\t\r\n])[\s"]*)(?=[-+=@\uff0d\uff0b\uff1d\uff20])""")
-_SIGNED_NUMBER = re.compile(r"[-+][.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
 
 
 def write_chunks(chunks: Iterator[pd.DataFrame], target: PathLike | TextIO) -> None:
@@ -195,7 +195,7 @@ def write_chunks(chunks: Iterator[pd.DataFrame], target: PathLike | TextIO) -> N
 
 
 def _as_arrow(chunk: pd.DataFrame) -> pyarrow.Table:
-    """A spreadsheet's column may hold numbers among its text."""
+    """Return an Arrow table, in which a column that mixes numbers and text has become text."""
     chunk = chunk.copy(deep=False)
     chunk.attrs = {}  # or they would be stored, and say how to read the new file
     is_mixed = chunk.apply(pd.api.types.infer_dtype).str.startswith(("mixed", "empty"))
@@ -205,15 +205,15 @@ def _as_arrow(chunk: pd.DataFrame) -> pyarrow.Table:
 
 def _write_text(chunks: Iterator[pd.DataFrame], stream: TextIO, separator: str) -> None:
     for index, chunk in enumerate(chunks):
-        inert = chunk.rename(columns=_as_inert)
+        escaped = chunk.rename(columns=_escape_formulas)
         for position, dtype in enumerate(chunk.dtypes):
             if dtype.kind not in "biufmM":
                 cells = chunk.iloc[:, position].astype(object)
-                inert.isetitem(position, cells.map(_as_inert, na_action="ignore"))
-        inert.to_csv(stream, sep=separator, header=index == 0, index=False)
+                escaped.isetitem(position, cells.map(_escape_formulas, na_action="ignore"))
+        escaped.to_csv(stream, sep=separator, header=index == 0, index=False)
 
 
-def _as_inert(cell: Any) -> str:
+def _escape_formulas(cell: Any) -> str:
     """Add the apostrophes that keep a spreadsheet from running any part of a cell as a formula."""
     # Not every Python quotes a lone carriage return, which would then split the row.
     text = re.sub(r"\r(?!\n)", "\n", str(cell))

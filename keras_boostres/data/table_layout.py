@@ -1,4 +1,8 @@
-"""Where the table is in a file as people save it."""
+"""Where the table is in a file as people save it: its separator, its header and its columns.
+
+The sniffers of `csv`, pandas and DuckDB do not serve here. They take decimal commas for separators,
+and DuckDB's answers a line that is cut off or too long by choosing another layout.
+"""
 
 import csv
 import dataclasses
@@ -8,15 +12,15 @@ import warnings
 from typing import Any, NamedTuple
 
 _SEPARATORS = ",;\t|"
-_FEWEST_RAGGED_LINES = 3
-# A number whose last mark cannot separate thousands.
+_MIN_RAGGED_LINES = 3  # so many short lines are a habit of the file's writer, and no damage
+# A number whose last mark, the second group, cannot be a separator of thousands.
 _DECIMAL = re.compile(
     r"[-+(]*\W? ?(?:\d{1,3}(?:([.,])\d{3})+(?!\1)|0(?=[.,])|\d+(?![.,]\d{3}\b))([.,])\d+ ?\W?\)?"
 )
 
 
 class Record(NamedTuple):
-    """A line of a file."""
+    """A row of a file, with the number of the line on which it starts."""
 
     number: int
     cells: list[Any]
@@ -28,6 +32,8 @@ class Layout:
     """The table's columns, and where its rows start.
 
     Attributes:
+        names: The columns' names.
+        header: The header's cells as they are written, or None if the file has no header.
         rows_above: How many records are titles, or the header.
         is_ragged: Whether the file has shown that it leaves off the empty cells at a line's end.
     """
@@ -56,7 +62,7 @@ class Layout:
             return
         # Short lines at the very end may be footnotes, so only those above a full one count.
         last_full = max((each.number for each in records if len(each.cells) >= width), default=0)
-        self.is_ragged |= sum(each.number < last_full for each in short) >= _FEWEST_RAGGED_LINES
+        self.is_ragged |= sum(each.number < last_full for each in short) >= _MIN_RAGGED_LINES
         if not (self.is_ragged and short[-1].has_line_end):
             line = short[-1 if self.is_ragged else 0]
             raise csv.Error(
@@ -73,14 +79,14 @@ class Layout:
 def find_separator(lines: list[str]) -> str:
     """Return the separator that gives the most lines one number of cells."""
 
-    def fit(separator: str) -> tuple[bool, int, bool, int]:
+    def rank(separator: str) -> tuple[bool, int, bool, int]:
         widths = [len(row) for row in _split(lines, separator)] or [1]
         width = max(statistics.multimode(widths))
-        # Commas in every line of a file that semicolons fit as well are decimal marks.
+        # If semicolons or tabs fit a file as well as commas do, the commas are decimal marks.
         return width > 1, widths.count(width), separator in ";\t", width
 
     _refuse_padding(_split(lines, ","))
-    return max(_SEPARATORS, key=fit)
+    return max(_SEPARATORS, key=rank)
 
 
 def find_decimal_mark(lines: list[str], separator: str) -> str | None:
@@ -95,7 +101,7 @@ def _split(lines: list[str], separator: str) -> list[list[str]]:
 
 
 def _refuse_padding(rows: list[list[str]]) -> None:
-    """A spreadsheet that expects commas fills every line of another file up to as many commas."""
+    """Refuse a file of another separator whose lines a spreadsheet has filled up with commas."""
     if len(set(map(len, rows))) != 1 or len(rows[0]) == 1:
         return
     texts = [",".join(row) for row in rows]
@@ -113,40 +119,43 @@ def _refuse_padding(rows: list[list[str]]) -> None:
 
 
 def find_layout(head: list[Record], header: bool) -> Layout:
+    """Return the layout that a file's first records show, given whether it has a header."""
     rows = [record.cells for record in head]
     width = max(statistics.multimode(map(len, rows)))
     if not header:  # a half-empty row is data, so only a line without separators is a title
         first = next(index for index, row in enumerate(rows) if len(row) > 1 or width == 1)
-        return Layout(_numbered([""] * width), first, None)
+        return Layout(_column_names([""] * width), first, None)
 
     # A spreadsheet pads a title with separators; a header has most of its cells filled.
-    used = max(_without_blank_end(row) for row in rows if len(row) == width)
+    used = max(_filled_width(row) for row in rows if len(row) == width)
     first = next((i for i, row in enumerate(rows) if _is_header(row, rows[i + 1 :], used)), 0)
     cells, below = rows[first], [row for row in rows[first + 1 :] if count_filled(row)]
     names = [str(cell).strip() for cell in cells]
     if _has_row_names(names, below):
         names.insert(0, "")
-    used = max(map(_without_blank_end, [names, *below]))
-    return Layout(_numbered(names[:used]), first + 1, cells)
+    used = max(map(_filled_width, [names, *below]))
+    return Layout(_column_names(names[:used]), first + 1, cells)
 
 
 def count_filled(cells: list[Any]) -> int:
+    """Count the cells that are not blank."""
     return sum(bool(str(cell).strip()) for cell in cells)
 
 
-def _without_blank_end(cells: list[Any]) -> int:
+def _filled_width(cells: list[Any]) -> int:
+    """Count the cells up to the last one that is not blank."""
     return max((index for index, cell in enumerate(cells, 1) if str(cell).strip()), default=0)
 
 
 def _is_header(row: list[Any], below: list[list[Any]], used: int) -> bool:
     filled = count_filled(row)
-    if filled == 1 and used == _without_blank_end(row) == 2:
+    if filled == 1 and used == _filled_width(row) == 2:
         return True  # one name, beside the unnamed row labels that pandas and R write
     return filled > used / 2 and (len(row) >= used or _has_row_names(row, below))
 
 
 def _has_row_names(names: list[str], below: list[list[Any]]) -> bool:
-    """R's write.table numbers its rows, and gives that column no cell in the header."""
+    """Return whether the rows start with numbers that have no header, as R's write.table's do."""
     if not below or any(len(row) != len(names) + 1 for row in below):
         return False
     labels = {str(row[0]) for row in below}
@@ -154,7 +163,8 @@ def _has_row_names(names: list[str], below: list[list[Any]]) -> bool:
     return is_numbering and all(str(row[-1]).strip() for row in below)
 
 
-def _numbered(cells: list[str]) -> list[str]:
+def _column_names(cells: list[str]) -> list[str]:
+    """Return a header's cells as names, with column_1 and the like for the blank ones."""
     names = [cell or f"column_{number}" for number, cell in enumerate(cells, 1)]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise csv.Error(

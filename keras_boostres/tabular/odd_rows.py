@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow
 
 from keras_boostres.data.frames import source_of
+from keras_boostres.data.table_files import CHUNK_ROWS
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.number_format import OTHER_MARK, NumberCells
 from keras_boostres.tabular.columns.string_ops import CellError, NumpyOps, distinct_texts
@@ -21,10 +22,10 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _MAX_LABEL_LENGTH = 40  # a longer cell is a sentence, and no label of a total
-_TOLERANCE = 2e-3  # a total is often of numbers with more digits than the file shows
-_FEWEST_TERMS = 10  # so many do not add up to another row's number by chance
-_MOST_LABELLED_ROWS = 200  # that are examined
-_ROWS_AT_ONCE = 50_000
+_TOLERANCE = 2e-3  # relative, since the terms of a total often had more digits than the file shows
+_MIN_TERMS = 10  # so many numbers do not add up to another row's number by chance
+_MAX_LABELLED_ROWS = 200  # only the first rows that are labelled as totals are examined
+_HEAD_ROWS = 100  # a column that has no number in its first rows is not read further
 _PLACES = ("line", "row")  # what `read_chunks` calls the index
 
 
@@ -56,7 +57,7 @@ def place(table: pd.DataFrame | pd.Series, position: int) -> str:
 
 @contextlib.contextmanager
 def errors_with_line_numbers(*tables: pd.DataFrame) -> Iterator[None]:
-    """Add its line to the refusal of a cell of these tables."""
+    """Add the line's number to the error with which a column refuses a cell of these tables."""
     try:
         yield
     except CellError as error:
@@ -87,8 +88,8 @@ def checked_chunks(chunks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
 def refuse_totals(table: pd.DataFrame) -> None:
     """Refuse a table in memory that has a row of totals."""
     totals = _Totals(table.shape[1])
-    for start in range(0, len(table), _ROWS_AT_ONCE):
-        chunk = table.iloc[start : start + _ROWS_AT_ONCE]
+    for start in range(0, len(table), CHUNK_ROWS):
+        chunk = table.iloc[start : start + CHUNK_ROWS]
         if table.index.name not in _PLACES:
             chunk = chunk.set_axis(pd.RangeIndex(start + 1, start + 1 + len(chunk), name="row"))
         totals.add(chunk, _numbers(chunk))
@@ -110,7 +111,7 @@ def _numbers_in(values: pd.Series) -> np.ndarray:
         with contextlib.suppress(pyarrow.ArrowException):
             cells, indices = distinct_texts(values)
             return NumpyOps.numbers(np.where(cells == "", "nan", cells))[indices]
-    first = NumberCells(values.iloc[:100], source_of(values))
+    first = NumberCells(values.iloc[:_HEAD_ROWS], source_of(values))
     if not (first.is_number.any() or first.is_typed.any()):
         return np.full(len(values), np.nan)
     column, numbers = NumberCells(values, source_of(values)), np.empty(len(values))
@@ -154,11 +155,13 @@ class _Totals:
     """
 
     def __init__(self, width: int) -> None:
-        # For each column of the unlabelled rows: the sum, the count and the count of non-zeros.
+        # For each column of the unlabelled rows: the sum, the count and the count of non-zeros,
+        # both so far and as they stood at the last labelled row.
         self.sums = self.sums_at_label = np.zeros((3, width))
         self.largest = np.zeros((2, width))  # each column's two largest sizes
-        self.ends: list[_Candidate] = []
-        self.labelled: list[tuple[_Candidate, np.ndarray]] = []  # with the sums since the last
+        self.ends: list[_Candidate] = []  # the first and the last row that have a number
+        # Each labelled row comes with the sums of the rows since the labelled one before it.
+        self.labelled: list[tuple[_Candidate, np.ndarray]] = []
 
     def add(self, table: pd.DataFrame, numbers: np.ndarray) -> None:
         """Take in the next rows, with their cells as numbers."""
@@ -170,7 +173,7 @@ class _Totals:
             return _Candidate(place(table, row), numbers[row].copy(), has_blank)
 
         labelled = np.flatnonzero(_is_labelled(table, is_number))
-        for row in [*labelled[: _MOST_LABELLED_ROWS - len(self.labelled)], len(table)]:
+        for row in [*labelled[: _MAX_LABELLED_ROWS - len(self.labelled)], len(table)]:
             above = [numbers[start:row], is_number[start:row], numbers[start:row] != 0]
             self.sums = self.sums + np.array([each.sum(axis=0) for each in above])
             if row < len(table):
@@ -186,36 +189,37 @@ class _Totals:
         found = [
             row
             for row, sums in self.labelled
-            if self._sums_up(row.numbers, sums) or self._sums_up(row.numbers, self.sums)
+            if self._is_total(row.numbers, sums) or self._is_total(row.numbers, self.sums)
         ]
         # Of the many rows of a firm called Total, a few would add up by chance.
         if len(found) < len(self.labelled) / 2:
             found = []
-        if found := found or list(filter(self._sums_up_all_others, self.ends)):
+        if found := found or list(filter(self._is_grand_total, self.ends)):
             raise ValueError(
                 f"In {found[0].place}, the numbers are totals or averages of other rows. Delete "
                 "such rows."
             )
 
-    def _sums_up(self, row: np.ndarray, sums: np.ndarray) -> bool:
+    def _is_total(self, row: np.ndarray, sums: np.ndarray) -> bool:
         """Return whether a labelled row holds these totals, or their averages."""
         total, count, nonzero = sums
         is_total = _is_close(row, total) & (nonzero >= 2)
         is_mean = np.isclose(row, total / np.maximum(count, 1), _TOLERANCE, 0.005) & (row != 0)
         matches, filled = np.count_nonzero(is_total | is_mean), np.count_nonzero(row)
         if is_total.any():
-            return bool(matches > filled / 2 or nonzero[is_total].max() >= _FEWEST_TERMS)
+            return bool(matches > filled / 2 or nonzero[is_total].max() >= _MIN_TERMS)
         # A whole number, or the one value of a column, is often a mean by chance.
-        is_telling = (row % 1 != 0) & (abs(row) < self.largest[1]) & (count >= 3)
-        return bool(matches == filled and is_telling.any())
+        is_unlikely = (row % 1 != 0) & (abs(row) < self.largest[1]) & (count >= 3)
+        return bool(matches == filled and is_unlikely.any())
 
-    def _sums_up_all_others(self, row: _Candidate) -> bool:
+    def _is_grand_total(self, row: _Candidate) -> bool:
+        """Return whether a row without a label holds the totals of all the other rows."""
         total = self.sums[0] + sum(each.numbers for each, _ in self.labelled)
         is_total = _is_close(row.numbers, total - row.numbers)
         # The last of 1, 2, 4, 8 and so on is about the sum of the others too.
         is_total &= abs(row.numbers) > 2 * self.largest[0]
         terms = (self.sums[2] - 1)[is_total].sum()
-        return bool(terms >= (_FEWEST_TERMS / 2 if row.has_blank else _FEWEST_TERMS))
+        return bool(terms >= (_MIN_TERMS / 2 if row.has_blank else _MIN_TERMS))
 
 
 def _is_labelled(table: pd.DataFrame, is_number: np.ndarray) -> np.ndarray:

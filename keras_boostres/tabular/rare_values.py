@@ -2,7 +2,7 @@
 
 import numpy as np
 
-FEW_ROWS = 10  # a value of so many rows or fewer is rare
+FEW_ROWS = 10  # a value of so many rows or fewer is rare, and could single a person out
 
 
 def is_common(values: np.ndarray) -> np.ndarray:
