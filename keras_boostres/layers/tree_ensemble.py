@@ -10,7 +10,8 @@ from keras import ops
 
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Rates, Shape, Tensor
-from keras_boostres.layers.leaf_lookup import LARGEST, LeafLookup, LeafOrder, Nodes, take
+from keras_boostres.layers.leaf_lookup import LeafLookup, take
+from keras_boostres.layers.leaf_masks import LARGEST, LeafOrder, Nodes
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

@@ -1,11 +1,14 @@
-"""The signature that takes image files, as a client has them."""
+"""The signature "serving_encoded", which takes image files, as a client has them."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from keras_boostres._conversion.equivalence import Batch, Rows, answer_to
 from keras_boostres.data.image_decoding import prepared
+from keras_boostres.serving.references import Reference
 from keras_boostres.serving.writers import Signature, label_table
 
 _TOP_CLASSES = 5
@@ -48,7 +51,7 @@ def encoded_signature(
         )
 
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        if None in size:  # images of any size cannot share a batch
+        if None in size:  # Images of different sizes cannot share a batch.
             outputs = one_by_one(images)
         else:
             outputs = answer(tf.map_fn(pixels, images, fn_output_signature=spec.dtype))
@@ -63,3 +66,33 @@ def encoded_signature(
         return outputs
 
     return Signature(serve, [tf.TensorSpec([None], tf.string, "images")])
+
+
+def encoded_reference(
+    default: Reference, class_names: Sequence[Any] | None, crop: float | None
+) -> Reference:
+    """Expect, for two PNG files of the model's size, what the source gives for their pixels."""
+    if not default.batches:
+        return default
+    ((name, accepted),) = default.batches[0].rows.items()
+    shape = (2, *accepted.shape[1:])
+    # An image of one colour is the same however it is cropped.
+    drawn = np.random.default_rng(0).integers(256, size=(2, 1, 1, shape[-1]) if crop else shape)
+    images = np.broadcast_to(drawn, shape).astype("uint8")
+    files, pixels = tf.io.encode_png(images), {name: images.astype(accepted.dtype)}
+
+    def run(rows: Rows) -> Rows:
+        outputs = default.run(rows)
+        if np.ndim(probabilities := outputs.get("probabilities", 0)) == 2:
+            top = np.argsort(-probabilities)[:, :_TOP_CLASSES]
+            outputs["top_labels"] = labels["top_labels"][top]
+            outputs["top_probabilities"] = np.take_along_axis(probabilities, top, axis=1)
+        return outputs
+
+    labels = dict(default.labels)
+    if np.ndim(probabilities := default.batches[0].expected.get("probabilities", 0)) == 2:
+        classes = range(np.shape(probabilities)[1]) if class_names is None else class_names
+        labels["top_labels"] = label_table(classes).numpy()
+    expected = answer_to(Reference(run, labels).answer, pixels)
+    batches = [Batch("two PNG files", pixels, expected)] if expected else []
+    return Reference(run, labels, batches, lambda _: {"images": files.numpy()})

@@ -1,6 +1,6 @@
-"""Columns of serialised tf.Examples, whichever of its three types each value has.
+"""Reads columns from serialised tf.Examples, whichever of its three types each value has.
 
-`tf.io.parse_example` needs one type a feature, and TFX writes whole numbers as int64.
+`tf.io.parse_example` needs one type for each feature, and TFX writes whole numbers as int64.
 """
 
 import numpy as np
@@ -8,6 +8,8 @@ import tensorflow as tf
 
 
 class Examples:
+    """A batch of serialised tf.Examples, parsed as far as their features' keys."""
+
     def __init__(self, serialised: tf.Tensor) -> None:
         _, features = _field(serialised, "Example", "features")
         _, entries = _field(features[:, 0], "Features", "feature")
@@ -16,7 +18,7 @@ class Examples:
         )
 
     def column(self, names: list[str], dtype: tf.DType) -> tf.Tensor:
-        """float64 or strings, from the feature that has one of `names`; if none has, missing."""
+        """Return the feature with one of `names` as float64 or text. An absent one is missing."""
         is_named = tf.reduce_any(self.keys[..., None] == tf.constant(names), axis=-1)
         index = tf.argmax(tf.cast(is_named, tf.int32), axis=1)
         feature = tf.where(
@@ -47,6 +49,6 @@ class Examples:
 def _field(
     messages: tf.Tensor, kind: str, name: str, dtype: tf.DType = tf.string
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """How many values each message has in a field, and those, padded along a new last axis."""
+    """Return how many values each message has in a field, and the values on a new last axis."""
     counts, (values,) = tf.io.decode_proto(messages, f"tensorflow.{kind}", [name], [dtype])
     return counts[..., 0], values

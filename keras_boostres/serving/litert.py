@@ -1,6 +1,7 @@
 """Writes a serving function as a LiteRT file, in float32 or int8, and checks it."""
 
 import contextlib
+import dataclasses
 import re
 import tempfile
 import warnings
@@ -19,7 +20,8 @@ from keras_boostres.serving.references import Reference, count_rows
 from keras_boostres.serving.saved_model import write_saved_model
 
 _CHECKED_ROWS, _CALIBRATION_ROWS = 64, 500
-_INT8_TOLERANCE = 0.25  # a root mean square error, relative to that of the outputs themselves
+# This bounds the root mean square error, relative to that of the outputs themselves.
+_INT8_TOLERANCE = 0.25
 _ADVICE = "Export a SavedModel, or try ONNX."
 _INT8_ADVICE = "Export it without `sample_data`, in float32."
 
@@ -47,7 +49,7 @@ def write_litert(
 def _write_int8(
     converter: Any, tests_for_nan: bool, reference: Reference, file: Path, sample: Rows
 ) -> None:
-    """Only rows like the sample are checked, since int8 clips whatever lies beyond their range."""
+    """Quantise and write the file. It is checked only within the sample's range, as int8 clips."""
     rows, calibration = _spread(sample, _CHECKED_ROWS), _spread(sample, _CALIBRATION_ROWS)
     batches = [Batch("`sample_data`", rows, reference.answer(rows))]
     holed = _accepted(_with_gaps(rows), reference) if tests_for_nan else None
@@ -76,14 +78,10 @@ def _write_int8(
         else:
             content = converter.convert()
         runner = _interpreter(content).get_signature_runner()
-    reference.check(
-        lambda rows: runner(**rows),
-        "The int8 file",
-        _INT8_ADVICE,
-        batches=batches,
-        tolerance=_INT8_TOLERANCE,
-        compare=overall_difference,
+    quantised = dataclasses.replace(
+        reference, batches=batches, tolerance=_INT8_TOLERANCE, compare=overall_difference
     )
+    quantised.check(lambda rows: runner(**rows), "The int8 file", _INT8_ADVICE)
     file.write_bytes(content)
 
 
@@ -98,7 +96,7 @@ def _refusing(advice: str) -> Iterator[None]:
         yield
     except OSError:
         raise
-    except Exception as error:  # the converter's errors share no base class
+    except Exception as error:  # The converter's errors share no base class.
         lacking = sorted(set(re.findall(r"'tf\.(\w+)' op (?:is neither|requires)", str(error))))
         reason = " ".join(str(error).split())[:300]
         if lacking:
@@ -145,11 +143,12 @@ def _tests_for_nan(function: Any) -> bool:
 
 
 def _tensors_with_nan(content: bytes, rows: Rows) -> list[str]:
+    """Return the names of the tensors that hold NaN when a float32 file runs on the rows."""
     interpreter = _interpreter(content, experimental_preserve_all_tensors=True)
     interpreter.get_signature_runner()(**rows)
     names = []
     for tensor in interpreter.get_tensor_details():
-        with contextlib.suppress(ValueError):  # it is a kernel's scratch space, and holds nothing
+        with contextlib.suppress(ValueError):  # A kernel's scratch tensor cannot be read.
             if (
                 tensor["dtype"] == np.float32
                 and np.isnan(interpreter.get_tensor(tensor["index"])).any()

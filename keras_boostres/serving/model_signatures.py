@@ -10,14 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._conversion.equivalence import Batch, Rows, Runner, answer_to, vocabularies_of
+from keras_boostres._conversion.equivalence import Rows, Runner, vocabularies_of
 from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.graphs.folding import with_norms_folded
 from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
 from keras_boostres.layers.image_input import image_record
-from keras_boostres.serving.encoded import encoded_signature, takes_images
+from keras_boostres.serving.encoded import encoded_reference, encoded_signature, takes_images
 from keras_boostres.serving.references import Reference, in_float32
+from keras_boostres.serving.tree_columns import TreeColumns
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
@@ -27,8 +28,7 @@ from keras_boostres.serving.writers import (
     names_a_file,
     write_export,
 )
-
-_TOP_CLASSES = 5  # that "serving_encoded" ranks
+from keras_boostres.trees.importing import ImportedTrees, ensemble_of
 
 
 def write_model(
@@ -41,6 +41,9 @@ def write_model(
 ) -> Path | str:
     """Export a model as `kb.export` describes."""
     check_request(path, format)
+    columns = None
+    if isinstance(model, ImportedTrees) and not names_a_file(path, format):
+        columns = TreeColumns.if_possible(ensemble_of(model), class_names)
     crop, original = image_record(model).crop, with_preprocessing(model)
     interface = _Interface(original, class_names)
     sample = None if sample_data is None else interface.named_sample(sample_data)
@@ -58,9 +61,15 @@ def write_model(
     if takes_images(default.inputs) and not names_a_file(path, format):
         signatures["serving_encoded"] = (
             encoded_signature(Signature(default.traced(), default.inputs), class_names, crop=crop),
-            _encoded_reference(reference, class_names, crop),
+            encoded_reference(reference, class_names, crop),
         )
-    return write_export(served, signatures, path, format, sample=sample)
+    extras = {}
+    if columns:
+        signatures["serving_columns"], extras["columns.json"] = (
+            columns.signature(),
+            columns.schema(),
+        )
+    return write_export(served, signatures, path, format, extras=extras, sample=sample)
 
 
 class _Interface:
@@ -150,33 +159,3 @@ class _Interface:
                 name = f"{stem}_{count}"
             named[name] = tensor
         return named
-
-
-def _encoded_reference(
-    default: Reference, class_names: Sequence[Any] | None, crop: float | None
-) -> Reference:
-    """Expect, for two PNG files of the model's size, what the source gives for their pixels."""
-    if not default.batches:
-        return default
-    ((name, accepted),) = default.batches[0].rows.items()
-    shape = (2, *accepted.shape[1:])
-    # An image of one colour is the same however it is cropped.
-    drawn = np.random.default_rng(0).integers(256, size=(2, 1, 1, shape[-1]) if crop else shape)
-    images = np.broadcast_to(drawn, shape).astype("uint8")
-    files, pixels = tf.io.encode_png(images), {name: images.astype(accepted.dtype)}
-
-    def run(rows: Rows) -> Rows:
-        outputs = default.run(rows)
-        if np.ndim(probabilities := outputs.get("probabilities", 0)) == 2:
-            top = np.argsort(-probabilities)[:, :_TOP_CLASSES]
-            outputs["top_labels"] = labels["top_labels"][top]
-            outputs["top_probabilities"] = np.take_along_axis(probabilities, top, axis=1)
-        return outputs
-
-    labels = dict(default.labels)
-    if np.ndim(probabilities := default.batches[0].expected.get("probabilities", 0)) == 2:
-        classes = range(np.shape(probabilities)[1]) if class_names is None else class_names
-        labels["top_labels"] = label_table(classes).numpy()
-    expected = answer_to(Reference(run, labels).answer, pixels)
-    batches = [Batch("two PNG files", pixels, expected)] if expected else []
-    return Reference(run, labels, batches, lambda _: {"images": files.numpy()})

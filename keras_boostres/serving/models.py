@@ -1,4 +1,4 @@
-"""Export of Keras models."""
+"""Exports a Keras model. TensorFlow is imported only when that is asked for."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_boostres._backend import require_tensorflow
 from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres._typing import PathLike
 from keras_boostres.layers.image_input import class_names_of
@@ -23,9 +24,11 @@ def export(
 
     Inputs keep their names: "images" or "features" in the zoo. A classifier's output is
     "probabilities", beside any "logits"; any other single output is "prediction", and several keep
-    their names. An image model also gets the signature "serving_encoded", for JPEG or PNG bytes. A
-    model of float16 or bfloat16 is exported in float32, and batch normalisation is folded into its
-    convolution. The export is loaded and compared with the model before it is kept.
+    their names. An image model also gets the signature "serving_encoded", for JPEG or PNG bytes,
+    and a model from `kb.from_trees` gets "serving_columns", for raw, named columns.
+
+    A model of float16 or bfloat16 is exported in float32, and batch normalisation is folded into
+    its convolution. The export is loaded and compared with the model before it is kept.
 
     Args:
         model: A built model.
@@ -43,6 +46,12 @@ def export(
 
     Raises:
         ValueError: If the export does not answer as the model does. Nothing is written then.
+
+    Example:
+        ```py
+        path = kb.export(model, "saved_models/flowers", class_names=["daisy", "rose"])
+        served = tf.saved_model.load(path).signatures["serving_default"]
+        ```
     """
     if not isinstance(model, keras.Model):
         raise ValueError(
@@ -65,8 +74,9 @@ def export_model(
     saved_model_only: Sequence[str],
     sample_data: Any = None,
 ) -> Path | str:
-    """Like `export`, with a choice of the outputs that ONNX and LiteRT files leave out."""
-    from keras_boostres.serving.model_signatures import write_model  # which imports TensorFlow
+    """Do what `export` does, with a choice of the outputs that ONNX and LiteRT files leave out."""
+    require_tensorflow("Exporting")
+    from keras_boostres.serving.model_signatures import write_model
 
     return write_model(model, path, format, class_names, saved_model_only, sample_data)
 

@@ -23,7 +23,7 @@ def write_onnx(function: Any, reference: Reference, file: Path) -> None:
     file.write_bytes(graph.SerializeToString())
     try:
         session = onnxruntime.InferenceSession(file.read_bytes(), None, ["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors share no base class
+    except Exception as error:  # The errors of onnxruntime share no base class.
         reason = " ".join(str(error).split())[:500]
         raise ValueError(f"This model has no ONNX form that loads: {reason} {_ADVICE}") from error
 

@@ -15,6 +15,7 @@ from keras_boostres._conversion.equivalence import (
     accepted_batches,
     answer_to,
     check_batches,
+    first_difference,
     is_half_precision,
     typical_difference,
 )
@@ -34,12 +35,16 @@ class Reference:
         labels: For each output that holds labels, the label of each class.
         batches: The rows that the export is checked on.
         as_request: Encodes rows, for a signature that takes them in another form.
+        tolerance: The largest difference, relative to the size of a row's output.
+        compare: Describes a difference, or returns None. See `first_difference`.
     """
 
     run: Runner
     labels: Mapping[str, np.ndarray]
     batches: Sequence[Batch] = ()
     as_request: Callable[[Rows], Rows] = dict
+    tolerance: float = _TOLERANCE
+    compare: Callable[..., str | None] = first_difference
 
     def with_batches(self, inputs: Sequence[Any], **options: Any) -> Self:
         """Find rows that the source accepts. The arguments are those of `accepted_batches`."""
@@ -63,43 +68,33 @@ class Reference:
         """Return the source's outputs, in the form in which they are compared."""
         return self._comparable(self.run(rows))
 
-    def check(
-        self,
-        result: Runner,
-        subject: str,
-        advice: str,
-        *,
-        batches: Sequence[Batch] | None = None,
-        tolerance: float = _TOLERANCE,
-        compare: Callable[..., str | None] | None = None,
-    ) -> None:
+    def check(self, result: Runner, subject: str, advice: str) -> None:
         """Raise unless `result` gives every output as the source does. See `check_batches`."""
         check_batches(
             self.answer,
             lambda rows: self._comparable(result(self.as_request(rows))),
-            self.batches if batches is None else batches,
+            self.batches,
             subject=subject,
             advice=advice,
-            tolerance=tolerance,
-            compare=compare,
+            tolerance=self.tolerance,
+            compare=self.compare,
         )
 
     def check_widened_from(self, original: Runner) -> None:
         """Raise unless the source, a float32 copy, answers as its half-precision original does."""
-        source = dataclasses.replace(self, run=original)
+        source = dataclasses.replace(
+            self, run=original, tolerance=_WIDENING_TOLERANCE, compare=typical_difference
+        )
         batches = [
             batch._replace(expected=expected)
             for batch in self.batches
             if count_rows(batch.rows) > 2 and (expected := answer_to(source.answer, batch.rows))
         ]
         if batches:
-            source.check(
+            dataclasses.replace(source, batches=batches).check(
                 self.run,
                 "The model's float32 copy",
                 "Build the model under the float32 policy, give it these weights, and export that.",
-                batches=batches,
-                tolerance=_WIDENING_TOLERANCE,
-                compare=typical_difference,
             )
 
     def _comparable(self, outputs: Rows) -> Rows:
@@ -131,7 +126,7 @@ def _probability_of(name: str) -> str:
 
 
 def _decoded(values: Any) -> np.ndarray:
-    """TensorFlow and LiteRT give text as bytes, and onnxruntime as strings."""
+    """Return text as strings. TensorFlow and LiteRT give bytes, and onnxruntime does not."""
     values = np.asarray(values)
     if values.dtype.kind not in "OSU":
         return values

@@ -53,22 +53,22 @@ def _send(session: Any, saved: meta_graph_pb2.MetaGraphDef, name: str, rows: Row
     return session.run({key: tensor.name for key, tensor in signature.outputs.items()}, feeds)
 
 
-def write_warmup_request(folder: Path, rows: Rows) -> None:
-    """Write the PredictionLog that TensorFlow Serving replays before it takes traffic.
+def write_warmup_requests(folder: Path, requests: Mapping[str, Rows]) -> None:
+    """Write a PredictionLog for each signature, which TensorFlow Serving replays as it starts.
 
     The message is spelled out because the package that defines it pins an older TensorFlow.
     """
-    request = _field(1, _field(3, b"serving_default"))  # model_spec.signature_name
-    for name, values in rows.items():
-        tensor = tf.make_tensor_proto(values).SerializeToString()
-        request += _field(2, _field(1, name.encode()) + _field(2, tensor))  # inputs[name]
-    path = folder / "assets.extra" / "tf_serving_warmup_requests"
-    with tf.io.TFRecordWriter(str(path)) as writer:
-        writer.write(_field(6, _field(1, request)))  # predict_log.request
+    with tf.io.TFRecordWriter(str(folder / "assets.extra/tf_serving_warmup_requests")) as writer:
+        for signature, rows in requests.items():
+            request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
+            for name, values in rows.items():
+                tensor = tf.make_tensor_proto(values).SerializeToString()
+                request += _field(2, _field(1, name.encode()) + _field(2, tensor))  # inputs[name]
+            writer.write(_field(6, _field(1, request)))  # predict_log.request
 
 
 def _field(number: int, payload: bytes) -> bytes:
-    """A length-delimited protocol buffer field."""
+    """Encode a length-delimited field of a protocol buffer."""
     header, length = [number << 3 | 2], len(payload)
     while length > 127:
         header.append(length & 127 | 128)

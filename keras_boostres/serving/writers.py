@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import keyword
+import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +23,12 @@ from keras_boostres.distribute import is_chief, staged_on_chief
 from keras_boostres.serving.litert import write_litert
 from keras_boostres.serving.onnx import write_onnx
 from keras_boostres.serving.references import Reference
-from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_request
+from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
 
 _SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
 # TensorFlow Serving's REST API cannot write these types.
 _WIDER = {"float16": "float32", "bfloat16": "float32", "uint16": "int32"}
+_WARMED_UP = ("serving_default", "serving_columns")
 _ADVICE = (
     "Look for a layer that computes otherwise in a graph than eagerly, such as one that keeps "
     "state or draws numbers in Python, and write it with `keras.ops`."
@@ -33,11 +37,17 @@ _ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """A function from one tensor an input to named outputs."""
+    """A serving function with its inputs.
+
+    Attributes:
+        function: Takes one tensor for each input, and returns named outputs.
+        inputs: The name, shape and type of each input.
+        saved_model_only: The outputs that ONNX and LiteRT files leave out.
+    """
 
     function: Callable[..., dict[str, tf.Tensor]]
     inputs: list[tf.TensorSpec]
-    saved_model_only: Sequence[str] = ()  # outputs that other formats leave out
+    saved_model_only: Sequence[str] = ()
 
     def traced(self) -> Any:
         """Return a `tf.function`. However often saving retraces it, `function` is traced once."""
@@ -58,18 +68,39 @@ class Signature:
         return function.get_concrete_function()
 
 
+def input_keys(names: Sequence[str]) -> list[str]:
+    """Return unique lower-case identifiers for columns.
+
+    TensorFlow rejects names such as `a/b` and `class`, and `Age` beside `age`.
+    """
+    keys: list[str] = []
+    for name in names:
+        plain = unicodedata.normalize("NFKD", name.casefold()).encode("ascii", "ignore").decode()
+        stem = re.sub(r"[^a-z0-9]+", "_", plain).strip("_") or "column"
+        stem = stem if stem[0].isalpha() and not keyword.iskeyword(stem) else f"column_{stem}"
+        key, count = stem, 1
+        while key in keys:
+            count += 1
+            key = f"{stem}_{count}"
+        keys.append(key)
+    return keys
+
+
 def in_served_dtype(tensor: tf.Tensor) -> tf.Tensor:
+    """Cast an output to a type that TensorFlow Serving's REST API can write."""
     wider = _WIDER.get(tensor.dtype.name)
     return tf.cast(tensor, wider) if wider else tensor
 
 
 def label_table(classes: Sequence[Any]) -> tf.Tensor:
+    """Return the classes as a tensor of numbers, or else of text."""
     labels = np.asarray(classes)
     table = tf.constant(labels if labels.dtype.kind in "biuf" else [str(c) for c in classes])
     return in_served_dtype(table)
 
 
 def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str, tf.Tensor]:
+    """Return a classifier's outputs: the probabilities, and the label of the likeliest class."""
     if len(classes) != probabilities.shape[-1]:
         raise ValueError(
             f"The model has {probabilities.shape[-1]} outputs. Received {len(classes)} class names."
@@ -118,7 +149,8 @@ def write_export(
     portable = default.portable(), reference.without(default.saved_model_only)
     with staged_on_chief(target, overwrite=False) as scratch:
         file = scratch
-        if not names_a_file(path, format):  # TensorFlow Serving tries to load every version folder
+        # TensorFlow Serving tries to load every version folder, so each needs a SavedModel.
+        if not names_a_file(path, format):
             _write_checked_saved_model(model, signatures, extras or {}, scratch)
             file = scratch / f"model{_SUFFIXES.get(format)}"
         if format == "onnx":
@@ -134,7 +166,7 @@ def names_a_file(path: PathLike, format: str) -> bool:
 
 
 def _target(path: PathLike, format: str) -> Path | str:
-    return paths.join(path) if names_a_file(path, format) else version_folder(path)
+    return paths.join(path) if names_a_file(path, format) else _version_folder(path)
 
 
 def _write_checked_saved_model(
@@ -153,16 +185,19 @@ def _write_checked_saved_model(
         for name, (_, reference) in signatures.items():
             reference.check(functools.partial(send, name), f"The SavedModel's {name!r}", _ADVICE)
         # A warm-up request that fails stops the server from loading the model, so it is run first.
-        for batch in signatures["serving_default"][1].batches[:1]:
-            request = batch.rows
-            with contextlib.suppress(tf.errors.OpError):
-                send("serving_default", blank := {n: blank_like(x) for n, x in request.items()})
-                request = blank
-            write_warmup_request(folder, request)
+        requests = {}
+        for name in [name for name in _WARMED_UP if name in signatures]:
+            for batch in signatures[name][1].batches[:1]:
+                requests[name] = batch.rows
+                with contextlib.suppress(tf.errors.OpError):
+                    send(name, blank := {key: blank_like(x) for key, x in batch.rows.items()})
+                    requests[name] = blank
+    if requests:
+        write_warmup_requests(folder, requests)
 
 
-def version_folder(path: PathLike) -> Path | str:
-    """`path` itself if its last part is a number, or else the next version inside it."""
+def _version_folder(path: PathLike) -> Path | str:
+    """Return `path` itself if its last part is a number, or else the next version inside it."""
     if Path(path).name.isdecimal():
         return paths.join(path)
     versions = [int(name) for name in paths.children(path) if name.isdecimal()]

@@ -1,13 +1,22 @@
 """Turns a table's categories into the codes that the source of imported trees gave them."""
 
 import hashlib
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+# A label that is not text has several spellings in a file or a request: 7 and 7.0, True and true.
+# These substitutions, on lower-case text, reduce them to one. Python and RE2 read them alike.
+RESPELLINGS = [
+    (r"^\s+|\s+$", ""),
+    (r"[ t]00:00:00$", ""),
+    (r"^(-?\d+\.\d*?)0*$", r"\1"),
+    (r"^(-?\d+)\.$", r"\1"),
+]
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
 
 
@@ -15,11 +24,14 @@ class UnplacedLabels(NamedTuple):
     """The labels of a pandas category, which LightGBM stores without saying for which column.
 
     Attributes:
-        columns: Those whose values in training could have been the codes of these labels.
+        labels: What the codes 0, 1, 2 and so on stand for.
+        columns: The columns whose values in training could have been those codes.
+        evidence: How much speaks for each of those columns. It is empty where nothing does.
     """
 
     labels: list[Any]
     columns: list[int]
+    evidence: Sequence[int] = ()
 
 
 def holds_numbers(column: pd.Series) -> bool:
@@ -33,6 +45,15 @@ def holds_numbers(column: pd.Series) -> bool:
     )
 
 
+def is_numeral(label: Any) -> bool:
+    """Return whether a label is a number or a boolean, or spells one."""
+    try:
+        float(label)
+    except (TypeError, ValueError):
+        return label in ("True", "False")
+    return True
+
+
 def storable_label(label: Any) -> Any:
     """Return a label as JSON can hold it: intervals, dates and the like become text."""
     if isinstance(label, pd.Interval) and pd.api.types.is_number(label.left):
@@ -42,21 +63,35 @@ def storable_label(label: Any) -> Any:
     return label if isinstance(label, str | int | float) else str(label)
 
 
+def codes_of_texts(labels: Sequence[Any]) -> tuple[dict[str, int], dict[str, int]]:
+    """Return the codes of the labels that are text, and of the others under `RESPELLINGS`."""
+    exact = {label: code for code, label in enumerate(labels) if isinstance(label, str)}
+    respelt = {
+        _respelt(label): code
+        for code, label in enumerate(labels)
+        if not isinstance(label, str) or label.endswith(" 00:00:00")
+    }
+    return exact, respelt
+
+
 def codes_by_label(column: pd.Series, labels: Sequence[Any]) -> np.ndarray:
     """Return each cell's position in `labels`, or NaN if it is missing or not among them."""
-    if holds_numbers(column) and column.notna().any() and not any(map(_is_numeral, labels)):
+    if holds_numbers(column) and column.notna().any() and not any(map(is_numeral, labels)):
         raise ValueError(
             f"Column {column.name!r} holds numbers, and the trees were fitted on categories such "
             f"as {list(labels[:3])}. Pass the categories themselves, not their codes."
         )
     exact = {label: code for code, label in enumerate(labels)}
-    # A file turns 7 into "7", and the reverse. Two different texts stay different.
-    retyped = {(not isinstance(label, str), _as_text(label)): code for label, code in exact.items()}
-    positions, values = pd.factorize(column)
-    found = [
-        exact.get(value, retyped.get((isinstance(value, str), _as_text(value)), np.nan))
-        for value in map(storable_label, values)
-    ]
+    positions, distinct = pd.factorize(column)
+    values = list(map(storable_label, distinct))
+    found = [exact.get(value, np.nan) for value in values]
+    if np.isnan(found).any():
+        # A file turns 7 into "7", and the reverse. Two different texts stay different.
+        texts, of_others = codes_of_texts(labels)
+        of_texts = {_respelt(text): code for text, code in texts.items()}
+        for index in np.flatnonzero(np.isnan(found)):
+            known = of_others if isinstance(values[index], str) else of_texts
+            found[index] = known.get(_respelt(values[index]), np.nan)
     codes = np.array([*found, np.nan])[positions]
     if (unseen := np.count_nonzero(np.isnan(codes) & (positions >= 0))) > max(len(codes) / 2, 2):
         warnings.warn(
@@ -70,13 +105,14 @@ def codes_by_label(column: pd.Series, labels: Sequence[Any]) -> np.ndarray:
 def own_codes(column: pd.Series, fingerprint: str | None) -> np.ndarray:
     """Return the table's own codes, which XGBoost reads where it could not store the labels."""
     if isinstance(column.dtype, pd.CategoricalDtype):
-        if fingerprint is None or fingerprint in _fingerprints(column.cat.categories):
+        if fits_fingerprint(column.cat.categories, fingerprint):
             return np.where(column.isna(), np.nan, column.cat.codes)
     elif holds_numbers(column) and (fingerprint is None or column.isna().all()):
         return column.to_numpy("float64", na_value=np.nan)
     raise ValueError(
         f"XGBoost did not store the names of the categories of {column.name!r} in full. Pass that "
-        "column as a pandas category with the training column's categories, in the same order."
+        "column as a pandas category with the training column's categories, in the same order, or "
+        "give those to `from_trees` as `categories`."
     )
 
 
@@ -85,20 +121,55 @@ def fingerprint_of(lengths: Sequence[int], spelling: bytes) -> str:
     return hashlib.sha256(repr(list(lengths)).encode() + spelling[: sum(lengths)]).hexdigest()
 
 
+def fits_fingerprint(labels: Sequence[Any], fingerprint: str | None) -> bool:
+    """Return whether these could be the labels of which XGBoost stored a part, or nothing."""
+    texts = [str(label) for label in labels]
+    spelling = "".join(texts).encode()
+    # XGBoost measures a pandas label in characters, and an Arrow one in bytes.
+    lengths = [len(text) for text in texts], [len(text.encode()) for text in texts]
+    return fingerprint in (None, *(fingerprint_of(each, spelling) for each in lengths))
+
+
+def likeliest_labels(
+    unplaced: Sequence[UnplacedLabels], given: Mapping[int, Any] | None = None
+) -> dict[int, list[Any]] | None:
+    """Find the column of each of LightGBM's lists of labels, from the model alone.
+
+    The lists keep the order of their columns. Of the readings that respect it, return the one with
+    the most evidence, or None if two tie. A column in `given` can only take the labels given there.
+    """
+    given = given or {}
+    outweighs_all = 1 + sum(max(each.evidence, default=0) for each in unplaced)
+    # For each column of the latest list: the best total, and up to two readings that reach it.
+    best: dict[int, tuple[int, list[dict[int, list[Any]]]]] = {-1: (0, [{}])}
+    for labels, columns, evidence in unplaced:
+        scores = dict(zip(columns, evidence or [0] * len(columns), strict=True))
+        scores = {column: score for column, score in scores.items() if column not in given}
+        scores |= {column: outweighs_all for column, own in given.items() if own == labels}
+        extended = {}
+        for column, score in scores.items():
+            total, readings = _best_of([way for last, way in best.items() if last < column])
+            if readings:
+                extended[column] = total + score, [each | {column: labels} for each in readings]
+        best = extended
+    _, readings = _best_of(list(best.values()))
+    return readings[0] if len(readings) == 1 else None
+
+
 def placed_labels(unplaced: Sequence[UnplacedLabels], table: pd.DataFrame) -> dict[int, list[Any]]:
-    """Find the column of each of LightGBM's lists of labels, which keep the columns' order.
+    """Find the column of each of LightGBM's lists of labels, with the help of a table.
 
     LightGBM gives them to the table's columns of categories in turn. A column of text can only
     have been one of those too. One of plain numbers is taken for one if no other reading fits.
     """
-    may_be_numbers = [any(map(_is_numeral, each.labels)) for each in unplaced]
-    # For each count of lists that are placed so far, up to two ways of placing them.
+    may_be_numbers = [any(map(is_numeral, each.labels)) for each in unplaced]
+    # For each count of lists that are placed so far, this holds up to two ways of placing them.
     ways: dict[int, list[dict[int, list[Any]]]] = {0: [{}]}
     for index, (_, column) in enumerate(table.items()):
         is_plain, is_empty = holds_numbers(column), column.isna().all()
         extended = {count: list(each) for count, each in ways.items()} if is_plain else {}
         for count in ways.keys() - {len(unplaced)}:
-            labels, columns = unplaced[count]
+            labels, columns, _ = unplaced[count]
             if not is_plain or is_empty or (may_be_numbers[count] and index in columns):
                 found = extended.setdefault(count + 1, [])
                 for way in ways[count]:
@@ -116,21 +187,13 @@ def placed_labels(unplaced: Sequence[UnplacedLabels], table: pd.DataFrame) -> di
     )
 
 
-def _fingerprints(labels: Sequence[Any]) -> list[str]:
-    """XGBoost measures a pandas label in characters, and an Arrow one in bytes."""
-    texts = [str(label) for label in labels]
-    spelling = "".join(texts).encode()
-    in_characters, in_bytes = [len(t) for t in texts], [len(t.encode()) for t in texts]
-    return [fingerprint_of(in_characters, spelling), fingerprint_of(in_bytes, spelling)]
+def _best_of(ways: list[tuple[int, list[Any]]]) -> tuple[int, list[Any]]:
+    most = max((total for total, _ in ways), default=0)
+    return most, [each for total, readings in ways if total == most for each in readings][:2]
 
 
-def _is_numeral(label: Any) -> bool:
-    try:
-        float(label)
-    except (TypeError, ValueError):
-        return label in ("True", "False")
-    return True
-
-
-def _as_text(value: Any) -> str:
-    return str(value).strip().removesuffix(".0")
+def _respelt(label: Any) -> str:
+    text = str(label).lower()
+    for pattern, replacement in RESPELLINGS:
+        text = re.sub(pattern, replacement, text, flags=re.ASCII)
+    return text

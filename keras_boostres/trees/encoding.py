@@ -1,11 +1,12 @@
-"""A table as the float32 features on which imported trees decide as their source does."""
+"""Turns a table into the float32 features on which imported trees decide as their source does."""
 
 import contextlib
 import dataclasses
 import functools
 import json
 import warnings
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -13,23 +14,33 @@ import pandas as pd
 import scipy.sparse
 
 from keras_boostres.data.frames import find_columns, has_labels
+from keras_boostres.layers.leaf_masks import LARGEST, LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import categories
-from keras_boostres.trees.forest import Forest
+from keras_boostres.trees.forest import LARGEST_THRESHOLD, Forest, rounded_down
 
-# Each library rounds a category in its own way, which names it in files of every format.
+# Each library rounds a category in its own way, which identifies it in files of every format.
 _LIBRARIES = {"trunc": "LightGBM", "floor": "XGBoost", None: "scikit-learn"}
-_RECENTRE = "Subtract one typical value from that column, in training and ever after, and refit."
+_RECENTRE = "subtract one typical value from that column, in training and ever after, and refit."
+
+
+class InseparableValueError(ValueError):
+    """A value lies between two float64 thresholds that have no float32 between them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     """How the fitted trees read a table. A `TreeEnsemble` stores it as JSON.
 
-    Attributes:
-        thresholds: (feature, sorted thresholds), if the source compares in float64.
+    Fields that `Forest` has too mean the same here, with pairs in place of a dictionary.
 
-    The others are as in `Forest`, with pairs in place of a dictionary.
+    Attributes:
+        names: `Forest.feature_names`.
+        thresholds: Pairs of a feature and its sorted thresholds, if the source reads float64.
+        threshold_ranks: Pairs of a feature whose thresholds float32 cannot all separate, and the
+            rank of each of its splits' thresholds, tree by tree and from left to right.
+        takes_ranks: Whether the layer takes those features as ranks. See `exact_copy`.
+        is_file: Whether the trees were read from their library's model file.
     """
 
     names: list[str] | None = None
@@ -37,39 +48,178 @@ class Source:
     takes_nan: bool = True
     unplaced_labels: list[Any] | None = None
     unlabelled_categories: list[Any] = dataclasses.field(default_factory=list)
+    categorical_features: list[int] = dataclasses.field(default_factory=list)
+    class_labels: list[Any] | None = None
+    threshold_ranks: list[Any] = dataclasses.field(default_factory=list)
+    takes_ranks: bool = False
+    is_file: bool = False
 
     @classmethod
-    def of(cls, forest: Forest) -> Self:
+    def of(cls, forest: Forest, *, is_file: bool = False) -> Self:
         thresholds = forest.thresholds_by_feature() if forest.reads_float64 else {}
         names = forest.feature_names or range(forest.num_features)
         for feature, values in thresholds.items():
             apart = values[1:][np.diff(values) > 1e-12 * np.abs(values[1:]) + 1e-30]
             if len(np.unique(apart.astype("float32"))) < len(apart):
                 warnings.warn(
-                    f"float32 cannot separate the thresholds of column {names[feature]!r}, so the "
-                    f"import is exact only for float32 features. {_RECENTRE}",
+                    f"float32 cannot separate the thresholds of column {names[feature]!r}. "
+                    "`predict` and the signature 'serving_columns' are exact all the same. To "
+                    f"train the model, or to send it float32 features, {_RECENTRE}",
                     stacklevel=3,
                 )
         return cls(
-            forest.feature_names,
-            [(feature, values.tolist()) for feature, values in thresholds.items()],
-            forest.takes_nan,
-            forest.unplaced_labels,
-            list(forest.unlabelled_categories.items()),
+            names=forest.feature_names,
+            thresholds=[(feature, values.tolist()) for feature, values in thresholds.items()],
+            takes_nan=forest.takes_nan,
+            unplaced_labels=forest.unplaced_labels,
+            unlabelled_categories=list(forest.unlabelled_categories.items()),
+            categorical_features=forest.categorical_features,
+            class_labels=forest.class_labels,
+            threshold_ranks=_threshold_ranks(forest, thresholds),
+            is_file=is_file,
         )
 
     def to_json(self) -> str:
         return json.dumps(vars(self))
 
+    def unplaced(self) -> list[categories.UnplacedLabels]:
+        return [categories.UnplacedLabels(*each) for each in self.unplaced_labels or []]
+
+    def float32_bins(self) -> dict[int, "Bins"]:
+        """Return the bins of each feature that the source reads as float64."""
+        ranked = dict(self.threshold_ranks) if self.takes_ranks else {}
+        return {f: Bins.of(np.array(values), f in ranked) for f, values in self.thresholds}
+
+
+class Bins(NamedTuple):
+    """The float32 values that stand for the float64 ones between each two thresholds.
+
+    Attributes:
+        edges: The sorted thresholds. A value's bin is the number of them that lie below it.
+        lowest: The lowest float32 in each bin.
+        highest: The highest one. It is below `lowest` if the bin holds no float32.
+    """
+
+    edges: np.ndarray
+    lowest: np.ndarray
+    highest: np.ndarray
+
+    @classmethod
+    def of(cls, edges: np.ndarray, as_ranks: bool = False) -> "Bins":
+        if as_ranks:
+            ranks = np.arange(len(edges) + 1, dtype="float32")
+            return cls(edges, ranks, ranks)
+        below, tiny = rounded_down(edges, ties_left=True), np.finfo("float32").tiny
+        # Processors flush subnormal numbers to zero.
+        above = np.where((below >= 0) & (below < tiny), tiny, np.nextafter(below, np.inf))
+        return cls(edges, np.insert(above, 0, -LARGEST), np.append(below, np.float32(LARGEST)))
+
+    def has_empty(self) -> bool:
+        return bool((self.lowest > self.highest).any())
+
+    def narrow(self, values: np.ndarray, name: Any) -> np.ndarray:
+        """Return the nearest float32 values that lie on the same side of every threshold."""
+        bins = np.searchsorted(self.edges, values)
+        if (is_lost := self.lowest[bins] > self.highest[bins]).any():
+            raise InseparableValueError(
+                f"Column {name!r} holds {values[is_lost][0]}, between thresholds that float32 "
+                f"cannot separate. Use `predict`, or {_RECENTRE}"
+            )
+        return np.clip(values, self.lowest[bins], self.highest[bins]).astype("float32")
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(text: str) -> tuple[Source, dict[int, Bins]]:
+    source = Source(**json.loads(text or "{}"))
+    return source, source.float32_bins()
+
+
+def source_of(trees: TreeEnsemble) -> Source:
+    return _parsed(trees.source)[0]
+
+
+def column_names(trees: TreeEnsemble) -> list[str]:
+    """Return the training table's labels, or x0, x1 and so on if it had none."""
+    return source_of(trees).names or [f"x{index}" for index in range(trees.num_features)]
+
+
+def settled_labels(trees: TreeEnsemble) -> dict[int, Sequence[Any]]:
+    """Return the labels of each column that has any, or raise if the model leaves them in doubt."""
+    source, names = source_of(trees), column_names(trees)
+    # Without names the trees were fitted on a matrix, which holds the codes themselves.
+    if source.names and (unlabelled := [names[f] for f, _ in source.unlabelled_categories]):
+        raise ValueError(
+            f"The XGBoost model does not hold the labels of the categories of {unlabelled} in "
+            "full. Give each column's labels, in the order of the training column's "
+            f'`cat.categories`, as in `from_trees(..., categories={{"{unlabelled[0]}": ["a", '
+            '"b"]})`, or to the command as a JSON file, `--categories FILE`. For a column of plain '
+            "integers, give None (null in JSON)."
+        )
+    if not (unplaced := source.unplaced()):
+        return dict(trees.category_labels)
+    if (placed := categories.likeliest_labels(unplaced)) is None:
+        candidates = sorted({column for each in unplaced for column in each.columns})
+        raise ValueError(
+            f"LightGBM stored the labels of {len(unplaced)} pandas categories, such as "
+            f"{[each.labels[:3] for each in unplaced[:5]]}, but not their columns, which may be "
+            f"among {[names[column] for column in candidates]}. List the columns that had the "
+            "dtype `category`, as in `from_trees(..., categories=[...])`, or for the command in a "
+            "JSON file, `--categories FILE`."
+        )
+    return dict(placed)
+
+
+def exact_copy(trees: TreeEnsemble) -> TreeEnsemble:
+    """Return trees that are exact for every float64 value, or raise an `InseparableValueError`.
+
+    These are the trees themselves, unless float32 cannot separate some feature's thresholds. The
+    copy then compares that feature by its rank among them, which `encode_rows` gives it.
+    """
+    source, bins = _parsed(trees.source)
+    if not (crowded := [feature for feature in bins if bins[feature].has_empty()]):
+        return trees
+    if not source.threshold_ranks or type(trees) is not TreeEnsemble:
+        raise InseparableValueError(
+            f"float32 cannot separate the thresholds of {column_names(trees)[crowded[0]]!r}. "
+            f"Import the trees anew and do not soften them, or {_RECENTRE}"
+        )
+    children, thresholds = trees.successors.numpy().reshape(-1, 2), trees.thresholds.numpy().copy()
+    is_split = np.arange(trees.num_nodes) < trees.num_nodes - trees.num_leaves
+    splits = LeafOrder(trees.roots.numpy(), children, is_split).splits_in_order(children)
+    splits = splits[np.abs(thresholds[splits]) < LARGEST_THRESHOLD]
+    columns = trees.columns.numpy()[splits]
+    for feature, ranks in source.threshold_ranks:
+        own = splits[np.isin(columns, [feature, trees.num_features + feature])]
+        thresholds[own] = ranks[: len(own)]  # A truncated model keeps its first trees.
+
+    ranked = dataclasses.replace(source, takes_ranks=True).to_json()
+    copy = TreeEnsemble.from_config(trees.get_config() | {"source": ranked})
+    copy.set_weights(trees.get_weights())
+    copy.thresholds.assign(thresholds)
+    return copy
+
+
+def _threshold_ranks(forest: Forest, thresholds: dict[int, np.ndarray]) -> list[Any]:
+    """Return `Source.threshold_ranks`."""
+    if not (crowded := [f for f, values in thresholds.items() if Bins.of(values).has_empty()]):
+        return []
+    children, own = forest.children(), forest.joined("threshold")
+    splits = LeafOrder(forest.roots(), children, forest.joined("left") >= 0).splits_in_order(
+        children
+    )
+    splits = splits[np.abs(own[splits]) < LARGEST_THRESHOLD]
+    features = forest.joined("feature")[splits]
+    return [(f, thresholds[f].searchsorted(own[splits[features == f]]).tolist()) for f in crowded]
+
 
 def encode_rows(trees: TreeEnsemble, x: Any) -> Any:
     """Encode a table or matrix of any kind. Tensors and datasets are returned as given."""
-    if hasattr(x, "to_pandas"):  # Arrow and Polars
+    if hasattr(x, "to_pandas"):  # Arrow and Polars tables have this.
         x = x.to_pandas()
     if isinstance(x, dict | list | tuple):
         parts = list(x.values()) if isinstance(x, dict) else x
         if len(parts) == 1 and len(getattr(parts[0], "shape", ())) == 2:
-            return encode_rows(trees, parts[0])  # Keras's ways of naming the one input
+            return encode_rows(trees, parts[0])  # Keras also wraps a single input so.
         if any(keras.ops.is_tensor(p) or isinstance(p, keras.KerasTensor) for p in parts[:1]):
             return x
         has_names = isinstance(x, dict) or any(isinstance(row, dict) for row in x[:1])
@@ -94,24 +244,15 @@ def encode_rows(trees: TreeEnsemble, x: Any) -> Any:
     return x
 
 
-@functools.lru_cache(maxsize=16)
-def _parsed(source: str) -> Source:
-    return Source(**json.loads(source or "{}"))
-
-
 def _encode_table(trees: TreeEnsemble, table: pd.DataFrame) -> np.ndarray:
-    source = _parsed(trees.source)
+    source, bins = _parsed(trees.source)
     if source.names and has_labels(table):
         table = table.set_axis(list(map(str, table.columns)), axis=1)
         table = table[find_columns(source.names, list(table.columns))]
     if table.shape[1] != trees.num_features:
         raise ValueError(f"The trees take {trees.num_features} columns. Received: {list(table)}.")
 
-    labels: dict[int, Any] = dict(trees.category_labels)
-    if source.unplaced_labels:
-        unplaced = [categories.UnplacedLabels(*each) for each in source.unplaced_labels]
-        labels = categories.placed_labels(unplaced, table)
-    thresholds, unlabelled = dict(source.thresholds), dict(source.unlabelled_categories)
+    labels, unlabelled = _labels_for(trees, table), dict(source.unlabelled_categories)
     features = np.empty(table.shape, "float32")
     for index, (name, column) in enumerate(table.items()):
         if index in labels:
@@ -120,12 +261,23 @@ def _encode_table(trees: TreeEnsemble, table: pd.DataFrame) -> np.ndarray:
             features[:, index] = categories.own_codes(column, unlabelled[index])
         else:
             values = _numbers(column, _LIBRARIES[trees.category_rounding])
-            features[:, index] = _narrowed(values, thresholds.get(index, []), name)
+            features[:, index] = bins[index].narrow(values, name) if index in bins else values
     return features
 
 
+def _labels_for(trees: TreeEnsemble, table: pd.DataFrame) -> dict[int, Any]:
+    """Return each column's labels. A table's dtypes overrule the reading of LightGBM's lists."""
+    if not (unplaced := source_of(trees).unplaced()):
+        return dict(trees.category_labels)
+    placed = categories.likeliest_labels(unplaced) or {}
+    others = (column for index, (_, column) in enumerate(table.items()) if index not in placed)
+    if placed and all(map(categories.holds_numbers, others)):
+        return placed
+    return categories.placed_labels(unplaced, table)
+
+
 def _numbers(column: pd.Series, library: str) -> np.ndarray:
-    """scikit-learn reads the numbers that categories or text spell. The others do not."""
+    """Return float64. Only scikit-learn also reads the numbers that categories or text spell."""
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy("float64", na_value=np.nan)
     if categories.holds_numbers(column) or library == "scikit-learn":
@@ -138,21 +290,21 @@ def _numbers(column: pd.Series, library: str) -> np.ndarray:
 
 
 def _encode_matrix(trees: TreeEnsemble, x: np.ndarray) -> np.ndarray:
-    """Categories are codes already."""
+    """Narrow a matrix to float32. Its categories are codes already."""
     if x.ndim == 1 == trees.num_features:
         x = x[:, None]
     if x.dtype == "float32" or x.shape[1:] != (trees.num_features,):
-        return x  # Keras says what is wrong with its shape
+        return x  # Keras says what is wrong with its shape.
     features = x.astype("float32")
     # LightGBM itself rounds a matrix of integers to float32.
     if x.dtype.kind == "f" or _LIBRARIES[trees.category_rounding] != "LightGBM":
-        for index, thresholds in _parsed(trees.source).thresholds:
-            features[:, index] = _narrowed(x[:, index], thresholds, index)
+        for index, bins in _parsed(trees.source)[1].items():
+            features[:, index] = bins.narrow(x[:, index], index)
     return features
 
 
 def _absent_value(trees: TreeEnsemble) -> float:
-    """What a cell that a sparse matrix does not store means. A stored 0 is always 0."""
+    """Return the value of a cell that a sparse matrix does not store."""
     return np.nan if _LIBRARIES[trees.category_rounding] == "XGBoost" else 0.0
 
 
@@ -165,23 +317,9 @@ def _densified(x: Any, absent: float) -> np.ndarray:
 
 
 def _without_unknown_gaps(trees: TreeEnsemble, features: np.ndarray) -> np.ndarray:
-    if not _parsed(trees.source).takes_nan and np.isnan(features).any():
+    if not source_of(trees).takes_nan and np.isnan(features).any():
         raise ValueError(
             "The rows hold NaN, which the model that these trees came from refuses. Fill the gaps "
             "as they were filled for `fit`."
         )
     return features
-
-
-def _narrowed(values: np.ndarray, thresholds: list[float], name: Any) -> np.ndarray:
-    """The nearest float32 on the same side of every threshold."""
-    narrow, sides = values.astype("float32"), np.searchsorted(thresholds, values)
-    crossed = np.searchsorted(thresholds, narrow) - sides
-    back = np.nextafter(narrow, np.where(crossed > 0, -np.inf, np.inf).astype("float32"))
-    narrow = np.where(crossed == 0, narrow, back)
-    if (is_lost := np.searchsorted(thresholds, narrow) != sides).any():
-        raise ValueError(
-            f"Column {name!r} holds {values[is_lost][0]}, between thresholds that float32 cannot "
-            f"separate. {_RECENTRE}"
-        )
-    return narrow

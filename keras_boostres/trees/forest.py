@@ -6,53 +6,80 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from keras_boostres.layers.leaf_lookup import LeafOrder
+from keras_boostres.layers.leaf_masks import LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.categories import UnplacedLabels, storable_label
+
+LARGEST_THRESHOLD = 1e38  # A split beyond this only separates NaN from all numbers.
 
 
 @dataclasses.dataclass
 class Tree:
-    """Arrays with one entry a node. Node 0 is the root, and a leaf's children are -1."""
+    """One tree, as arrays with an entry for each node. Node 0 is the root.
+
+    Attributes:
+        left: Each node's left child, which is -1 for a leaf.
+        right: Likewise, its right child.
+        feature: The feature that a split reads.
+        threshold: Lower values go left.
+        missing_left: Whether NaN goes left.
+        values: What each leaf adds, as `(nodes, width)`.
+        ties_left: Whether a value that equals the threshold goes left.
+        categorical: For each categorical split, its listed categories, whether those go left, and
+            whether unknown ones do. Known categories that are not listed go the other way.
+    """
 
     left: np.ndarray
     right: np.ndarray
     feature: np.ndarray
-    threshold: np.ndarray  # lower values go left
+    threshold: np.ndarray
     missing_left: np.ndarray
-    values: np.ndarray  # (nodes, width)
+    values: np.ndarray
     ties_left: bool = True
-    # A categorical node's (listed categories, whether they go left, whether unknown ones do).
-    # Known categories that are not listed go the other way.
     categorical: dict[int, tuple[np.ndarray, bool, bool]] = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(repr=False)
 class Forest:
-    """`link(baseline + sum of the trees)`. Trees of width 1 take turns over the outputs."""
+    """The model `link(baseline + sum of the trees)`, and how its source reads a table.
+
+    Attributes:
+        trees: Those with one value in a leaf take turns over the outputs.
+        num_features: The width of the input.
+        baseline: The score of each output before any tree.
+        link: As in `TreeEnsemble`.
+        category_rounding: How a category is made a whole number: "trunc", "floor" or None.
+        known_categories: A categorical feature's values, where it knows more than its splits list.
+        categorical_features: The features that were declared categorical, even if none is split on.
+        category_labels: For a feature, the labels that its codes 0, 1, 2 and so on stand for.
+        unplaced_labels: LightGBM's lists of labels. `category_labels` presumes their columns, and
+            a table can settle them.
+        unlabelled_categories: XGBoost's categorical features that have no readable labels, each
+            with their fingerprint if a part of them was stored.
+        feature_names: The labels of the training table's columns, if it had any.
+        class_labels: A classifier's classes, if the source knows more than their numbers.
+        objective: LightGBM's or XGBoost's own name for the loss.
+        reads_float64: Whether the source compares float64 features with its thresholds.
+        takes_nan: Whether the source accepts missing values.
+        predict: Gives the source's own predictions for a matrix of numbers and codes.
+    """
 
     trees: list[Tree]
     num_features: int
     baseline: np.ndarray
     link: str
-    # How a categorical value is made whole: "trunc", "floor" or not at all.
     category_rounding: str | None = None
-    # Each categorical feature's known values, where that is more than its nodes list.
     known_categories: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    # The labels that a feature's codes 0, 1, ... stand for.
+    categorical_features: list[int] = dataclasses.field(default_factory=list)
     category_labels: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
-    # LightGBM's lists of labels. A table settles their columns, which `category_labels` presumes.
     unplaced_labels: list[UnplacedLabels] | None = None
-    # XGBoost's categorical features that have no readable labels, each with their fingerprint if
-    # part of them was stored.
     unlabelled_categories: dict[int, str | None] = dataclasses.field(default_factory=dict)
-    # The labels of the training table's columns, if it had any.
     feature_names: list[str] | None = None
-    # Whether the source compares its thresholds with float64 features, and not with float32 ones.
+    class_labels: list[Any] | None = None
+    objective: str | None = None
     reads_float64: bool = False
-    # The source's own predictions for a matrix of features and codes, and whether it may hold NaN.
-    predict: Callable[[np.ndarray], np.ndarray] | None = None
     takes_nan: bool = True
+    predict: Callable[[np.ndarray], np.ndarray] | None = None
 
     def joined(self, name: str) -> np.ndarray:
         """Return one field of all the trees' nodes, tree after tree."""
@@ -61,6 +88,13 @@ class Forest:
     def roots(self) -> np.ndarray:
         """Return the index of each tree's first node in the joined arrays."""
         return np.cumsum([0, *(len(tree.left) for tree in self.trees[:-1])])
+
+    def children(self) -> np.ndarray:
+        """Return each node's two children in the joined arrays. A leaf leads to itself."""
+        children = np.stack([self.joined("left"), self.joined("right")], axis=1)
+        roots, nodes = self.roots(), np.arange(len(children))[:, None]
+        offsets = np.repeat(roots, np.diff(roots, append=len(children)))[:, None]
+        return np.where(children < 0, nodes, children + offsets)
 
     def categorical_splits(self) -> dict[int, tuple[np.ndarray, bool, bool]]:
         """Return `Tree.categorical` of all the trees, by index in the joined arrays."""
@@ -74,7 +108,7 @@ class Forest:
         """Return the sorted thresholds of the numeric splits."""
         is_numeric = self.joined("left") >= 0
         is_numeric[list(self.categorical_splits())] = False
-        is_numeric &= np.abs(self.joined("threshold")) < 1e38  # Others only test for NaN.
+        is_numeric &= np.abs(self.joined("threshold")) < LARGEST_THRESHOLD
         features = self.joined("feature")[is_numeric]
         thresholds = self.joined("threshold")[is_numeric].astype(float)
         return {int(f): np.unique(thresholds[features == f]) for f in np.unique(features)}
@@ -101,16 +135,13 @@ def link_for(fitted: Any, link: str, objective: str) -> str:
 
 
 def refuse(fitted: Any, what: str) -> NoReturn:
+    """Raise a `ValueError` that names the option which cannot be imported."""
     raise ValueError(f"from_trees cannot reproduce {type(fitted).__name__} with {what}.")
 
 
 def pack(forest: Forest, source: str = "") -> TreeEnsemble:
     """Return a layer of the trees. `source` is the layer's argument of that name."""
-    roots, is_leaf = forest.roots(), forest.joined("left") < 0
-    children = np.stack([forest.joined("left"), forest.joined("right")], axis=1)
-    children = children + np.repeat(roots, np.diff(roots, append=len(is_leaf)))[:, None]
-    children[is_leaf] = np.flatnonzero(is_leaf)[:, None]  # A walk that has reached a leaf stays.
-
+    roots, children, is_leaf = forest.roots(), forest.children(), forest.joined("left") < 0
     # Splits come first and leaves last. Pruned nodes are never reached, and so are left out.
     reached = LeafOrder(roots, children, ~is_leaf)
     leaves, order = reached.leaves, np.concatenate([*reached.levels, reached.leaves])

@@ -25,6 +25,7 @@ HISTOGRAM = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoost
 
 
 def read_sklearn(fitted: Any) -> Forest:
+    """Return the trees of one of the estimators in `AVERAGED`, `BOOSTED` or `HISTOGRAM`."""
     check_is_fitted(fitted)
     if isinstance(fitted, AVERAGED):
         forest = _averaged(fitted)
@@ -34,9 +35,9 @@ def read_sklearn(fitted: Any) -> Forest:
         forest.feature_names = list(fitted.feature_names_in_)
     forest.reads_float64 = isinstance(fitted, HISTOGRAM)
     forest.takes_nan = get_tags(fitted).input_tags.allow_nan
-    forest.predict = functools.partial(
-        _predictions, fitted, forest.feature_names, forest.category_labels
-    )
+    forest.categorical_features = sorted(forest.known_categories)
+    labels = dict(forest.category_labels)
+    forest.predict = functools.partial(_predictions, fitted, forest.feature_names, labels)
     return forest
 
 
@@ -95,7 +96,7 @@ def _histogram(fitted: Any) -> Forest:
     forest = Forest([], fitted.n_features_in_, histogram_baseline(fitted), _link(fitted))
     columns = np.arange(fitted.n_features_in_)
     if fitted.is_categorical_ is not None:
-        # It moves the categorical columns to the front, and numbers their sorted values.
+        # scikit-learn moves these columns to the front, and numbers their sorted values.
         columns = np.argsort(~fitted.is_categorical_, kind="stable")
         categories = histogram_categories(fitted)
         for column, known in zip(columns.tolist(), categories, strict=False):
@@ -124,20 +125,24 @@ def _histogram(fitted: Any) -> Forest:
     return forest
 
 
+# These four functions hold every private name of scikit-learn that the package relies on.
+
+
 def boosting_baseline(fitted: Any) -> np.ndarray:
-    """The constant scores that a GradientBoosting estimator starts from."""
+    """Return the constant scores that a GradientBoosting estimator starts from."""
     return fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), "float32"))[0]
 
 
 def histogram_baseline(fitted: Any) -> np.ndarray:
+    """Return the constant scores that histogram boosting starts from."""
     return fitted._baseline_prediction.ravel()
 
 
 def histogram_categories(fitted: Any) -> list[np.ndarray]:
-    """The sorted values of each categorical column."""
+    """Return the sorted values of each categorical column."""
     return fitted._preprocessor.named_transformers_["encoder"].categories_
 
 
 def histogram_trees(fitted: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each tree's records of nodes, and its bitsets of the categories that go left."""
+    """Return each tree's records of nodes, and its bitsets of the categories that go left."""
     return [(tree.nodes, tree.raw_left_cat_bitsets) for turn in fitted._predictors for tree in turn]

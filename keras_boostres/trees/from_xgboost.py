@@ -1,4 +1,4 @@
-"""XGBoost's boosters."""
+"""Reads XGBoost's estimators, boosters and model files."""
 
 import functools
 import itertools
@@ -23,16 +23,29 @@ _LINKS = {
 _INVERSE_LINKS = {"exponential": np.log, "logistic": logit, "sigmoid": logit}
 
 
-def read_xgboost(fitted: Any) -> Forest:
+def load_xgboost(content: bytes) -> Any:
+    """Return the Booster in what `save_model` wrote, as JSON or as UBJSON."""
+    import xgboost
+
+    if not content.startswith(b"{L"):  # XGBoost refuses the white space that an editor may add.
+        content = json.dumps(json.loads(content), ensure_ascii=False).encode()
+    return xgboost.Booster(model_file=bytearray(content))
+
+
+def read_xgboost(fitted: Any, *, is_file: bool = False) -> Forest:
+    """Return the trees that an estimator or a Booster predicts with.
+
+    An estimator stops at its best iteration and a Booster does not. A file follows whichever of
+    the two saved it.
+    """
     is_estimator = hasattr(fitted, "get_booster")
     booster = fitted.get_booster() if is_estimator else fitted
+    stops_early = is_estimator or (is_file and booster.attr("scikit_learn") is not None)
     if is_estimator and not (fitted.missing is None or np.isnan(fitted.missing)):
         refuse(fitted, f"missing={fitted.missing}")
     kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
     if kind != "gbtree":
         refuse(fitted, f"booster={kind!r}")
-    if is_estimator and hasattr(fitted, "best_iteration"):  # unlike a Booster, it stops there
-        booster = booster[: fitted.best_iteration + 1]
     document = json.loads(booster.save_raw("json"))
     learner = document["learner"]
     shape, objective = learner["learner_model_param"], learner["objective"]["name"]
@@ -50,7 +63,14 @@ def read_xgboost(fitted: Any) -> Forest:
         refuse(fitted, "dart's dropped trees")
     if objective == "reg:quantileerror" and outputs > 1 and document["version"] >= [3, 3]:
         refuse(fitted, "several quantiles, which XGBoost sorts as it predicts")
-    in_turns = np.argsort(model["tree_info"], kind="stable").reshape(outputs, -1).T.ravel()
+    rounds = booster.num_boosted_rounds()
+    if not rounds:
+        refuse(fitted, "no trees")
+    if stops_early and (best := booster.attr("best_iteration")) is not None:
+        rounds = int(best) + 1
+    # The trees are cut off here, because a slice of a Booster loses the labels of its categories.
+    tree_outputs = model["tree_info"][: model["iteration_indptr"][rounds]]
+    in_turns = np.argsort(tree_outputs, kind="stable").reshape(outputs, -1).T.ravel()
     base_score = np.broadcast_to(json.loads(shape["base_score"]), outputs)
     labels, unlabelled = _category_labels(model, booster.feature_types or [])
     return Forest(
@@ -59,21 +79,24 @@ def read_xgboost(fitted: Any) -> Forest:
         _INVERSE_LINKS.get(link, np.array)(base_score),
         link,
         category_rounding="floor",
+        categorical_features=sorted([*labels, *unlabelled]),
         category_labels=labels,
         unlabelled_categories=unlabelled,
         feature_names=booster.feature_names,
-        predict=functools.partial(_predictions, fitted, booster, link),
+        objective=objective,
+        predict=functools.partial(_predictions, fitted, booster, link, rounds),
     )
 
 
-def _predictions(fitted: Any, booster: Any, link: str, x: np.ndarray) -> np.ndarray:
+def _predictions(fitted: Any, booster: Any, link: str, rounds: int, x: np.ndarray) -> np.ndarray:
     if hasattr(fitted, "predict_proba"):
         return fitted.predict_proba(x, validate_features=False)
-    if link == "softmax":  # the objective multi:softmax predicts classes
-        margins = booster.inplace_predict(x, predict_type="margin", validate_features=False)
-        return softmax(margins, axis=1)
-    predict = fitted.predict if hasattr(fitted, "get_booster") else booster.inplace_predict
-    return predict(x, validate_features=False)
+    options = {"validate_features": False, "iteration_range": (0, rounds)}
+    if link == "softmax":  # The objective multi:softmax would predict classes.
+        return softmax(booster.inplace_predict(x, predict_type="margin", **options), axis=1)
+    if hasattr(fitted, "get_booster"):
+        return fitted.predict(x, validate_features=False)
+    return booster.inplace_predict(x, **options)
 
 
 def _category_labels(
@@ -92,13 +115,13 @@ def _category_labels(
         if spelling.isascii():
             spans = itertools.pairwise(stored["offsets"])
             labels[feature] = [spelling[start:stop].decode() for start, stop in spans]
-        else:  # it keeps as many bytes as pandas's labels have characters, and loses the rest
+        else:  # XGBoost keeps as many bytes as pandas's labels have characters, and loses the rest.
             unlabelled[feature] = fingerprint_of(np.diff(stored["offsets"]).tolist(), spelling)
     return labels, {i: each for i, each in unlabelled.items() if i not in labels}
 
 
 def _tree(nodes: dict[str, Any]) -> Tree:
-    conditions = np.array(nodes["split_conditions"], "float32")  # a leaf's is its value
+    conditions = np.array(nodes["split_conditions"], "float32")  # A leaf's is its value.
     tree = Tree(
         np.array(nodes["left_children"]),
         np.array(nodes["right_children"]),

@@ -1,7 +1,10 @@
 """Imports fitted trees as a Keras model, and checks that it predicts as they do."""
 
-import sys
+import copy
+import os
+import re
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,28 +13,43 @@ import scipy.sparse
 
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._conversion.equivalence import TOLERANCE, ConversionError, first_difference
-from keras_boostres._typing import Rates
+from keras_boostres._io.files import local_copy
+from keras_boostres._typing import PathLike, Rates
+from keras_boostres.data.frames import find_column
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import from_sklearn
-from keras_boostres.trees.encoding import Source, encode_rows
+from keras_boostres.trees.categories import fits_fingerprint, likeliest_labels, storable_label
+from keras_boostres.trees.encoding import InseparableValueError, Source, encode_rows, exact_copy
 from keras_boostres.trees.forest import Forest, pack, refuse, rounded_down
-from keras_boostres.trees.from_lightgbm import read_lightgbm
-from keras_boostres.trees.from_xgboost import read_xgboost
+from keras_boostres.trees.from_lightgbm import load_lightgbm, read_lightgbm
+from keras_boostres.trees.from_xgboost import load_xgboost, read_xgboost
 
-_BATCH_SIZE = 2048  # with Keras's 32, its own work would take longer than the trees'
-_DENSE_CELLS = 2**26  # the most of a sparse matrix that `predict` fills in at once
+Categories = Mapping[str, Sequence[Any] | None] | Sequence[str]
+
+_BATCH_SIZE = 2048  # With Keras's 32, its own work would take longer than the trees'.
+_DENSE_CELLS = 2**26  # `predict` fills in at most so much of a sparse matrix at once.
+# A model file is known by how it begins, after any byte order mark.
+_FILE_STARTS = {
+    "LightGBM": rb"(\xef\xbb\xbf)?tree\r?\nversion=",
+    "XGBoost": rb'(\xef\xbb\xbf)?\s*\{(\s*"|L.{8})learner',
+}
 
 
-def from_trees(fitted: Any) -> keras.Model:
-    """A Keras model that predicts what the fitted trees predict, which it checks on their splits.
+def from_trees(fitted: Any, *, categories: Categories | None = None) -> keras.Model:
+    """Import fitted trees as a Keras model, and check that it predicts what they predict.
 
-    A classifier gives `(rows, classes)` probabilities, and any other model `(rows, outputs)`.
-    Its leaves train as they are; `kb.trees.soften` lets its thresholds train too. It takes a
-    matrix or a table, and reads it as `kb.trees.encode` does.
+    The model takes a table or a matrix, and reads it as `kb.trees.encode` does. A classifier gives
+    `(rows, classes)` probabilities, and any other model `(rows, outputs)`. Its leaves can be
+    trained, and after `kb.trees.soften` its thresholds too. Its export takes raw, named columns.
 
     Args:
         fitted: scikit-learn's decision tree, random forest, extra trees, gradient boosting or
-            histogram gradient boosting; or an estimator or Booster of LightGBM or XGBoost.
+            histogram gradient boosting; an estimator or Booster of LightGBM or XGBoost; or the
+            path of a file that their `save_model` wrote (.txt; .json or .ubj), which needs that
+            library to be installed.
+        categories: What the model does not record about its categories. A dictionary gives a
+            column's labels in the order of their codes, or None if the column holds the codes
+            themselves. For LightGBM, a list may name the columns that were pandas categories.
 
     Raises:
         ValueError: For anything that cannot be reproduced exactly, which it names.
@@ -42,58 +60,158 @@ def from_trees(fitted: Any) -> keras.Model:
         >>> kb.from_trees(fitted).predict(np.array([[0.2], [0.7]]), verbose=0).ravel()
         array([3., 5.], dtype=float32)
     """
-    forest = read_forest(fitted)
-    trees = pack(forest, Source.of(forest).to_json())
-    verify(trees, forest, fitted, batch_sizes=[512, 1])
+    forest = read_forest(fitted, categories)
+    trees = pack(forest, Source.of(forest, is_file=isinstance(fitted, str | os.PathLike)).to_json())
+    _verify(trees, forest, fitted, batch_sizes=[512, 1])
     return ImportedTrees.of(trees)
 
 
 def encode(model: keras.Model, table: Any) -> np.ndarray:
-    """The float32 features that an imported model takes, from a table like its training table.
+    """Return the float32 features that an imported model takes, from a table like its own.
 
     Columns are matched by label if both tables have labels. Categories become their training
     codes, and unseen ones NaN. A float64 value stays on its side of every threshold, or is refused.
 
     Args:
-        model: From `kb.from_trees` or `kb.trees.soften`.
+        model: A model from `kb.from_trees` or `kb.trees.soften`.
         table: A pandas, Polars or Arrow table, or a dictionary of columns. A dense or sparse matrix
-            holds categories as their codes; what a sparse one omits is NaN for XGBoost, else 0.
+            holds categories as their codes. A cell that a sparse one omits is NaN for XGBoost, and
+            0 for the other libraries.
+
+    Example:
+        >>> from sklearn.tree import DecisionTreeRegressor
+        >>> fitted = DecisionTreeRegressor().fit([[0], [1]], [3, 5])
+        >>> model = kb.from_trees(fitted, categories={"x0": ["red", "blue"]})
+        >>> kb.trees.encode(model, {"colour": ["blue", "green"]}).ravel()
+        array([ 1., nan], dtype=float32)
     """
     return encode_rows(ensemble_of(model), table)
 
 
-def checked_forest(fitted: Any) -> Forest:
-    """The trees, once their import has been shown to predict what `fitted` does."""
-    forest = read_forest(fitted)
-    verify(pack(forest), forest, fitted, batch_sizes=[64])
-    return forest
-
-
-def read_forest(fitted: Any) -> Forest:
-    """Return the trees of a fitted model, without checking them."""
-    libraries = {kind.__module__.split(".")[0] for kind in type(fitted).__mro__}
-    if "lightgbm" in libraries:
-        return read_lightgbm(fitted)
-    if "xgboost" in libraries:
-        return read_xgboost(fitted)
-    if isinstance(fitted, from_sklearn.AVERAGED + from_sklearn.BOOSTED + from_sklearn.HISTOGRAM):
-        return from_sklearn.read_sklearn(fitted)
-    raise ValueError(
-        "from_trees takes scikit-learn's decision trees, random forests, extra trees and gradient "
-        f"boosting, or a LightGBM or XGBoost model. Received: {type(fitted).__name__}."
-    )
-
-
 def ensemble_of(model: keras.Model) -> TreeEnsemble:
+    """Return the one layer of an imported model."""
     layers = getattr(model, "layers", [])
     if len(layers) != 2 or not isinstance(layers[1], TreeEnsemble):
         raise ValueError(f"Expected a model from `kb.from_trees`. Received: {model!r}.")
     return layers[1]
 
 
+def checked_forest(fitted: Any) -> Forest:
+    """Return `read_forest(fitted)`, once its import has been shown to predict as `fitted` does."""
+    forest = read_forest(fitted)
+    _verify(pack(forest), forest, fitted, batch_sizes=[64])
+    return forest
+
+
+def read_forest(fitted: Any, categories: Categories | None = None) -> Forest:
+    """Return the trees of what `from_trees` takes, or a copy of a `Forest`, without a check."""
+    libraries = {kind.__module__.split(".")[0] for kind in type(fitted).__mro__}
+    if isinstance(fitted, Forest):
+        forest = copy.deepcopy(fitted)
+    elif isinstance(fitted, str | os.PathLike):
+        forest = _read_file(fitted)
+    elif "lightgbm" in libraries:
+        forest = read_lightgbm(fitted)
+    elif "xgboost" in libraries:
+        forest = read_xgboost(fitted)
+    elif isinstance(fitted, from_sklearn.AVERAGED + from_sklearn.BOOSTED + from_sklearn.HISTOGRAM):
+        forest = from_sklearn.read_sklearn(fitted)
+    else:
+        raise ValueError(
+            "from_trees takes scikit-learn's decision trees, random forests, extra trees and "
+            "gradient boosting, or a LightGBM or XGBoost model or its file. "
+            f"Received: {type(fitted).__name__}."
+        )
+    if hasattr(fitted, "classes_"):
+        forest.class_labels = list(map(storable_label, fitted.classes_))
+    if categories is not None:
+        _add_categories(forest, categories)
+    return forest
+
+
+def _read_file(path: PathLike) -> Forest:
+    library = None
+    with local_copy(path) as file:
+        if file.is_file():
+            with file.open("rb") as stream:
+                head = stream.read(100)
+            library = next((n for n, start in _FILE_STARTS.items() if re.match(start, head)), None)
+        content = file.read_bytes() if library else b""
+    if not library:
+        raise ValueError(
+            f"{path} is not a model file of LightGBM (.txt) or XGBoost (.json, .ubj), as their "
+            "`save_model` writes. For a pickle, an older binary file or a dump, load the model "
+            "with its own library and call `save_model`."
+        )
+    try:
+        booster = load_lightgbm(content) if library == "LightGBM" else load_xgboost(content)
+    except ImportError as error:
+        raise ImportError(
+            f"Reading {path} needs {library}. Install it with `pip install {library.lower()}`."
+        ) from error
+    except Exception as error:  # The libraries' errors share no base class.
+        reason = re.sub(r"^\[[\d:]+\] \S+ ", "", str(error).partition("\n")[0])[:200]
+        raise ValueError(f"{path} is a damaged {library} model: {reason}") from error
+    return read_lightgbm(booster) if library == "LightGBM" else read_xgboost(booster, is_file=True)
+
+
+def _add_categories(forest: Forest, categories: Categories) -> None:
+    """Complete the forest's labels with the `categories` argument of `from_trees`."""
+    names = forest.feature_names or [f"x{index}" for index in range(forest.num_features)]
+    unplaced = forest.unplaced_labels or []
+    columns = [categories] if isinstance(categories, str) else list(categories)
+    features = [names.index(find_column(str(name), names)) for name in columns]
+    if isinstance(categories, Mapping):
+        lists = map(_checked_labels, columns, categories.values())
+        given = dict(zip(features, lists, strict=True))
+    elif len(set(features)) == len(unplaced):
+        given = {f: each.labels for f, each in zip(sorted(set(features)), unplaced, strict=True)}
+    else:
+        raise ValueError(
+            f"The model has {len(unplaced)} lists of labels whose columns are unknown, so "
+            f"`categories` must list as many columns, or be a dictionary. Received: {columns}."
+        )
+
+    stored = likeliest_labels(unplaced, given) if unplaced else forest.category_labels
+    if stored is None:
+        raise ValueError(
+            "`categories` does not settle whose labels LightGBM stored. Give exactly these lists "
+            f"to their columns: {[each.labels[:9] for each in unplaced]}."
+        )
+    split_on = forest.categories_by_feature()
+    for feature, labels in given.items():
+        fingerprint = forest.unlabelled_categories.pop(feature, None)
+        if stored.get(feature, labels) != labels or not fits_fingerprint(labels or [], fingerprint):
+            raise ValueError(
+                f"The model stores other labels for {names[feature]!r} than `categories` gives. "
+                "Give those of the training column, in the order of its `cat.categories`."
+            )
+        if labels and (code := int(split_on.get(feature, np.zeros(0)).max(initial=0))) >= len(
+            labels
+        ):
+            raise ValueError(
+                f"The trees know the code {code} in {names[feature]!r}, and `categories` gives "
+                f"only {len(labels)} labels for it."
+            )
+    forest.category_labels = stored | {f: labels for f, labels in given.items() if labels}
+    forest.unplaced_labels = None
+
+
+def _checked_labels(column: str, labels: Any) -> list[Any] | None:
+    if labels is None:
+        return None
+    is_list = np.iterable(labels) and not isinstance(labels, str | set | Mapping)
+    stored = list(map(storable_label, labels)) if is_list else []
+    if not stored or len(set(stored)) < len(stored):
+        raise ValueError(
+            f"`categories` must give {column!r} a list of different labels. Received: {labels!r}."
+        )
+    return stored
+
+
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class ImportedTrees(keras.Model):
-    """A functional model of one `TreeEnsemble`.
+    """The model that `kb.from_trees` returns, which is one `TreeEnsemble`.
 
     Keras would take a table's columns in order, round float64 across thresholds, and fill a
     sparse matrix with zeros. This model passes its rows through `encode` first.
@@ -123,7 +241,10 @@ class ImportedTrees(keras.Model):
             rows = x.tocsr()
             blocks = (rows[start : start + step] for start in range(0, x.shape[0], step))
             return np.concatenate([self.predict(b, batch_size, *args, **kwargs) for b in blocks])
-        x = self.encode(x)
+        try:
+            x = self.encode(x)
+        except InseparableValueError:
+            return self.of(exact_copy(self.layers[1])).predict(x, batch_size, *args, **kwargs)
         if batch_size is None and isinstance(x, np.ndarray):
             batch_size = _BATCH_SIZE
         return super().predict(x, batch_size, *args, **kwargs)
@@ -147,7 +268,7 @@ class ImportedTrees(keras.Model):
         return []
 
 
-def verify(layer: TreeEnsemble, forest: Forest, fitted: Any, batch_sizes: list[int]) -> None:
+def _verify(layer: TreeEnsemble, forest: Forest, fitted: Any, batch_sizes: list[int]) -> None:
     """Raise unless `layer` predicts what `fitted` does, in a batch of each size."""
     categories = forest.categories_by_feature()
     for feature, values in categories.items():
@@ -155,9 +276,9 @@ def verify(layer: TreeEnsemble, forest: Forest, fitted: Any, batch_sizes: list[i
             refuse(fitted, f"categories that float32 cannot hold, in feature {feature}")
     x = _rows_at_splits(forest, categories, max(batch_sizes))
     assert forest.predict is not None
-    with warnings.catch_warnings(action="ignore"):  # that a matrix has no column names
+    with warnings.catch_warnings(action="ignore"):  # It warns that a matrix has no column names.
         expected = np.reshape(forest.predict(x), (len(x), -1))
-    if forest.link == "logistic" and expected.shape[1] == 1:  # a Booster gives the second class
+    if forest.link == "logistic" and expected.shape[1] == 1:  # A Booster gives only class 1.
         expected = np.c_[1 - expected, expected]
 
     # A small prediction can be a sum of large leaves, and carries their rounding.
@@ -165,17 +286,17 @@ def verify(layer: TreeEnsemble, forest: Forest, fitted: Any, batch_sizes: list[i
     for size in batch_sizes:
         source, result = {"prediction": expected[:size]}, {"prediction": in_chunks(layer, x[:size])}
         if difference := first_difference(source, result, noise=rounding):
-            library = type(fitted).__module__.split(".")[0]
-            version = getattr(sys.modules.get(library), "__version__", "")
+            name = fitted if isinstance(fitted, str | os.PathLike) else type(fitted).__name__
             raise ConversionError(
-                f"from_trees cannot reproduce {type(fitted).__name__}, whose trees give "
-                f"predictions that differ from its own: {difference}. It changes its trees' "
-                f"answer, or {library} {version} stores them in a way that this release does not "
-                "know. Keep predicting with the fitted model itself."
+                f"from_trees cannot reproduce {name}, whose trees give predictions that differ "
+                f"from its own: {difference}. It changes its trees' answer, or this version of its "
+                "library stores them in a way that is not known here. Keep predicting with the "
+                "fitted model itself."
             )
 
 
 def _rows_at_splits(forest: Forest, categories: dict[int, np.ndarray], count: int) -> np.ndarray:
+    """Return rows that lie on, or one float32 above, the thresholds, with some values missing."""
     rng, x = np.random.default_rng(0), np.zeros((count, forest.num_features), "float32")
     for feature, thresholds in forest.thresholds_by_feature().items():
         left = rounded_down(thresholds, forest.trees[0].ties_left)

@@ -1,4 +1,4 @@
-"""Imported trees whose thresholds train."""
+"""Makes the thresholds of imported trees trainable."""
 
 import keras
 import numpy as np
@@ -11,20 +11,27 @@ from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees.importing import ImportedTrees, ensemble_of
 
 MAX_NODES = 200_000
-_BYTES_A_NODE_AND_ROW = 40  # about ten float32 activations
+_BYTES_A_NODE_AND_ROW = 40  # That is about ten float32 activations.
 _WIDTHS_TO_CERTAINTY = 6  # sigmoid(6) = 0.998
 
 
 def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras.Model:
-    """A copy of an imported model with sigmoid splits, whose thresholds and leaves both train.
+    """Return a copy of an imported model with sigmoid splits, whose thresholds train too.
 
     Each threshold moves to the middle of its gap between values of `x`, and gets a width from
     the values around it, so a 0/1 column stays sharp. Categorical splits stay hard.
 
     Args:
-        model: From `kb.from_trees`, with at most 200,000 nodes.
+        model: A model from `kb.from_trees`, with at most 200,000 nodes.
         x: Typical rows of features; a few thousand are enough.
         softness: The fraction of rows, on each side of a threshold, that is sent partly across.
+
+    Example:
+        >>> from sklearn.tree import DecisionTreeRegressor
+        >>> x = np.array([[0.0], [1.0]])
+        >>> soft = kb.trees.soften(kb.from_trees(DecisionTreeRegressor().fit(x, [3, 5])), x)
+        >>> float(soft(np.array([[0.5]]))[0, 0])
+        4.0
     """
     hard = ensemble_of(model)
     rows = subjects.inputs(model, x)
@@ -51,6 +58,7 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
 def _blurred_thresholds(
     hard: TreeEnsemble, rows: np.ndarray, softness: float
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the thresholds, centred between the values around them, and the splits' widths."""
     thresholds = hard.thresholds.numpy().copy()
     columns = hard.columns.numpy()[: hard.num_nodes - hard.num_leaves]
     widths = np.zeros(len(columns), "float32")
@@ -62,7 +70,7 @@ def _blurred_thresholds(
         inside = (ranks > 0) & (ranks < len(values))
         nodes, ranks, span = nodes[inside], ranks[inside], int(softness * len(values))
         middle = ((values[ranks - 1] + values[ranks]) / 2).astype("float32")
-        has_gap = (values[ranks - 1] < middle) & (middle < values[ranks])  # not adjacent floats
+        has_gap = (values[ranks - 1] < middle) & (middle < values[ranks])
         nodes, ranks, middle = nodes[has_gap], ranks[has_gap], middle[has_gap]
         below = middle - values[np.maximum(ranks - 1 - span, 0)]
         above = values[np.minimum(ranks + span, len(values) - 1)] - middle

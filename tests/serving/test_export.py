@@ -48,7 +48,7 @@ def test_versions_count_up_and_are_never_overwritten_or_half_written(tmp_path, m
     assert kb.export(model, tmp_path).name == "10"
     with pytest.raises(FileExistsError):
         kb.export(model, tmp_path / "9")
-    monkeypatch.setattr(writers, "write_warmup_request", None)
+    monkeypatch.setattr(writers, "write_warmup_requests", None)
     with pytest.raises(TypeError):
         kb.export(model, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "9"]

@@ -197,7 +197,7 @@ def test_thresholds_that_float32_cannot_separate_are_named():
     with pytest.warns(UserWarning, match="thresholds of column 'time'"):
         model = kb.from_trees(fitted)
     with pytest.raises(ValueError, match="float32 cannot separate"):
-        model.predict(table)
+        model(table)
 
 
 def test_a_source_that_predicts_otherwise_than_its_trees_is_refused():

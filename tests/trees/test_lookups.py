@@ -9,7 +9,7 @@ import xgboost as xgb
 from sklearn.ensemble import ExtraTreesRegressor
 
 import keras_boostres as kb
-from keras_boostres.layers import leaf_lookup
+from keras_boostres.layers import leaf_lookup, leaf_masks
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 
 RNG = np.random.default_rng(0)
@@ -40,7 +40,7 @@ def test_every_size_of_word_finds_lightgbms_leaves(leaves, monkeypatch):
 @pytest.mark.parametrize(("leaves", "steps"), [(6, 1), (220, 0), (500, 5), (900, 12)])
 def test_deep_trees_are_masked_at_the_top_and_descended_below(leaves, steps, monkeypatch):
     fitted = ExtraTreesRegressor(3, max_leaf_nodes=leaves, random_state=0).fit(X, Y)
-    monkeypatch.setattr(leaf_lookup, "_costs_by_steps", lambda *_: {steps: 1})
+    monkeypatch.setattr(leaf_masks, "_costs_by_steps", lambda *_: {steps: 1})
     monkeypatch.setattr(TreeEnsemble, "descend", never)
     rows = ROWS.clip(-1e30, 1e30)
     np.testing.assert_allclose(kb.from_trees(fitted)(rows)[:, 0], fitted.predict(rows), atol=1e-5)
@@ -65,7 +65,7 @@ def test_a_trace_takes_any_number_of_rows_in_pieces(monkeypatch):
 
 
 def test_tables_that_would_be_too_large_leave_it_to_the_descent(monkeypatch):
-    monkeypatch.setattr(leaf_lookup, "_MOST_TABLE_BYTES", 10)
+    monkeypatch.setattr(leaf_masks, "_MOST_TABLE_BYTES", 10)
     monkeypatch.setattr(leaf_lookup._Tables, "leaves", never)
     fitted = lightgbm(31)
     np.testing.assert_allclose(kb.from_trees(fitted)(ROWS)[:, 0], fitted.predict(ROWS), atol=1e-5)
