@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
-# Compiling modules as they are first used is much quicker than compiling them all.
+INSTALL := bash .ci/install .venv --constraint constraints.txt
+export PYTHON
+# Nothing is compiled at install, so Python must keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
 # On the oldest libraries, a few tests of each package. Those of reading and loading run whole.
@@ -15,9 +16,10 @@ OLDEST_TESTS := tests/test_internals.py tests/data tests/trees tests/objectives 
 	tests/test_examples.py::test_notebook \
 	tests/zoo/test_resnets.py::test_options_train_together_and_reload \
 	tests/experiments/test_recipes.py::test_divergence_is_named \
-	"tests/distribute/test_strategies.py::test_everything_trains_saves_and_exports_under_a_tpus_rules[resumed]"
+	tests/distribute/test_iterators.py \
+	tests/distribute/test_tpu_rules.py::test_a_saved_grownet_grows_on_from_a_stream
 
-.PHONY: quickstart test test-oldest test-slow lint wheel-check
+.PHONY: quickstart test test-oldest test-slow lint docs gpu-check wheel-check
 
 quickstart: .venv/installed
 	$(BIN)/boostres zoo run digits --export saved_models/digits
@@ -38,18 +40,20 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
+docs: .venv/installed-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+
 wheel-check:
-	PYTHON=$(PYTHON) bash .ci/check-wheel
+	bash .ci/check-wheel
 
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+.venv/installed-%: .venv/installed
+	$(INSTALL) --editable '.[$*]'
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
-	PYTHON=$(PYTHON) bash .ci/install-oldest
+	bash .ci/install-oldest
 	touch $@
