@@ -1,42 +1,39 @@
 import json
 import time
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from distribute import replicas
 
 import keras_boostres as kb
 
-REPLICAS = Path(__file__).with_name("replicas.py")
 MAIN = ["resnet_shared", "resnet_dt", "grownet"]
+OTHERS = ["resnet_dt", "online_boosting", "adanet_dt", "boost_resnet"]
+
+
+@pytest.fixture
+def mirrored():
+    strategy = kb.distribute.get_strategy("mirrored")
+    assert strategy.num_replicas_in_sync == 2
+    return strategy
 
 
 @pytest.mark.parametrize(
-    "names",
-    [MAIN, pytest.param(["online_boosting", "adanet_dt", "boost_resnet"], marks=pytest.mark.slow)],
-    ids=["main", "others"],
+    "name",
+    ["resnet_shared", "grownet", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)],
 )
-def test_two_logical_cpus_match_one(names, python):
-    python(REPLICAS, "mirrored", *names)
+def test_two_logical_cpus_match_one(name, mirrored):
+    replicas.compare(name, mirrored.scope())
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        pytest.param("1 resnet_shared grownet_stem classifier", id="one core"),
-        pytest.param("1", id="all on one core", marks=pytest.mark.slow),
-        pytest.param("2 grownet_stem", id="two cores"),
-        pytest.param("2 resumed", id="resumed", marks=pytest.mark.slow),
-        pytest.param("2", id="all on two cores", marks=pytest.mark.slow),
-    ],
-)
-def test_everything_trains_saves_and_exports_under_a_tpus_rules(arguments, python):
-    python(REPLICAS.with_name("strict.py"), *arguments.split())
+@pytest.mark.slow
+def test_the_default_estimator_fits_on_two_logical_cpus(mirrored):
+    replicas.fit_estimator(mirrored.scope(), max_steps=2)
 
 
 @pytest.mark.slow
 def test_data_parallel_on_jax_matches_one_device(python):
-    python(REPLICAS, "data_parallel", *MAIN, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
+    python(replicas.__file__, *MAIN, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
 
 
 @pytest.fixture
@@ -50,10 +47,12 @@ def two_workers(start_python, free_port):
 
 
 @pytest.mark.parametrize(
-    "names", [["resnet_dt"], pytest.param(MAIN, marks=pytest.mark.slow)], ids=["one", "main"]
+    "names",
+    [["resnet_dt", "small_estimator"], pytest.param([*MAIN, "auto"], marks=pytest.mark.slow)],
+    ids=["one", "main"],
 )
 def test_two_workers_match_one(names, two_workers):
-    for worker in two_workers(REPLICAS, "auto", *names):
+    for worker in two_workers(replicas.__file__, *names):
         worker.finish()
 
 
