@@ -19,7 +19,7 @@ import keras_boostres as kb
 from keras_boostres.tabular.members import forest, grownet
 
 TABLES = ["heloc", "in_vehicle_coupon", "miami_housing"]
-survey = kb.models.GrowNet._survey
+survey = kb.models.GrowNet._fit_scaling
 
 
 def adamw(rate, weight_decay, **_):
@@ -36,7 +36,7 @@ PATCHES = {
     "no ramps": lambda: mock.patch.object(forest, "_EMPHASIS", (0.5, 0)),
     "no emphasis": lambda: mock.patch.object(forest, "_EMPHASIS", (0, 0.5)),
     "no last pass": lambda: mock.patch.object(grownet.GrowNetMember, "goes_on", False),
-    "joint": lambda: mock.patch.object(kb.models.GrowNet, "_survey", survey_and_use_all),
+    "joint": lambda: mock.patch.object(kb.models.GrowNet, "_fit_scaling", survey_and_use_all),
 }
 OPTIONS = {"one member": {"members": 1}, "no dropout": {"dropout": 0.0}}
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 from keras import ops
 
+from keras_boostres._backend import require_tensorflow
 from keras_boostres._backend.ops import replica_sum, safe_to_distribute
 from keras_boostres._checks import check_choice
 from keras_boostres._io.files import staged
@@ -35,6 +36,7 @@ def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
         >>> with kb.distribute.get_strategy().scope():
         ...     model = kb.zoo.resnet(8)
     """
+    require_tensorflow("A tf.distribute strategy")
     import tensorflow as tf
 
     check_choice("kind", kind, ["auto", "tpu", "multi_worker", "mirrored", "one_device"])

@@ -125,21 +125,19 @@ def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     return if_true() if condition else if_false()
 
 
-def fold(body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor) -> Any:
-    """`state = body(i, [stack[i], ...], state)` for i from `start` up to `stop`.
+def fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
+    """Run `state = body(i, [stack[i], ...], state)` for each i below `stop`, with no gradient.
 
-    The bounds are tensors, so one trace serves every size. It has no gradient.
+    The bound is a tensor, so one trace serves every number of steps.
     """
     return ops.while_loop(
         lambda i, _: i < stop,
         lambda i, state: (i + 1, body(i, [gather(s, i) for s in stacks], state)),
-        (ops.convert_to_tensor(start, "int32"), state),
+        (ops.convert_to_tensor(0, "int32"), state),
     )[1]
 
 
-def differentiable_fold(
-    body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor
-) -> Any:
+def differentiable_fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
     """As `fold`, with a gradient."""
     length = stacks[0].shape[0]
     if keras.backend.backend() == "jax":
@@ -148,31 +146,28 @@ def differentiable_fold(
         @jax.checkpoint  # or every skipped step would store a full set of activations
         def step(state: Any, item: tuple[Tensor, list[Tensor]]) -> tuple[Any, None]:
             i, slices = item
-            inside = (start <= i) & (i < stop)
-            return jax.lax.cond(inside, lambda: body(i, slices, state), lambda: state), None
+            return jax.lax.cond(i < stop, lambda: body(i, slices, state), lambda: state), None
 
         return jax.lax.scan(step, state, (ops.arange(length), stacks))[0]
     if keras.backend.backend() == "torch":
-        for i in range(int(start), int(stop)):
+        for i in range(int(stop)):
             state = body(ops.convert_to_tensor(i), [stack[i] for stack in stacks], state)
         return state
     import tensorflow as tf
 
     if tf.__internal__.get_enclosing_xla_context() is None:
-        return _fold_by_popping(body, state, stacks, start, stop)
+        return _fold_by_popping(body, state, stacks, stop)
     # The gradient of a gather would have a dynamic shape, which XLA refuses.
     arrays = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s) for s in stacks]
     return tf.while_loop(
         lambda i, _: i < stop,
         lambda i, state: (i + 1, body(i, [array.read(i) for array in arrays], state)),
-        (tf.convert_to_tensor(start), state),
+        (tf.constant(0), state),
         maximum_iterations=length,
     )[1]
 
 
-def _fold_by_popping(
-    body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor
-) -> Any:
+def _fold_by_popping(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
     """Each step pops its slices, packed into one row, off a TensorFlow list.
 
     The gradient of a pop is a push. That of an indexed read adds up a whole list at every step.
@@ -189,10 +184,8 @@ def _fold_by_popping(
         slices = list(map(tf.reshape, tf.split(top, sizes), shapes))
         return i + 1, rows, body(i, slices, state)
 
-    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[start:stop], [0]), **row)
-    return tf.while_loop(lambda i, *_: i < stop, step, (tf.convert_to_tensor(start), rows, state))[
-        2
-    ]
+    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[:stop], [0]), **row)
+    return tf.while_loop(lambda i, *_: i < stop, step, (tf.constant(0), rows, state))[2]
 
 
 def run_step(
@@ -244,10 +237,12 @@ def safe_to_distribute(dataset: Any) -> Any:
 
 def takes_any_shape() -> bool:
     """Whether a step may be given batches of several shapes, as it may on CPUs and GPUs."""
+    if not has_strategy():
+        return True
     import tensorflow as tf
 
     known = ("MirroredStrategy", "CollectiveAllReduceStrategy", "OneDeviceStrategy")
-    return not has_strategy() or type(tf.distribute.get_strategy()).__name__ in known
+    return type(tf.distribute.get_strategy()).__name__ in known
 
 
 def can_chain_steps() -> bool:

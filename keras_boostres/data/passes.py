@@ -1,17 +1,24 @@
-"""Training data that can be passed over again and again."""
+"""Training data that a growing model can pass over again and again.
+
+Each kind of source has a class with the same four members: `length`, `batches`, `row_shape` and
+`survey`. On TensorFlow every pass is a `tf.data.Dataset`, which is quicker there than Keras's own
+adapters and can be padded for a strategy. On other backends, only a source that is a
+`tf.data.Dataset` itself needs TensorFlow.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
+from keras_boostres._backend import is_tf_dataset
 from keras_boostres._backend.ops import has_strategy, safe_to_distribute
 from keras_boostres._checks import check_integer
-from keras_boostres._typing import Tensor
+from keras_boostres._typing import Shape, Tensor
 from keras_boostres.data.datasets import (
     Batch,
     as_batch,
@@ -24,11 +31,13 @@ from keras_boostres.data.datasets import (
 if TYPE_CHECKING:
     import tensorflow as tf
 
-SAMPLE_ROWS = 50_000
+SAMPLE_ROWS = 50_000  # enough rows of a stream to scale a model by
+ClassWeights = dict[float, float]
+_ENDLESS = "An endless dataset needs `steps_per_epoch`: the batches in a pass."
 
 
 class ArrayPasses:
-    """A pass is every row once or, given `steps`, so many full batches."""
+    """Passes over arrays: each is every row once or, given `steps`, that many full batches."""
 
     def __init__(
         self,
@@ -38,44 +47,62 @@ class ArrayPasses:
         seed: int = 0,
         steps: int | None = None,
     ) -> None:
-        import tensorflow as tf
-
         self.arrays, self.shuffle, self.seed, self.steps = arrays, shuffle, seed, steps
+        self.rows = len(arrays[1])
         # Each learner gets one pass, so a small table still needs a few dozen steps in it.
-        self.batch_size = batch_size or int(np.clip(len(arrays[1]) // 1024 * 16, 16, 2048))
+        self.batch_size = batch_size or int(np.clip(self.rows // 1024 * 16, 16, 2048))
         check_integer("batch_size", self.batch_size)
+        self.length: int | None = steps or math.ceil(self.rows / self.batch_size)
         self._padded_size = evenly_shared(self.batch_size) if has_strategy() else None
-        with tf.device("CPU"):
-            self._tensors = tf.nest.map_structure(tf.constant, tuple(arrays))
 
-    def __len__(self) -> int:
-        return self.steps or -(-len(self.arrays[1]) // self.batch_size)
+    def batches(self, number: int = 0) -> Any:
+        """Return the pass of this number, which is the same however often training has stopped."""
+        if keras.backend.backend() == "tensorflow":
+            return self.dataset(number)
+        return _ArrayBatches(self.arrays, self._order_of_pass(number), self.batch_size)
 
-    def batches(self, number: int = 0) -> "tf.data.Dataset":
-        """The pass of this number: the same one, however often training was interrupted."""
-        count, rng = len(self.arrays[1]), np.random.default_rng(self.seed + number)
-        if self.steps:
-            return self.full_batches(self.steps, rng)
-        return self._in_order(rng.permutation(count) if self.shuffle else np.arange(count))
+    def dataset(self, number: int = 0) -> "tf.data.Dataset":
+        """Return the same pass as `batches`, as tf.data on any backend."""
+        return self._in_order(self._order_of_pass(number))
 
     def full_batches(self, steps: int, rng: np.random.Generator) -> "tf.data.Dataset":
-        """So many batches of one size, from as many shuffled passes as that takes."""
-        count, needed = len(self.arrays[1]), steps * self.batch_size
-        orders = [rng.permutation(count) for _ in range(-(-needed // count))]
-        return self._in_order(np.concatenate(orders)[:needed])
+        """Return `steps` batches of one size, from as many shuffled passes as that takes."""
+        return self._in_order(self._order_for_steps(steps, rng))
+
+    def row_shape(self) -> Shape:
+        """Return the shape of one row of a single input."""
+        return self.arrays[0].shape[1:]
 
     def survey(self, planned_passes: int) -> Iterator[Batch]:
         """Yield all the rows, as one batch."""
         yield self.arrays
 
+    def _order_of_pass(self, number: int) -> np.ndarray:
+        rng = np.random.default_rng(self.seed + number)
+        if self.steps:
+            return self._order_for_steps(self.steps, rng)
+        return rng.permutation(self.rows) if self.shuffle else np.arange(self.rows)
+
+    def _order_for_steps(self, steps: int, rng: np.random.Generator) -> np.ndarray:
+        needed = steps * self.batch_size
+        orders = [rng.permutation(self.rows) for _ in range(math.ceil(needed / self.rows))]
+        return np.concatenate(orders)[:needed]
+
+    @functools.cached_property
+    def _tensors(self) -> Any:
+        import tensorflow as tf
+
+        with tf.device("CPU"):
+            return tf.nest.map_structure(tf.constant, tuple(self.arrays))
+
     def _in_order(self, order: np.ndarray) -> "tf.data.Dataset":
         import tensorflow as tf
 
+        tensors, steps = self._tensors, math.ceil(len(order) / self.batch_size)
         rows = tf.data.Dataset.from_tensors(order).rebatch(self.batch_size)
-        steps = -(-len(order) // self.batch_size)
         rows = rows.apply(tf.data.experimental.assert_cardinality(steps))
         take = tf.autograph.experimental.do_not_convert(
-            lambda batch: tf.nest.map_structure(lambda t: tf.gather(t, batch), self._tensors)
+            lambda batch: tf.nest.map_structure(lambda tensor: tf.gather(tensor, batch), tensors)
         )
         options = tf.data.Options()  # planning this pipeline would take longer than running it
         options.experimental_optimization.apply_default_optimizations = False
@@ -86,54 +113,227 @@ class ArrayPasses:
 
 
 class StreamPasses:
-    def __init__(self, dataset: "tf.data.Dataset", steps: int | None) -> None:
+    """Passes over a `tf.data.Dataset`: each is all of it or, given `steps`, its next batches."""
+
+    def __init__(
+        self, dataset: "tf.data.Dataset", steps: int | None, class_weights: ClassWeights | None
+    ) -> None:
         import tensorflow as tf
 
         if steps is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-            raise ValueError("An endless dataset needs `steps_per_epoch`: the batches in a pass.")
-        if not isinstance(dataset.element_spec, tuple):
-            raise ValueError(
-                "A dataset must give batches of (x, y) or (x, y, weights). "
-                f"Received: {dataset.element_spec}."
-            )
+            raise ValueError(_ENDLESS)
+        _check_is_labelled(dataset.element_spec)
+        if class_weights:
+            weigh = functools.partial(_weighted_by_class, class_weights, xp=tf.experimental.numpy)
+            dataset = dataset.map(tf.autograph.experimental.do_not_convert(weigh))
         if has_strategy():
             dataset = safe_to_distribute(_of_one_shape(dataset))
-        self.dataset, self.steps = dataset, steps
+        self.source, self.steps = dataset, steps
+        self.length = steps or max(int(dataset.cardinality()), 0) or None
         self._endless = dataset.repeat().as_numpy_iterator() if steps else iter(())
 
     def batches(self, number: int = 0) -> "tf.data.Dataset":
-        """The whole stream, or its next `steps` batches."""
+        """Return the next pass."""
         import tensorflow as tf
 
         if self.steps is None:
-            return self.dataset
+            return self.source
         part = tf.data.Dataset.from_generator(
             lambda: itertools.islice(self._endless, self.steps),
-            output_signature=self.dataset.element_spec,
+            output_signature=self.source.element_spec,
         )
         part = part.apply(tf.data.experimental.assert_cardinality(self.steps))
         return without_autotune(part.prefetch(2))
 
-    def survey(self, planned_passes: int) -> Iterator[Batch]:
-        """Yield all the batches that training will meet, since a stream may be sorted.
+    def row_shape(self) -> Shape:
+        """Return the shape of one row of a single input."""
+        return tuple(self.source.element_spec[0].shape[1:])
 
-        A stream that may be endless gives one pass, or `SAMPLE_ROWS` rows if that is more.
-        """
-        is_finite, rows = self.dataset.cardinality() >= 0, 0
-        enough = (self.steps or math.inf) * (planned_passes if is_finite else 1)
-        for step, (x, y, *weights) in enumerate(self.dataset.as_numpy_iterator(), 1):
-            first = keras.tree.flatten(x)[0]
-            yield x, *as_batch(first, y, *weights, exact=True)[1:]
-            rows += y.size if first.ndim == 3 and first.shape[:2] == y.shape else len(y)
-            if step >= enough and rows >= SAMPLE_ROWS:
-                return
+    def survey(self, planned_passes: int) -> Iterator[Batch]:
+        """Yield the batches that training will meet."""
+        passes = planned_passes if self.source.cardinality() >= 0 else 1
+        return _surveyed(self.source.as_numpy_iterator(), (self.steps or math.inf) * passes)
+
+
+class PyDatasetPasses:
+    """Passes over a `keras.utils.PyDataset` as `StreamPasses` makes them, without tf.data."""
+
+    def __init__(self, source: Any, steps: int | None, class_weights: ClassWeights | None) -> None:
+        self.source, self.steps, self.class_weights = source, steps, class_weights
+        self.length = steps or source.num_batches
+        if self.length is None:
+            raise ValueError(_ENDLESS)
+        _check_is_labelled(keras.tree.lists_to_tuples(source[0]))
+        self._starts = itertools.count(0, self.length)
+
+    def batches(self, number: int = 0) -> keras.utils.PyDataset:
+        """Return the next pass."""
+        return _Window(self, next(self._starts))
+
+    def row_shape(self) -> Shape:
+        """Return the shape of one row of a single input."""
+        return self.batch(0)[0].shape[1:]
+
+    def survey(self, planned_passes: int) -> Iterator[Batch]:
+        """Yield the batches that training will meet."""
+        count = self.source.num_batches
+        batches = map(self.batch, itertools.islice(itertools.count(), count))
+        return _surveyed(batches, (self.steps or math.inf) * (planned_passes if count else 1))
+
+    def batch(self, step: int) -> tuple[Any, ...]:
+        """Return a batch of the source, which starts again when it ends."""
+        batch = self.source[step % (self.source.num_batches or step + 1)]
+        batch = keras.tree.map_structure(keras.ops.convert_to_numpy, tuple(batch))
+        return _weighted_by_class(self.class_weights, *batch) if self.class_weights else batch
+
+
+Passes = ArrayPasses | StreamPasses | PyDatasetPasses
+
+
+def as_passes(
+    data: Any,
+    batch_size: int | None,
+    *,
+    shuffle: bool = False,
+    steps: int | None = None,
+    class_weights: ClassWeights | None = None,
+    exact: bool = False,
+) -> Passes:
+    """Return passes over what a user gave to `fit`.
+
+    Args:
+        data: A dataset, alone or in a tuple, or the arrays `(x, y)` or `(x, y, weights)`.
+        batch_size: The rows in a batch of arrays. By default it grows with their number.
+        shuffle: Whether each pass over arrays takes the rows in a new order.
+        steps: The batches in a pass over a dataset, if that is not all of them.
+        class_weights: What `class_table` returns.
+        exact: Keep integers and text in arrays as they are, and do not cast them to float32.
+    """
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    if isinstance(x, Passes):
+        return x
+    is_py_dataset = isinstance(x, keras.utils.PyDataset)
+    is_dataset = is_py_dataset or is_tf_dataset(x)
+    if is_dataset and y is None and weights is None:
+        if is_py_dataset and keras.backend.backend() != "tensorflow":
+            return PyDatasetPasses(x, steps, class_weights)
+        return StreamPasses(from_py_dataset(x) if is_py_dataset else x, steps, class_weights)
+    if is_dataset or y is None or steps is not None:
+        raise ValueError(
+            "Pass arrays `x` and `y`, or a tf.data.Dataset or PyDataset alone; only those take a "
+            f"number of steps. Received: x is a {type(x).__name__}, y a {type(y).__name__}."
+        )
+    arrays = as_batch(x, y, weights, exact=exact)
+    if class_weights:
+        arrays = _weighted_by_class(class_weights, *arrays)
+    return ArrayPasses(arrays, batch_size, shuffle)
+
+
+def class_table(class_weight: Mapping[Any, float], num_classes: int | None) -> ClassWeights:
+    """Check Keras's `class_weight`, and return it with numbers as keys. JSON makes them text."""
+    try:
+        table = {float(label): float(weight) for label, weight in class_weight.items()}
+    except (TypeError, ValueError, AttributeError):
+        table = {np.nan: np.nan}
+    is_known = all(
+        label in range(num_classes) if num_classes else not np.isnan(label) for label in table
+    )
+    if not (is_known and all(0 <= weight < np.inf for weight in table.values())):
+        raise ValueError(
+            "`class_weight` must map class numbers, from 0, to non-negative weights. "
+            f"Received: class_weight={class_weight!r}."
+        )
+    return table
+
+
+def sample_rows(
+    batches: Iterable[Batch], is_lists: Callable[[Any], bool], *, keep_features: bool
+) -> Batch:
+    """Return the features, the `(rows, any)` labels and the weights of rows that have weight.
+
+    A single batch gives all its rows. A long stream gives a uniform sample of up to about twice
+    `SAMPLE_ROWS`. Without `keep_features`, which images would not fit, the features are empty.
+    """
+    rng, rate, count = np.random.default_rng(0), 1.0, 0
+    parts: list[list[np.ndarray]] = []
+    for x, y, weights in batches:
+        if count > 2 * SAMPLE_ROWS:  # drop half, and take half as many from now on
+            is_kept = rng.random(count) < 0.5
+            parts = [[np.concatenate(arrays)[is_kept] for arrays in zip(*parts, strict=True)]]
+            rate, count = rate / 2, int(is_kept.sum())
+        is_padded = is_lists(x)
+        x = x if keep_features else np.empty((*y.shape, 0))
+        if is_padded:
+            real = y >= 0
+            x, y, weights = x[real], y[real], np.broadcast_to(weights[:, None], y.shape)[real]
+        is_kept = (weights > 0) & (rng.random(len(weights)) < rate)
+        parts.append([each[is_kept] for each in (x, y, weights)])
+        count += int(is_kept.sum())
+    if not count:
+        raise ValueError("The training data has no row with a weight above zero.")
+    x, y, weights = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return x, y.reshape(count, -1).astype(float), weights.astype(float)
+
+
+class _ArrayBatches(keras.utils.PyDataset):
+    """The rows of arrays, in a given order."""
+
+    def __init__(self, arrays: Batch, order: np.ndarray, batch_size: int) -> None:
+        super().__init__()
+        self.arrays, self.rows = arrays, np.split(order, range(batch_size, len(order), batch_size))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Batch:
+        return keras.tree.map_structure(lambda array: array[self.rows[index]], tuple(self.arrays))
+
+
+class _Window(keras.utils.PyDataset):
+    """One pass over a user's PyDataset, which sees it as one of its epochs."""
+
+    def __init__(self, passes: PyDatasetPasses, start: int) -> None:
+        super().__init__()
+        self.passes, self.start = passes, start
+
+    def __len__(self) -> int:
+        return self.passes.length
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return self.passes.batch(self.start + index)
+
+    def on_epoch_begin(self) -> None:
+        self.passes.source.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self.passes.source.on_epoch_end()
+
+
+def _surveyed(batches: Iterable[Any], steps: float) -> Iterator[Batch]:
+    """Yield `steps` batches, or `SAMPLE_ROWS` rows if that is more.
+
+    The first few batches would not do, because a stream may be sorted.
+    """
+    rows = 0
+    for step, (x, y, *weights) in enumerate(batches, 1):
+        first = keras.tree.flatten(x)[0]
+        yield x, *as_batch(first, y, *weights, exact=True)[1:]
+        rows += y.size if first.ndim == 3 and first.shape[:2] == y.shape else len(y)
+        if step >= steps and rows >= SAMPLE_ROWS:
+            return
+
+
+def _check_is_labelled(batch: Any) -> None:
+    if not isinstance(batch, tuple) or len(batch) not in (2, 3):
+        raise ValueError(
+            "A dataset must give batches of (x, y) or (x, y, weights). "
+            f"Received the shapes: {keras.tree.map_structure(lambda part: part.shape, batch)}."
+        )
 
 
 def _of_one_shape(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
-    """That of its first batch. Lists of several lengths stay as they are."""
-    import tensorflow as tf
-
-    specs = tf.nest.flatten(dataset.element_spec)
+    """Give every batch the shape of the first. Lists of several lengths stay as they are."""
+    specs = keras.tree.flatten(dataset.element_spec)
     if not all(spec.shape[1:].is_fully_defined() for spec in specs):
         return dataset
     for batch in dataset.take(1):
@@ -144,65 +344,16 @@ def _of_one_shape(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
     return dataset
 
 
-Passes = ArrayPasses | StreamPasses
+def _weighted_by_class(
+    table: ClassWeights, x: Any, y: Tensor, weights: Tensor = None, *, xp: Any = np
+) -> Batch:
+    """Return the batch with each row's weight multiplied by that of its class.
 
-
-def as_passes(
-    data: Any,
-    batch_size: int | None,
-    *,
-    shuffle: bool = False,
-    steps: int | None = None,
-    class_weights: dict[float, float] | None = None,
-    exact: bool = False,
-) -> Passes:
-    """`data` is a dataset, or a tuple of one or of arrays: (x, y) or (x, y, weights)."""
-    import tensorflow as tf
-
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-    if isinstance(x, Passes):
-        return x
-    if isinstance(x, keras.utils.PyDataset):
-        x = from_py_dataset(x)
-    if isinstance(x, tf.data.Dataset) and y is None and weights is None:
-        if class_weights:
-            x = x.map(functools.partial(weighted_by_class, class_weights))
-        return StreamPasses(x, steps)
-    if y is None or steps is not None or isinstance(x, tf.data.Dataset):
-        raise ValueError(
-            "Pass arrays `x` and `y`, or a tf.data.Dataset or PyDataset alone; only those take a "
-            f"number of steps. Received: x is a {type(x).__name__}, y a {type(y).__name__}."
-        )
-    x, y, weights = as_batch(x, y, weights, exact=exact)
-    if class_weights:
-        weights = weighted_by_class(class_weights, x, y, weights)[2].numpy()
-    return ArrayPasses((x, y, weights), batch_size, shuffle)
-
-
-def class_table(class_weight: Mapping[Any, float], num_classes: int | None) -> dict[float, float]:
-    """Keys may be text, as JSON makes them."""
-    try:
-        table = {float(label): float(weight) for label, weight in class_weight.items()}
-    except (TypeError, ValueError, AttributeError):
-        table = {np.nan: np.nan}
-    is_known = all(
-        label in range(num_classes) if num_classes else label == label for label in table
-    )
-    if not (is_known and all(0 <= weight < np.inf for weight in table.values())):
-        raise ValueError(
-            "`class_weight` must map class numbers, from 0, to non-negative weights. "
-            f"Received: class_weight={class_weight!r}."
-        )
-    return table
-
-
-def weighted_by_class(table: dict[float, float], x: Any, y: Tensor, weights: Tensor = None) -> Any:
-    """A batch of (x, y, weights). Labels are class numbers or one-hot."""
-    import tensorflow as tf
-
+    Labels are class numbers or one-hot. `xp` is NumPy, or TensorFlow's version of it in tf.data.
+    """
     is_one_hot = len(y.shape) == 2 and y.shape[1] != 1
-    labels = tf.cast(tf.argmax(y, 1) if is_one_hot else tf.reshape(y, [-1]), "float32")
-    result = tf.ones_like(labels) if weights is None else tf.cast(weights, "float32")
-    for label, weight in table.items():
-        result = tf.where(labels == label, result * weight, result)
-    return x, y, result
+    labels = xp.asarray(xp.argmax(y, 1) if is_one_hot else xp.reshape(y, [-1]), "float32")
+    weights = xp.ones_like(labels) if weights is None else xp.asarray(weights, "float32")
+    for label, factor in table.items():
+        weights = xp.where(labels == label, weights * factor, weights)
+    return x, y, weights

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keras_boostres._backend import is_tf_dataset, require_tensorflow
 from keras_boostres._backend.ops import takes_any_shape
 from keras_boostres._checks import check_integer
 from keras_boostres.data.datasets import (
@@ -56,6 +58,7 @@ def query_batches(
         array([[ 1.,  2., -1.],
                [ 0., -1., -1.]], dtype=float32)
     """
+    require_tensorflow("`query_batches`")
     check_integer("batch_size", batch_size)
     features, grades, weights = as_batch(x, y, sample_weight)
     if not (np.shape(qid) == grades.shape == features.shape[:-1] and grades.min() >= 0):
@@ -96,15 +99,13 @@ def has_lists_of_several_lengths(
     data: Any, is_lists: Callable[[Any], bool], steps: int | None
 ) -> bool:
     """Return whether `data` is a dataset whose first `steps` batches could not be joined."""
-    import tensorflow as tf
-
-    if not isinstance(data, tf.data.Dataset):
+    if not is_tf_dataset(data):
         return False
-    first = tf.nest.flatten(data.element_spec)[0]
+    first = keras.tree.flatten(data.element_spec)[0]
     if first.shape.rank != 3 or first.shape[1] is not None or not is_lists(first):
         return False
     batches = data.take(-1 if steps is None else steps)
-    return len({tf.nest.flatten(batch)[0].shape[1] for batch in batches}) > 1
+    return len({keras.tree.flatten(batch)[0].shape[1] for batch in batches}) > 1
 
 
 def _buckets(qid: ArrayLike, one_length: bool) -> dict[int, np.ndarray]:

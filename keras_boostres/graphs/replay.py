@@ -19,7 +19,7 @@ from keras_boostres._backend.keras_internals import (
 from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Tensor
 from keras_boostres.models import GrowNet
-from keras_boostres.models.grownet.features import StemLayout
+from keras_boostres.models.grownet.features import stem_inputs
 
 
 def has_graph(model: Any) -> bool:
@@ -31,7 +31,7 @@ def has_graph(model: Any) -> bool:
 def symbolic_inputs(model: keras.Model) -> Any:
     """Return the model's symbolic inputs, arranged as it takes them."""
     if isinstance(model, GrowNet) and model.stem is not None:
-        return StemLayout(model.stem, model.num_features, model.members).inputs
+        return stem_inputs(model.stem, model.num_features)
     if (inputs := getattr(graph_of(model) or model, "input", None)) is not None:
         return inputs
     config = model.get_build_config() or {}

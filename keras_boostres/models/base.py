@@ -1,18 +1,14 @@
 """What the subclassed models share: their config, their head and their objective."""
 
-from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_boostres._backend.ops import has_strategy, replica_sum
 from keras_boostres._checks import check_integer
 from keras_boostres._io.archives import for_this_keras
 from keras_boostres._typing import Config, Tensor
-from keras_boostres.data.datasets import Batch
-from keras_boostres.data.passes import SAMPLE_ROWS
 from keras_boostres.objectives import Objective
 
 
@@ -94,7 +90,7 @@ def _per_label(metric: Any) -> Any:
     return keras.metrics.BinaryAccuracy(metric) if metric in ("accuracy", "acc") else metric
 
 
-class ScoredBatch:
+class ObjectiveBatch:
     """An objective on one batch. Scores and derivatives are `(rows, outputs)`, lists or not.
 
     Attributes:
@@ -152,29 +148,3 @@ class ScoredBatch:
 
     def _shaped(self, score: Tensor) -> Tensor:
         return ops.reshape(score, ops.shape(self.labels)) if self.objective.listwise else score
-
-
-def sampled_rows(
-    batches: Iterable[Batch], is_lists: Callable[[Any], bool], *, keep_features: bool
-) -> Batch:
-    """Return the features, `(rows, any)` labels and weights of rows that have some weight.
-
-    One batch gives them all. A long stream gives a uniform sample, of up to twice `SAMPLE_ROWS`.
-    """
-    rng, rate, count = np.random.default_rng(0), 1.0, 0
-    parts: list[list[np.ndarray]] = []
-    for x, y, weights in batches:
-        if count > 2 * SAMPLE_ROWS:
-            is_kept = rng.random(count) < 0.5
-            parts = [[np.concatenate(arrays)[is_kept] for arrays in zip(*parts, strict=True)]]
-            rate, count = rate / 2, int(is_kept.sum())
-        if is_lists(x):
-            real = y >= 0
-            x, y, weights = x[real], y[real], np.broadcast_to(weights[:, None], y.shape)[real]
-        is_kept = (weights > 0) & (rng.random(len(weights)) < rate)
-        parts.append([each[is_kept] for each in (x if keep_features else weights, y, weights)])
-        count += int(is_kept.sum())
-    if not count:
-        raise ValueError("The training data has no row with a weight above zero.")
-    x, y, weights = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    return x, y.reshape(count, -1).astype(float), weights.astype(float)

@@ -11,7 +11,7 @@ from keras_boostres._checks import check_choice, check_number
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.residual import cap_norm
 from keras_boostres.layers.scaling import TargetScaler
-from keras_boostres.models.base import ObjectiveModel, ScoredBatch
+from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 
 _OPTIONS = ("learner_loss", "eta", "radius", "theta_rate", "scale_targets")
 _RADIUS = 4.0
@@ -127,7 +127,7 @@ class OnlineBoosting(ObjectiveModel):
     ) -> Tensor:
         """Return the objective's value, with the gradient of the learners' own losses."""
         outputs, sums = recall(self, x, y_pred, training)
-        batch = ScoredBatch(self.objective, (x, y, sample_weight))
+        batch = ObjectiveBatch(self.objective, (x, y, sample_weight))
         sums = [ops.stop_gradient(partial) for partial in sums]
         loss = batch.loss(self._in_target_units(sums[-1]))
         if training and self.scaler:

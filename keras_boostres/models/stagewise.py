@@ -144,7 +144,7 @@ class BoostResNet(StagewiseModel):
         return len(self.blocks)
 
     def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
-        inputs = keras.Input(passes.batches().element_spec[0].shape[1:])
+        inputs = keras.Input(passes.row_shape())
         if not self.built:
             self.build(inputs.shape)
         stages = min(int(self.stages.numpy()) + 1, len(self.blocks))

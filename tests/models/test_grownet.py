@@ -6,7 +6,6 @@ from scipy.special import expit
 
 import keras_boostres as kb
 from keras_boostres.data import passes
-from keras_boostres.models import base as scored_batch
 
 RNG = np.random.default_rng(0)
 X = (RNG.normal(size=(257, 3)) * [1, 100, 0.01] + [0, 5000, 0]).astype("float32")
@@ -180,8 +179,7 @@ def test_stream_of_unknown_length_with_missing_values():
 
 
 def test_a_sorted_stream_is_scaled_by_all_its_rows(monkeypatch):
-    for module in (scored_batch, passes):
-        monkeypatch.setattr(module, "SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(passes, "SAMPLE_ROWS", 1000)
     x = np.linspace([0, 0, 5], [0, 1, 9], 9000, dtype="float32") ** 3
     model = grownet("squared_error")
     monkeypatch.setattr(model, "train_pass", lambda *_: {"loss": 0.0})

@@ -20,6 +20,10 @@ class Flow(NamedTuple):
     score: Tensor  # (rows, outputs)
 
 
+# The last flow, new values for the learners' state, and their regularisation loss.
+TrainingResult = tuple[Flow, list[Tensor], Tensor]
+
+
 class LearnerChain(keras.layers.Layer):
     """GrowNet's learners: copies of one layer, whose variables are stacked along a first axis.
 
@@ -27,16 +31,19 @@ class LearnerChain(keras.layers.Layer):
     few large variables in place of hundreds of small ones.
 
     Args:
-        make_learner: Applies new layers to `[features, hidden]`, or to `[features]`.
-        members: How many consecutive rows belong to one example. Each has its own read-outs.
+        make_learner: A function that applies new layers to `[features, hidden]`, or without
+            feature passing to `[features]`. The other arguments are those of `GrowNet`.
+        members: How many consecutive rows belong to one example. Each has its own output layers.
 
     Attributes:
         boost_rates: Each stage's alpha.
+        learner_state: The stacks of the learners' non-trainable variables, such as random seeds.
     """
 
     def __init__(
         self,
         make_learner: Callable[[list[Tensor]], Tensor],
+        *,
         num_features: int,
         num_stages: int,
         hidden_units: int,
@@ -52,7 +59,8 @@ class LearnerChain(keras.layers.Layer):
         widths = [num_features, hidden_units][: 1 + feature_passing]
         inputs = [keras.Input((width,), dtype=self.compute_dtype) for width in widths]
         copies = [keras.Model(inputs, make_learner(inputs)) for _ in range(num_stages)]
-        # Hidden from Keras's tracking: the template's own variables are never read.
+        # One copy runs every learner, on weights that it is given. The namespace hides its own
+        # variables, which are never read, from Keras's tracking.
         self._template = types.SimpleNamespace(layer=copies[0])
         self.supports_jit = all(layer.supports_jit for layer in layers_within(copies[0]))
 
@@ -76,53 +84,66 @@ class LearnerChain(keras.layers.Layer):
 
     @property
     def stacks(self) -> list[keras.Variable]:
-        """The variables that training moves, even while the layer is frozen."""
+        """The variables that training moves, listed even while the layer is frozen."""
         return [self.boost_rates, self.output_kernels, self.output_biases, *self.learner_weights]
 
-    def start(self, rows: Tensor) -> Flow:
-        count = ops.shape(rows)[0]
-        return Flow(
-            ops.zeros((count, self.hidden_units), self.compute_dtype),
-            ops.zeros((count, self.num_outputs), "float32"),
-        )
+    def weights_of(self, index: Tensor) -> list[Tensor]:
+        """Return one learner's slice of each of `stacks`."""
+        return [gather(stack, index) for stack in self.stacks]
 
-    def infer(self, rows: Tensor, stop: Tensor, *, differentiable: bool = False) -> Flow:
-        """Run the learners before `stop`, as in prediction."""
+    def masks(self, is_moving: Tensor, *, train_rates: bool) -> list[Tensor]:
+        """Return for each of `stacks` the entries that may move, given a flag for each learner."""
+        rates, *others = (by_stage(is_moving, stack) for stack in self.stacks)
+        return [ops.logical_and(rates, train_rates), *others]
+
+    def infer(self, rows: Tensor, count: Tensor, *, differentiable: bool = False) -> Flow:
+        """Run the first `count` learners, as in prediction."""
+        rows = ops.cast(rows, self.compute_dtype)
         weights, state = (
             [ops.copy(v) for v in group] for group in (self.stacks, self.learner_state)
         )
 
         def step(index: Tensor, slices: list[Tensor], flow: Flow) -> Flow:
             own_state = [gather(stack, index) for stack in state]
-            return self._learner(rows, flow, slices, own_state, training=False)[0]
+            return self._run_learner(rows, flow, slices, own_state, training=False)[0]
 
-        return (differentiable_fold if differentiable else fold)(
-            step, self.start(rows), weights, 0, stop
+        loop = differentiable_fold if differentiable else fold
+        return loop(step, self._empty_flow(rows), weights, count)
+
+    def train_one(
+        self, rows: Tensor, flow: Flow, weights: list[Tensor], index: Tensor
+    ) -> TrainingResult:
+        """Run one learner on from `flow` in training mode, as a function of its own `weights`."""
+        start = (flow, [ops.copy(v) for v in self.learner_state], ops.zeros(()))
+        return self._training_step(ops.cast(rows, self.compute_dtype), index, weights, start)
+
+    def train_all(self, rows: Tensor, weights: list[Tensor], count: Tensor) -> TrainingResult:
+        """Run the first `count` learners in training mode, as a function of stacked `weights`."""
+        rows = ops.cast(rows, self.compute_dtype)
+        start = (self._empty_flow(rows), [ops.copy(v) for v in self.learner_state], ops.zeros(()))
+        step = functools.partial(self._training_step, rows)
+        return differentiable_fold(step, start, weights, count)
+
+    def _empty_flow(self, rows: Tensor) -> Flow:
+        count = ops.shape(rows)[0]
+        return Flow(
+            ops.zeros((count, self.hidden_units), self.compute_dtype),
+            ops.zeros((count, self.num_outputs), "float32"),
         )
 
-    def learn(
-        self, rows: Tensor, flow: Flow, weights: list[Tensor], start: Tensor, stop: Tensor
-    ) -> tuple[Flow, list[Tensor], Tensor]:
-        """Run learners `start` to `stop` on from `flow`, differentiably in `weights`.
+    def _training_step(
+        self, rows: Tensor, index: Tensor, weights: list[Tensor], so_far: TrainingResult
+    ) -> TrainingResult:
+        flow, state, penalty = so_far
+        own_state = [ops.take(stack, index, axis=0) for stack in state]
+        flow, updates, losses = self._run_learner(rows, flow, weights, own_state, training=True)
+        state = [
+            ops.where(by_stage(ops.arange(s.shape[0]) == index, s), ops.stop_gradient(new), s)
+            for s, new in zip(state, updates, strict=True)
+        ]
+        return flow, state, sum(losses, penalty)
 
-        Returns:
-            The last flow, new values for `learner_state`, and the learners' regularisation.
-        """
-
-        def step(index: Tensor, slices: list[Tensor], carried: Any) -> Any:
-            flow, state, penalty = carried
-            own_state = [ops.take(stack, index, axis=0) for stack in state]
-            flow, updates, losses = self._learner(rows, flow, slices, own_state, training=True)
-            state = [
-                ops.where(by_stage(ops.arange(s.shape[0]) == index, s), ops.stop_gradient(new), s)
-                for s, new in zip(state, updates, strict=True)
-            ]
-            return flow, state, sum(losses, penalty)
-
-        state = [ops.copy(v) for v in self.learner_state]
-        return differentiable_fold(step, (flow, state, ops.zeros(())), weights, start, stop)
-
-    def _learner(
+    def _run_learner(
         self, rows: Tensor, flow: Flow, weights: list[Tensor], state: list[Tensor], training: bool
     ) -> tuple[Flow, list[Tensor], list[Tensor]]:
         rate, kernel, bias = (ops.cast(weight, "float32") for weight in weights[:3])
@@ -140,7 +161,7 @@ class LearnerChain(keras.layers.Layer):
         every = ops.matmul(hidden, kernel) + bias
         if self.members == 1:
             return every
-        # One product with every member's columns, of which each row keeps its own.
+        # Multiply by every member's columns at once, and let each row keep its own member's.
         every = ops.reshape(every, (-1, self.members, self.members, self.num_outputs))
         own = ops.sum(every * ops.eye(self.members)[:, :, None], axis=2)
         return ops.reshape(own, (-1, self.num_outputs))
@@ -160,6 +181,8 @@ class LearnerChain(keras.layers.Layer):
 
 
 class _EachStage(keras.constraints.Constraint):
+    """Applies a learner's constraint to each stage of a stack."""
+
     def __init__(self, constraint: keras.constraints.Constraint) -> None:
         self.constraint = constraint
 
@@ -168,19 +191,20 @@ class _EachStage(keras.constraints.Constraint):
 
 
 def by_stage(values: Tensor, stack: Tensor) -> Tensor:
-    """One value a stage, shaped to broadcast against `stack`."""
+    """Reshape a vector with a value for each stage, so that it broadcasts against `stack`."""
     return ops.reshape(values, (-1,) + (1,) * (len(stack.shape) - 1))
 
 
 def dense_learner(
     units: int, depth: int, dropout: float, dtype: Any, inputs: list[Tensor]
 ) -> Tensor:
+    """Apply the default learner, `depth` new Dense layers with ReLUs between them."""
     dense = functools.partial(keras.layers.Dense, units, dtype=dtype)
 
     def activated(x: Tensor) -> Tensor:
         return keras.layers.Dropout(dropout, dtype=dtype)(ops.relu(x)) if dropout else ops.relu(x)
 
-    # One product an input: on their concatenation, the features would get a gradient too.
+    # Each input has a product of its own. Concatenated, the features would get a needless gradient.
     features, *passed = inputs
     x = sum((dense(use_bias=False)(hidden) for hidden in passed), dense()(features))
     if depth == 1:
@@ -191,7 +215,8 @@ def dense_learner(
     return x
 
 
-def own_learner(learner: keras.Layer, units: int, inputs: list[Tensor]) -> Tensor:
+def user_learner(learner: keras.Layer, units: int, inputs: list[Tensor]) -> Tensor:
+    """Apply a new copy of a user's layer to the joined inputs."""
     joined = ops.concatenate(inputs, axis=-1)
     hidden = type(learner).from_config(learner.get_config())(joined)
     if hidden.shape != (None, units):

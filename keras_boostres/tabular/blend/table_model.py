@@ -10,7 +10,7 @@ from keras_boostres._conversion.copies import copied
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.models.base import ObjectiveModel, ScoredBatch
+from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 from keras_boostres.objectives import Objective
 from keras_boostres.stages import as_staged
 from keras_boostres.tabular.members import member_of
@@ -123,7 +123,7 @@ class TableModel(ObjectiveModel):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        batch = ScoredBatch(self.objective, (x, y, sample_weight))
+        batch = ObjectiveBatch(self.objective, (x, y, sample_weight))
         return batch.loss(recall(self, x, y_pred, training))
 
     def count_stages(self) -> int:

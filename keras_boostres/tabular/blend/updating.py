@@ -63,7 +63,7 @@ def _optimizer_for(model: TableModel, rate: float) -> keras.Optimizer:
 def _batches(rows: Rows, seed: int) -> Any:
     """Of a few sizes, whatever the number of rows."""
     if rows.queries is None:
-        batches = ArrayPasses(as_batch(rows.x, rows.y, rows.weights), 256, True).batches(seed)
+        batches = ArrayPasses(as_batch(rows.x, rows.y, rows.weights), 256, True).dataset(seed)
     else:
         batches = query_batches(
             rows.x, rows.y[:, 0], rows.queries, sample_weight=rows.weights, shuffle=True, seed=seed
