@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from tables import REGRESSION, lightgbm_baseline
 
 import keras_boostres as kb
-from keras_boostres.tabular.signatures import input_keys
+from keras_boostres.serving.writers import input_keys
 
 TABARENA = ["amazon_employee_access", "bank_marketing", "credit_card_default", "diabetes130us"]
 TABARENA += ["give_me_some_credit", "heloc", "hr_job_change", "in_vehicle_coupon"]
@@ -82,7 +82,7 @@ def error_of(fitted, name, x, y):
 def prediction_times(fitted, table, train, test, y_train):
     """In turn with LightGBM's. Each single row is one that no call has been given alone before."""
     peers_train, peers_test = for_peers(train, test)
-    peer, columns = lightgbm_baseline(table, peers_train, y_train), fitted.encoder_.inputs
+    peer, columns = lightgbm_baseline(table, peers_train, y_train), fitted.table_.encoder.inputs
     with tempfile.TemporaryDirectory() as folder:
         served = tf.saved_model.load(fitted.export(folder))
     request = {

@@ -95,7 +95,7 @@ def labelled_file(
             "A ranker needs queries: give `report` a --group, or use its `score` and "
             "`partial_fit` in Python."
         )
-    target = target or estimator.target_name_
+    target = target or estimator.table_.targets.name
     if target is None:
         raise ValueError("This model does not know its target column. Pass --target.")
     return LabelledFile(file, target, header, encoding)

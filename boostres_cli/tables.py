@@ -87,7 +87,8 @@ def train(
     classes = getattr(estimator, "classes_", None)
     kind = "regression" if classes is None else f"{len(classes)} classes"
     print(
-        f"\n{out}: {estimator.target_name_} ({kind}) from {len(estimator.encoder_.columns)} columns"
+        f"\n{out}: {estimator.table_.targets.name} ({kind}) "
+        f"from {len(estimator.table_.encoder.columns)} columns"
     )
 
 

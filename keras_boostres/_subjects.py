@@ -20,6 +20,15 @@ def keras_model(subject: Any) -> keras.Model:
     return subject
 
 
+def with_keras_model(subject: Any, model: keras.Layer) -> Any:
+    """Return `model`, or for an estimator a copy of it that predicts with `model`."""
+    if subject is keras_model(subject):
+        return model
+    other = object.__new__(type(subject))
+    vars(other).update(vars(subject), table_=subject.table_.with_model(model))
+    return other
+
+
 def inputs(subject: Any, x: Any) -> Any:
     if subject is keras_model(subject) and getattr(subject, "takes_exact_inputs", False):
         named = subject.as_inputs(x)
@@ -43,19 +52,19 @@ def inputs(subject: Any, x: Any) -> Any:
 
 def exposure(subject: Any, x: Any) -> np.ndarray:
     """`(rows, 1)`, or `(1, 1)` ones for a subject that has none."""
-    has_one = subject is not keras_model(subject) and subject.encoder_.exposure
-    return subject._encoded(x).exposure[:, None] if has_one else np.ones((1, 1))
+    has_one = subject is not keras_model(subject) and subject.table_.encoder.exposure
+    return subject.table_.encode(x).exposure[:, None] if has_one else np.ones((1, 1))
 
 
 def labels(subject: Any, y: Any, exposure: np.ndarray) -> np.ndarray:
     """`(rows, targets)` numbers as the model learnt them; a classifier's are its class numbers."""
     if subject is keras_model(subject):
         return np.asarray(y, "float32").reshape(len(y), -1)
-    rates = subject._targets(y) / np.where(exposure > 0, exposure, 1)
-    return subject.target_scale_.to_model(rates).astype("float32")
+    rates = subject.table_.targets.encode(y) / np.where(exposure > 0, exposure, 1)
+    return subject.table_.targets.scale.to_model(rates).astype("float32")
 
 
 def in_target_units(subject: Any, outputs: np.ndarray, exposure: np.ndarray) -> np.ndarray:
     """An estimator's model may have learnt shifted targets, or rates."""
     is_model = subject is keras_model(subject)
-    return outputs if is_model else subject.target_scale_.from_model(outputs) * exposure
+    return outputs if is_model else subject.table_.targets.scale.from_model(outputs) * exposure

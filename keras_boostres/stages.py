@@ -65,7 +65,7 @@ def truncate(model: Any, stages: int) -> Any:
     shorter = as_staged(subjects.keras_model(model)).truncated(int(stages))
     if stages == count_stages(model):
         _check_whole(subjects.keras_model(model), shorter)
-    return shorter if isinstance(model, keras.Model) else model._with_model(shorter)
+    return subjects.with_keras_model(model, shorter)
 
 
 def count_stages(model: Any) -> int:

@@ -30,13 +30,13 @@ def test_only_old_models_round_long_codes_beside_nulls_as_they_did():
     codes = pyarrow.table({"şehir": [2**60 + 1, None], "size": [0.0, 0.0]})
     for version, expected in [(1, 1), (3, 1), (4, 0)]:
         loaded = kb.load(FIXTURES / f"cities_{version}.keras")
-        loaded.encoder_.columns[0].categories[0] = str(2**60)
+        loaded.table_.encoder.columns[0].categories[0] = str(2**60)
         assert loaded.encode(codes)[0, 0] == expected
 
 
 def test_an_export_of_format_1_lowers_letters_as_python_did():
     column, cells = (
-        kb.load(FIXTURES / "cities_1.keras").encoder_.columns[0],
+        kb.load(FIXTURES / "cities_1.keras").table_.encoder.columns[0],
         families.RESPELT["şehir"],
     )
     assert "izmir" in column.categories

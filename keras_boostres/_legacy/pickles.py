@@ -1,27 +1,47 @@
-"""The modules that pickles of format 1 name, and that have since moved."""
+"""Pickles of format 1, which hold an estimator's attributes and name modules that have moved."""
 
+import inspect
 import sys
 import types
 from typing import Any
 
+import numpy as np
+
+from keras_boostres import tabular
 from keras_boostres._legacy import columns  # noqa: F401  (old files name its classes)
-from keras_boostres._legacy.records import migrate_encoder
-from keras_boostres.tabular import BoostResClassifier, BoostResRegressor
+from keras_boostres._legacy.records import migrate
 from keras_boostres.tabular.blend.table_model import TableModel
-from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.storage import restore_table
 
 
-class _PickledEncoder(ColumnEncoder):
+class _PickledEstimator:
+    """Turns itself into today's estimator as it is loaded."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        stored = state | {"columns": [vars(column) for column in state["columns"]]}
-        vars(self).update(vars(ColumnEncoder.from_dict(migrate_encoder(stored))))
-        self.__class__ = ColumnEncoder  # type: ignore[assignment]
+        kind = getattr(tabular, type(self).__name__)
+        parameters = inspect.signature(kind).parameters.keys() & state.keys()
+        self.__class__ = kind
+        kind.__init__(self, **{name: state[name] for name in parameters})
+        if (model := state.get("model_")) is None:
+            return
+        encoder = vars(state["encoder_"])
+        record = state | {
+            "format_version": 1,
+            "estimator": kind.__name__,
+            "parameters": {},
+            "encoder": encoder | {"columns": [vars(column) for column in encoder["columns"]]},
+            "arrays": {n: (v.dtype, v) for n, v in state.items() if isinstance(v, np.ndarray)},
+        }
+        self.table_ = restore_table(migrate(record, model.objective.link_name)["table"], model)
 
 
 _MOVED: dict[str, dict[str, type]] = {
-    "pointwise": {"BoostResClassifier": BoostResClassifier, "BoostResRegressor": BoostResRegressor},
+    "pointwise": {
+        name: type(name, (_PickledEstimator,), {})
+        for name in ("BoostResClassifier", "BoostResRegressor")
+    },
     "table_model": {"TableModel": TableModel},
-    "encoder": {"ColumnEncoder": _PickledEncoder, "Column": types.SimpleNamespace},
+    "encoder": {"ColumnEncoder": types.SimpleNamespace, "Column": types.SimpleNamespace},
 }
 for _name, _classes in _MOVED.items():
     _path = f"keras_boostres.tabular.{_name}"

@@ -25,7 +25,7 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
     Those of a category are its most frequent; those of a number or date are spread over its range.
     A level of few rows is left out, and a number of few rows is averaged with its neighbours.
     """
-    table, encoder = estimator._encoded(x), estimator.encoder_
+    table, encoder = estimator.table_.encode(x), estimator.table_.encoder
     is_given = np.array([column.name == name for column in encoder.inputs])
     column = encoder.inputs[is_given.argmax()]
     rows, first = table[:_ROWS], encoder.first_features[name]
@@ -43,7 +43,7 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
         donors = spread[np.unique(feature[spread], return_index=True)[1]]
         values = [column.format_cell(0, value) for value in feature[donors]]
     else:
-        frame = estimator._frame(x)
+        frame = estimator.table_.reader.align(x).frame
         cells = frame[find_column(name, list(frame))].reset_index(drop=True)
         levels = column.names_in(cells).where(~np.isnan(feature), "")
         is_copy = pd.Series(row_hashes(table.x, table.keys)).duplicated()
@@ -58,7 +58,7 @@ def column_effect(estimator: Any, x: Any, name: str) -> pd.DataFrame:
     variants = Encoded.joined(
         [encoder.replace_cells(rows, table[donor : donor + 1], is_given) for donor in donors]
     )
-    means = estimator._outputs(variants).reshape(len(donors), len(rows), -1).mean(axis=1)
+    means = estimator.table_.predict(variants).reshape(len(donors), len(rows), -1).mean(axis=1)
     return pd.DataFrame(means, pd.Index(values, name=name))
 
 

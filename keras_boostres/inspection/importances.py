@@ -35,16 +35,16 @@ def estimator_importances(
     estimator: Any, x: Any, loss: Callable[[np.ndarray], float], repeats: int
 ) -> tuple[list[str], np.ndarray]:
     """`loss` takes the model's features. A date is several of those, and an identifier none."""
-    table, encoder = estimator._encoded(x), estimator.encoder_
+    table, encoder = estimator.table_.encode(x), estimator.table_.encoder
     order = np.argsort([column.name for column in encoder.columns])
 
     def shuffled_loss(rows: np.ndarray) -> float:
         is_moved = (rows != np.arange(len(rows))[:, None]).any(axis=0)
         is_given = np.isin(np.arange(len(encoder.inputs)), order[is_moved])
         return loss(
-            estimator._features(
+            estimator.table_.with_target_encoding(
                 encoder.replace_cells(table, table[rows[:, is_moved.argmax()]], is_given)
-            )
+            ).x
         )
 
     names = [encoder.columns[index].name for index in order]

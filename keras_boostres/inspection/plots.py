@@ -97,8 +97,10 @@ def plot_tree(
     check_integer("max_depth", max_depth, 1, 6)
     wording = Wording(feature_names, class_names)
     if model is not subjects.keras_model(model):
-        encoder = model.encoder_
-        names = encoder.feature_names + (model.statistics_.names if model.statistics_ else [])
+        encoder = model.table_.encoder
+        names = encoder.feature_names + (
+            model.table_.target_encoder.names if model.table_.target_encoder else []
+        )
         wording = Wording(names, getattr(model, "classes_", ()), encoder.format_cell)
     roots = list(itertools.islice(trees_in(subjects.keras_model(model), wording), index + 1))
     if len(roots) <= index:

@@ -22,8 +22,8 @@ from keras_boostres.inspection.rates import learned_rates
 from keras_boostres.inspection.scores import Scored, raw_scores
 from keras_boostres.inspection.tree_text import Wording, trees_in
 from keras_boostres.stages import as_staged, staged_predict
-from keras_boostres.tabular.ranker import BoostResRanker, mean_ndcg
-from keras_boostres.tabular.scores import constant_like, summarise
+from keras_boostres.tabular.ranker import BoostResRanker
+from keras_boostres.tabular.scores import constant_like, mean_ndcg, summarise
 
 _PLOTTED_ROWS, _MOST_MODULES, _SHUFFLED_ROWS, _LEADING_COLUMNS = 1000, 100, 100_000, 6
 
@@ -114,7 +114,7 @@ def _of_queries(ranker: Any, x: Any, y: np.ndarray, qid: np.ndarray) -> tuple[Se
     caption = f"Metrics of {queries.max() + 1:,} queries, beside a random order"
     few = np.flatnonzero(np.isin(queries, queries[:_PLOTTED_ROWS]))
     some, ndcg = (
-        ranker._frame(x).iloc[few],
+        ranker.table_.reader.align(x).frame.iloc[few],
         partial(mean_ndcg, grades=y[few], queries=qid[few], at=at),
     )
     rises = estimator_importances(
@@ -161,7 +161,7 @@ def _of_columns(
     yield figure("Permutation importance.", partial(plots.plot_rises, columns, rises))
     if model is subjects.keras_model(model):
         return
-    kinds = {column.name: column.kind for column in model.encoder_.columns}
+    kinds = {column.name: column.kind for column in model.table_.encoder.columns}
     for index in np.argsort(-rises.mean(axis=1))[:_LEADING_COLUMNS]:
         if len(effect := column_effect(model, x, name := columns[index])) > 1:
             caption = f"The effect of {name}: as if every row had each value."

@@ -1,9 +1,9 @@
 """scikit-learn estimators for tables."""
 
 from keras_boostres.tabular.classifier import BoostResClassifier
+from keras_boostres.tabular.estimator import load, unpickle  # noqa: F401  (pickles name it)
 from keras_boostres.tabular.ranker import BoostResRanker
 from keras_boostres.tabular.regressor import BoostResRegressor
-from keras_boostres.tabular.storage import load, unpickle  # noqa: F401  (pickles name it)
 from keras_boostres.tabular.streaming import fit_file
 
 __all__ = ["BoostResClassifier", "BoostResRanker", "BoostResRegressor", "fit_file", "load"]

@@ -12,7 +12,6 @@ from sklearn.base import is_classifier
 from keras_boostres._typing import PathLike
 from keras_boostres.data.frames import find_column, source_of
 from keras_boostres.data.table_files import read_chunks
-from keras_boostres.tabular.classifier import MAX_CLASSES
 from keras_boostres.tabular.columns import Category, missing
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.columns.string_ops import distinct_texts
@@ -22,6 +21,7 @@ from keras_boostres.tabular.odd_rows import (
     holds_nothing,
     place,
 )
+from keras_boostres.tabular.targets import MAX_CLASSES
 
 SAMPLE_ROWS = 100_000
 _MOST_NUMBERED_CLASSES = 20
@@ -143,7 +143,9 @@ def new_labels(estimator: Any, column: pd.Series) -> tuple[pd.Series, NumberForm
 
 def labels_for(estimator: Any, column: pd.Series) -> np.ndarray:
     """A file's target column as a fitted estimator's labels, however the file spells them."""
-    return labels_as(getattr(estimator, "classes_", None), estimator.target_format_, column)
+    return labels_as(
+        getattr(estimator, "classes_", None), estimator.table_.targets.number_format, column
+    )
 
 
 def labels_as(classes: np.ndarray | None, written: NumberFormat, column: pd.Series) -> np.ndarray:

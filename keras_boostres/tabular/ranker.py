@@ -5,29 +5,32 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_boostres import metrics, objectives
-from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._checks import check_choice, check_integer
-from keras_boostres.data import query_batches
-from keras_boostres.tabular.blend.fitting import Fitted
-from keras_boostres.tabular.blend.table_model import TableModel
-from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.estimator import Labelled, TableEstimator, eval_pair, numeric_targets
-from keras_boostres.tabular.folds import Split, group_splits
-from keras_boostres.tabular.members.ranking import ranking_grownet
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.task import Task
-
-_FOLDS = 5
+from keras_boostres import objectives
+from keras_boostres._checks import check_integer
+from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
+from keras_boostres.tabular.fitted import Labelled
+from keras_boostres.tabular.fitting import fit_table
+from keras_boostres.tabular.scores import mean_ndcg
+from keras_boostres.tabular.targets import Targets
+from keras_boostres.tabular.updating import update_table
 
 
 class BoostResRanker(TableEstimator):
-    """Ranks the documents of each query with GrowNets. See `BoostResClassifier` for the rest.
+    """Ranks the documents of each query with GrowNets (Badirli and others, 2020).
+
+    It takes the tables that `BoostResClassifier` does, and the arguments that are not listed here
+    mean the same as there.
 
     Args:
         model: "grownet", or "auto": the mean of five, each of which holds out other queries.
         objective: "lambdarank", "pairwise", "i_divergence", "squared_error", or an `Objective`.
         eval_at: Growth stops on the NDCG of this many documents, which `score` reports too.
+
+    Example:
+        ```py
+        ranker = kb.BoostResRanker().fit(documents, grades, qid=queries)
+        best_first = np.argsort(-ranker.predict(candidates))
+        ```
     """
 
     def __init__(
@@ -67,85 +70,65 @@ class BoostResRanker(TableEstimator):
         eval_qid: Any = None,
         eval_group: Any = None,
     ) -> Self:
-        """Train afresh on grades `y`, from 0.
+        """Train afresh.
 
-        Give each row's query as `qid`, or the sizes of consecutive queries as `group`. An
-        `eval_set`, a pair (X, y), takes `eval_qid` or `eval_group` likewise.
+        Args:
+            X: A row for each document of each query.
+            y: Each row's grade of relevance, from 0.
+            sample_weight: A weight for each row.
+            eval_set: (X, y), in place of the queries that would be held out.
+            qid: Each row's query. Give this or `group`.
+            group: The sizes of consecutive queries.
+            eval_qid: As `qid`, for the `eval_set`.
+            eval_group: As `group`, for the `eval_set`.
         """
-        if held_out := eval_pair(eval_set):
-            held_out = held_out._replace(qid=_queries(held_out.y, eval_qid, eval_group))
-        return self._fit(Labelled(X, y, sample_weight, _queries(y, qid, group)), held_out)
+        check_integer("eval_at", self.eval_at)
+        objective = objectives.get(self.objective, num_outputs=1)
+        if objective.num_classes:
+            raise ValueError(f"{type(objective).__name__} is not an objective for ranking.")
+        data = Labelled(X, y, sample_weight, _queries(y, qid, group))
+        if eval_data := read_eval_set(eval_set):
+            eval_data = eval_data._replace(qid=_queries(eval_data.y, eval_qid, eval_group))
+        targets = Targets(getattr(y, "name", None))
+        self.table_ = fit_table(data, eval_data, targets, objective, self._fit_options())
+        return self
 
     def partial_fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, group: Any = None
     ) -> Self:
-        """Learn from more whole queries, in one pass. Before any `fit`, it fits on them."""
+        """Learn from more whole queries, in one pass. Before any `fit`, it fits on them.
+
+        Args:
+            X: A table like the training table.
+            y: Each row's grade.
+            sample_weight: A weight for each row.
+            qid: Each row's query. Give this or `group`.
+            group: The sizes of consecutive queries.
+        """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight, qid=qid, group=group)
-        return self._update(Labelled(X, y, sample_weight, _queries(y, qid, group)))
+        data = Labelled(X, y, sample_weight, _queries(y, qid, group))
+        self.table_ = update_table(self.table_, data, self._quantile_config())
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """A score for each row: higher ranks first."""
-        return self._predictions(X)[:, 0]
+        """Return a score for each row. A higher one ranks first.
+
+        Args:
+            X: A table like the training table.
+        """
+        return self._fitted.predict(self._fitted.encode(X))[:, 0]
 
     def score(self, X: Any, y: Any, *, qid: Any = None, group: Any = None) -> float:
-        """The mean NDCG over queries, as `kb.metrics.NDCG` defines it."""
+        """Return the mean NDCG over queries, as `kb.metrics.NDCG` defines it.
+
+        Args:
+            X: A table like the training table.
+            y: Each row's grade.
+            qid: Each row's query. Give this or `group`.
+            group: The sizes of consecutive queries.
+        """
         return mean_ndcg(self.predict(X), y, _queries(y, qid, group), self.eval_at)
-
-    def _targets(self, y: Any) -> np.ndarray:
-        return numeric_targets(y)
-
-    def _objective(self, y: np.ndarray) -> objectives.Objective:
-        objective = objectives.get(self.objective, num_outputs=1)
-        if objective.num_classes:
-            raise ValueError(f"{type(objective).__name__} is not an objective for ranking.")
-        return objective
-
-    def _splits(self, rows: Rows, rng: np.random.Generator) -> list[Split]:
-        has_enough = len(np.unique(np.asarray(rows.groups))) > _FOLDS
-        return group_splits(rows, rng, _FOLDS)[: self._count_members()] if has_enough else []
-
-    def _count_members(self) -> int:
-        check_choice("model", self.model, ["auto", "grownet"])
-        return _FOLDS if self.model == "auto" else 1
-
-    def _fit_model(self, task: Task, validation: Rows | None, budget: Budget) -> Fitted:
-        check_integer("eval_at", self.eval_at)
-        count, layers = self._count_members(), []
-        splits: list[Any] = task.splits or [(task.rows, validation)] * count
-        for rows, held_out in splits:
-            options, part = self.model_options or {}, budget.part(1, 1 / count)
-            layers.append(ranking_grownet(task, rows, held_out, options, self.eval_at, part))
-            if budget.seconds_left < 8:  # too little to compile another
-                break
-        model = TableModel.for_task(task, layers)
-        if not task.splits:
-            return Fitted(model, validation, validation and in_chunks(model, validation.x))
-        parts = [held_out for _, held_out in splits[: len(layers)]]
-        scores = [in_chunks(model.member_scores, part.x)[:, i] for i, part in enumerate(parts)]
-        return Fitted(model, Rows.joined(parts), np.concatenate(scores))
-
-    def _learn_from_validation(
-        self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        # Ties would keep the table's order, which may be that of the grades.
-        orders = {"model": predictions[:, 0], "constant": rng.random(len(rows))}
-        self.validation_scores_ = {
-            name: {
-                "rows": len(rows),
-                f"ndcg@{self.eval_at}": mean_ndcg(scores, rows.y[:, 0], rows.queries, self.eval_at),
-            }
-            for name, scores in orders.items()
-        }
-
-
-def mean_ndcg(scores: np.ndarray, grades: Any, queries: Any, at: int) -> float:
-    ndcg = metrics.NDCG(at)
-    for lists, labels, weights in query_batches(
-        scores[:, None], grades, queries
-    ).as_numpy_iterator():
-        ndcg.update_state(labels, lists[..., 0], weights)
-    return float(ndcg.result())
 
 
 def _queries(y: Any, qid: Any, group: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The regressor."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -9,24 +9,37 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from keras_boostres import objectives
-from keras_boostres._backend.prediction import in_compiled_chunks
-from keras_boostres.tabular import repeats
-from keras_boostres.tabular.estimator import Labelled, numeric_targets
-from keras_boostres.tabular.intervals import Intervals
-from keras_boostres.tabular.pointwise import PointwiseEstimator
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.target_scale import TargetScale
+from keras_boostres._typing import PathLike
+from keras_boostres.tabular.calibration import calibrate, error_distributions, predict_quantiles
+from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
+from keras_boostres.tabular.fitted import Labelled
+from keras_boostres.tabular.fitting import fit_table
+from keras_boostres.tabular.quantiles import DEFAULT_LEVELS, check_levels
+from keras_boostres.tabular.targets import Targets, TargetScale, as_numbers
+from keras_boostres.tabular.updating import update_table
 
 
-class BoostResRegressor(RegressorMixin, PointwiseEstimator):
-    """A regressor for tables, with one target or several. See `BoostResClassifier`.
+class BoostResRegressor(RegressorMixin, TableEstimator):
+    """A regressor for tables, with one target or several, and with quantiles from the same fit.
+
+    It takes the tables that `BoostResClassifier` does, and the arguments that are not listed here
+    mean the same as there.
 
     Args:
         objective: "squared_error", "huber", "quantile", "poisson", "tweedie", "gamma", or an
             `Objective`. With several targets or one of your own, "auto" has no imported member.
         exposure: The name or position of a column of X, such as the years insured. Targets and
             predictions are totals, proportional to it.
+        monotonic_cst: For columns of numbers, 1 if predictions and quantiles may never fall as the
+            column rises, and -1 if they may never rise. As in scikit-learn, it is a dictionary by
+            name, or a list with 0 for a free column. It needs "auto".
         eval_metric: What weighs the members: the objective (the default), "rmse" or "mae".
+
+    Example:
+        >>> x = np.random.normal(size=(100, 3))
+        >>> quick = kb.BoostResRegressor(max_steps=5).fit(x, np.exp(x[:, 0]))
+        >>> quick.predict_quantiles(x[:4], [0.1, 0.5, 0.9]).shape
+        (4, 3)
     """
 
     def __init__(
@@ -38,6 +51,7 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         model_options: dict[str, Any] | None = None,
         boosted_trees: bool = True,
         init_model: Any = None,
+        monotonic_cst: Mapping[str | int, int] | Sequence[int] | None = None,
         time_limit: float | None = None,
         max_steps: int | None = None,
         eval_metric: str | None = None,
@@ -53,6 +67,7 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         self.model_options = model_options
         self.boosted_trees = boosted_trees
         self.init_model = init_model
+        self.monotonic_cst = monotonic_cst
         self.time_limit = time_limit
         self.max_steps = max_steps
         self.eval_metric = eval_metric
@@ -62,82 +77,115 @@ class BoostResRegressor(RegressorMixin, PointwiseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, *, groups: Any = None
+    ) -> Self:
+        """Train afresh.
+
+        Args:
+            X: The training table.
+            y: A number for each row, or a column of them for each target.
+            sample_weight: A weight for each row.
+            eval_set: (X, y) or (X, y, sample_weight), in place of the rows that would be held out.
+            groups: A value for each row, such as its customer. A group is held out together.
+        """
+        data, eval_data = Labelled(X, y, sample_weight, groups=groups), read_eval_set(eval_set)
+        numbers = as_numbers(y)
+        objective = objectives.get(self.objective, num_outputs=numbers.shape[1])
+        if objective.num_classes or objective.listwise:
+            raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
+        scale = TargetScale.fit(numbers, objective)
+        objective = objective.in_units_of(np.array(scale.unit)) or objective
+        targets = Targets(getattr(y, "name", None), scale=scale)
+        self.table_ = fit_table(data, eval_data, targets, objective, self._fit_options())
+        return self
+
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Learn from more rows, in one pass. Before any `fit`, it fits on them."""
+        """Learn from more rows, in one pass. Before any `fit`, it fits on them.
+
+        Args:
+            X: A table like the training table.
+            y: The rows' targets.
+            sample_weight: A weight for each row.
+        """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight)
-        return self._update(Labelled(X, y, sample_weight))
+        data = Labelled(X, y, sample_weight)
+        self.table_ = update_table(self.table_, data, self._quantile_config())
+        return self
+
+    def calibrate(self, X: Any, y: Any) -> Self:
+        """Renew the quantiles and the intervals from the errors on recent rows.
+
+        `predict` does not change; `partial_fit` is for that.
+
+        Args:
+            X: At least 20 rows that the model has not learnt, and better 500.
+            y: The rows' targets.
+        """
+        self.table_ = calibrate(self._fitted, Labelled(X, y), self._quantile_config())
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """`(rows,)` predictions, or `(rows, targets)` for several targets."""
-        predictions = self._predictions(X)
+        """Return `(rows,)` predictions, or `(rows, targets)` for several targets.
+
+        Args:
+            X: A table like the training table.
+        """
+        predictions = self._fitted.predict(self._fitted.encode(X))
         return predictions[:, 0] if predictions.shape[1] == 1 else predictions
 
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
-        """`(rows, 2)` bounds that hold this fraction of targets like those that `fit` held out.
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float] = DEFAULT_LEVELS) -> np.ndarray:
+        """Return the values below which these shares of the targets of such rows fall.
 
-        They are conformal, and wider where the model's errors were larger. After `partial_fit`
-        they follow its rows. No bound is below 0 unless some target was.
+        They come from the errors on held-out rows, so any levels can be asked of one fit. They
+        never cross, and they stay within the bounds that the training targets suggest.
+
+        Args:
+            X: A table like the training table.
+            quantiles: The levels, each between 0 and 1.
+
+        Returns:
+            An array of `(rows, levels)`, or of `(rows, targets, levels)` for several targets.
         """
-        rows = self._with_statistics(self._encoded(X))
-        if self.intervals_ is None:
-            raise ValueError(
-                "Intervals need a whole model of one target, whose `fit` held out rows and saved "
-                "their errors. Fit it again, on 20 rows or more."
-            )
-        rates, scale = in_compiled_chunks(self.model_, rows.x).astype(float), self.target_scale_
-        distances = self.intervals_.around(rows.x, rows.exposure, rates, coverage)
-        bounds = scale.from_model(rates) * rows.exposure[:, None] + distances * scale.unit
-        is_signed = self.model_.objective.link_name != "exponential"
-        return bounds if is_signed and self.intervals_.can_be_negative else bounds.clip(0)
+        return predict_quantiles(self._fitted, X, check_levels(quantiles))
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """Return the two quantiles that hold this share of the targets between them.
+
+        Args:
+            X: A table like the training table.
+            coverage: The share. Half of the other targets lie on each side.
+
+        Returns:
+            An array of `(rows, 2)`, or of `(rows, targets, 2)` for several targets.
+        """
+        error_distributions(self._fitted)[0].check_coverage(coverage)
+        return self.predict_quantiles(X, [(1 - coverage) / 2, (1 + coverage) / 2])
+
+    def export(
+        self,
+        path: PathLike,
+        format: str = "saved_model",
+        *,
+        quantiles: Sequence[float] | None = None,
+    ) -> Path | str:
+        """Write a model that takes raw columns, and return its folder or file.
+
+        A SavedModel's signature "serving_quantiles" gives quantiles beside the prediction.
+
+        Args:
+            path: As in `kb.export`.
+            format: "saved_model", or "onnx" if every column holds numbers.
+            quantiles: Other levels than 0.1, 0.5 and 0.9. If you give any, every signature and an
+                ONNX file have the output "quantiles".
+        """
+        from keras_boostres.tabular.export import export_table
+
+        levels = None if quantiles is None else check_levels(quantiles)
+        return export_table(self._fitted, path, format, levels)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
-
-    def _fit_afresh(self, data: Labelled, eval_data: Any) -> None:
-        y = self._targets(data.y)
-        self.target_scale_ = TargetScale.fit(y, self._objective(y))
-        super()._fit_afresh(data, eval_data)
-        if self.intervals_:
-            given = [y] if eval_data is None else [y, self._targets(eval_data.y)]
-            has_negative = bool(np.concatenate(given).min() < 0)
-            self.intervals_ = dataclasses.replace(self.intervals_, can_be_negative=has_negative)
-
-    def _learn_from_update(self, rows: Rows) -> None:
-        """Let the intervals follow the errors that the model makes before it learns the rows."""
-        if (intervals := self.intervals_) is None:
-            return super()._learn_from_update(rows)
-        distinct = repeats.merge_copies(self.encoder_, rows, are_unique=bool(self.seen_rows_))
-        were_seen, unlearnt = self._were_seen(distinct), self._with_statistics(distinct)
-        before = in_compiled_chunks(self.model_, unlearnt.x).astype(float)
-        super()._learn_from_update(rows)
-        after = in_compiled_chunks(self.model_, self._features(distinct))
-
-        # The errors of seen rows are too small, unless their targets have changed.
-        if were_seen.any() and not intervals.are_too_narrow_for(
-            unlearnt[were_seen], before[were_seen]
-        ):
-            unlearnt, before, after = unlearnt[~were_seen], before[~were_seen], after[~were_seen]
-        if len(unlearnt):
-            intervals = intervals.updated(unlearnt, before, np.mean(after - before), self.max_steps)
-        if self.target_scale_.from_model(rows.y).min() < 0:
-            intervals = dataclasses.replace(intervals, can_be_negative=True)
-        self.intervals_ = intervals
-
-    def _learn_from_validation(
-        self, rows: Rows, predictions: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        super()._learn_from_validation(rows, predictions, rng)
-        if rows.y.shape[1] == 1:
-            self.intervals_ = Intervals.fit(rows, predictions, self.max_steps, rng)
-
-    def _targets(self, y: Any) -> np.ndarray:
-        return numeric_targets(y)
-
-    def _objective(self, y: np.ndarray) -> objectives.Objective:
-        objective = objectives.get(self.objective, num_outputs=y.shape[1])
-        if objective.num_classes or objective.listwise:
-            raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
-        return objective.in_units_of(np.array(self.target_scale_.unit)) or objective

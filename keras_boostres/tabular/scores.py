@@ -1,10 +1,14 @@
 """The metrics that summaries, `boostres evaluate` and reports show, led by the model's own loss."""
 
+from typing import Any
+
 import keras
 import numpy as np
 import scipy.special
 from sklearn import metrics
 
+from keras_boostres.data import query_batches
+from keras_boostres.metrics import NDCG
 from keras_boostres.objectives import (
     Gamma,
     Huber,
@@ -71,6 +75,14 @@ def compare_with_constant(
         name: score_predictions(objective, y, each, weights, exposure)
         for name, each in [("model", predicted), ("constant", constants)]
     }
+
+
+def mean_ndcg(scores: np.ndarray, grades: Any, queries: Any, at: int) -> float:
+    """Return the NDCG of each query's `at` highest scores, averaged over the queries."""
+    ndcg, batches = NDCG(at), query_batches(scores[:, None], grades, queries)
+    for lists, labels, weights in batches.as_numpy_iterator():
+        ndcg.update_state(labels, lists[..., 0], weights)
+    return float(ndcg.result())
 
 
 def _score_classes(y: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Scores:

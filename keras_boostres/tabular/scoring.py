@@ -22,7 +22,8 @@ def scores(estimator: Any, chunks: Iterable[tuple[Any, np.ndarray]]) -> dict[str
     pairs = []
     for x, y in chunks:
         with errors_with_line_numbers(x):
-            pairs.append((estimator._targets(y), estimator._predictions(x)))
+            fitted = estimator.table_
+            pairs.append((fitted.targets.encode(y), fitted.predict(fitted.encode(x))))
     y, predicted = map(np.concatenate, zip(*pairs, strict=True))
     return summarise(y, predicted, hasattr(estimator, "classes_"))
 
@@ -41,7 +42,7 @@ def prediction_tables(
     results = None
     for x in checked_chunks(chunks):
         # Without its exposure, a row of missing values cannot be predicted either.
-        is_empty = holds_nothing(x) if estimator.encoder_.exposure else is_filler(x)
+        is_empty = holds_nothing(x) if estimator.table_.encoder.exposure else is_filler(x)
         if not is_empty.all():
             with errors_with_line_numbers(x):
                 results = _results(estimator, x[~is_empty], explain, coverage)

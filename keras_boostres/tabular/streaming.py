@@ -1,5 +1,6 @@
 """Training on a file that may be larger than memory."""
 
+import dataclasses
 import gc
 import math
 import pickle
@@ -14,12 +15,13 @@ from sklearn.base import is_classifier
 
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
-from keras_boostres.tabular.estimator import Labelled
+from keras_boostres.tabular.fitted import Labelled
 from keras_boostres.tabular.folds import splits_in_time
 from keras_boostres.tabular.labelled_file import LabelledFile, labels_as, new_labels
 from keras_boostres.tabular.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.side_columns import SideColumns
+from keras_boostres.tabular.updating import learn_rows
 
 _PEAK_RATE = 2e-3
 
@@ -66,10 +68,11 @@ def fit_file(
         if total == len(x):
             return estimator
         # Target statistics have counted the sample, and would give its rows their own targets.
-        seen = x.index if estimator.statistics_ else x.index[:0]
+        seen = x.index if estimator.table_.target_encoder else x.index[:0]
         parts, rng = math.ceil(total / len(x)), np.random.default_rng(estimator.random_state)
         for index, rows in enumerate(_shuffled(_encoded(estimator, file, side, seen), parts, rng)):
-            estimator._learn_from(rows, _PEAK_RATE * (1 - (index + 0.5) / parts))
+            rate = _PEAK_RATE * (1 - (index + 0.5) / parts)
+            estimator.table_ = learn_rows(estimator.table_, rows, rate)
             gc.collect()  # a finished `fit` holds its data in reference cycles
     return estimator
 
@@ -99,8 +102,11 @@ def _fit_sample(
         )
     finally:
         estimator.cv = own_cv
-    estimator.target_format_ = written
-    estimator.encoder_.left_out |= left_out
+    reader = estimator.table_.reader
+    reader.encoder.left_out |= left_out
+    targets = dataclasses.replace(reader.targets, number_format=written)
+    reader = dataclasses.replace(reader, targets=targets)
+    estimator.table_ = dataclasses.replace(estimator.table_, reader=reader)
 
 
 def _encoded(
@@ -109,8 +115,9 @@ def _encoded(
     for x, y in file.labelled_for(estimator):
         if (is_new := ~x.index.isin(seen)).any():
             with errors_with_line_numbers(x):
-                rows = estimator._rows(Labelled(x[is_new], y[is_new], side.weights(x[is_new])))
-            yield rows
+                data = Labelled(x[is_new], y[is_new], side.weights(x[is_new]))
+                rows = estimator.table_.reader.read(data)
+            yield rows[rows.weights > 0]
 
 
 def _shuffled(encoded: Iterator[Rows], parts: int, rng: np.random.Generator) -> Iterator[Rows]:

@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._display import format_number
+from keras_boostres.tabular.fitted import FittedTable
 from keras_boostres.tabular.members import member_of
+
+_DIRECTIONS = {1: ", constrained to be increasing", -1: ", constrained to be decreasing"}
 
 
 @dataclasses.dataclass(repr=False)
 class Summary:
-    """`tables` holds DataFrames, by title."""
+    """A few tables that print as text and render as HTML. `tables` holds them by title."""
 
     tables: dict[str, pd.DataFrame]
 
@@ -22,38 +25,41 @@ class Summary:
 
     def _repr_html_(self) -> str:
         return "".join(
-            f"<h4>{html.escape(title)}</h4>{table.map(_spelt).to_html(index=False)}"
+            f"<h4>{html.escape(title)}</h4>{table.map(_format_cell).to_html(index=False)}"
             for title, table in self.tables.items()
         )
 
 
-def summary_of(estimator: Any) -> Summary:
-    encoder, statistics = estimator.encoder_, estimator.statistics_
-    importances = dict(zip(estimator._column_names(), estimator.feature_importances_, strict=True))
-    slots, terms = encoder.key_slots, statistics.means.terms if statistics else []
-    counted = {slots[a].name for a, b in terms if a == b}
+def summarise_table(fitted: FittedTable) -> Summary:
+    """Return the tables of `summary`, leaving out the empty ones."""
+    encoder, target_encoder = fitted.encoder, fitted.target_encoder
+    importances = pd.Series(fitted.importances, fitted.reader.names)
+    slots, terms = encoder.key_slots, target_encoder.means.terms if target_encoder else []
+    notes = {slots[a].name: ", with target encoding" for a, b in terms if a == b}
+    notes |= {name: _DIRECTIONS[sign] for name, sign in fitted.monotonic.items()}
     columns = [
         (
             column.name,
             "exposure"
             if column is encoder.exposure
-            else column.describe() + ", with target statistics" * (column.name in counted),
+            else column.describe() + notes.get(column.name, ""),
             f"{importances[column.name]:.1%}",
         )
         for column in encoder.inputs
     ]
     tables = {
         "Columns": pd.DataFrame(columns, columns=["column", "read as", "importance"]),
-        "Pairs with target statistics": pd.DataFrame(
+        "Pairs with target encoding": pd.DataFrame(
             [(slots[a].name, slots[b].name) for a, b in terms if a != b], columns=["column", "with"]
         ),
         "Left out": pd.DataFrame(encoder.left_out.items(), columns=["column", "because"]),
-        "Members": _members(estimator.model_),
+        "Plan": pd.DataFrame(fitted.plan.items(), columns=["member", "settings"]),
+        "Members": _members(fitted.model),
     }
-    if scores := estimator.validation_scores_:
+    if scores := fitted.validation_scores:
         title = f"Validation in fit, on {scores['model']['rows']:,} held-out rows"
         tables[title] = pd.DataFrame(scores).drop("rows").reset_index(names="metric")
-        tables["About these scores"] = pd.DataFrame({"note": list(estimator.validation_notes_)})
+        tables["About these scores"] = pd.DataFrame({"note": fitted.validation_notes})
     return Summary({title: table for title, table in tables.items() if len(table)})
 
 
@@ -69,10 +75,10 @@ def _members(model: Any) -> pd.DataFrame:
 
 
 def _as_text(table: pd.DataFrame) -> str:
-    lines = [list(table.columns), *table.map(_spelt).to_numpy().tolist()]
+    lines = [list(table.columns), *table.map(_format_cell).to_numpy().tolist()]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _spelt(cell: Any) -> str:
+def _format_cell(cell: Any) -> str:
     return format_number(cell) if isinstance(cell, float) else " ".join(str(cell).split())

@@ -167,4 +167,4 @@ def test_a_long_files_statistics_count_each_row_once(boostres, monkeypatch):
     monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 200)
     TABLE.assign(kind=[f"k{n % 32}" for n in range(300)]).to_csv("long.csv", index=False)
     boostres(f"train long.csv --target Sold {TREES}")
-    assert kb.load("model.keras").statistics_.means.table.values[:, 0].sum() == 300
+    assert kb.load("model.keras").table_.target_encoder.means.table.values[:, 0].sum() == 300

@@ -42,4 +42,4 @@ def test_updating_a_truncated_estimator_leaves_the_whole_one_alone():
     before = whole.predict(TABLE)
     kb.truncate(whole, 1).partial_fit(TABLE.assign(colour="blue"), X[:, 1])
     np.testing.assert_array_equal(whole.predict(TABLE), before)
-    assert "blue" not in whole.encoder_.columns[1].categories
+    assert "blue" not in whole.table_.encoder.columns[1].categories

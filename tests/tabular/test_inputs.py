@@ -11,7 +11,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
 from keras_boostres.data.frames import as_table, selected_columns
-from keras_boostres.tabular import estimator as base
+from keras_boostres.tabular import updating
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=200), "shop": RNG.integers(3, size=200)})
@@ -31,11 +31,11 @@ def test_a_failed_refit_or_update_changes_nothing(monkeypatch):
     before, indicators = fitted.predict_proba(table), fitted.model_.expansion.get_weights()[1]
     with pytest.raises(ValueError, match="one entry a row"):
         fitted.fit(X.add_prefix("other_"), np.where(BIG, "x", "y")[:-1])
-    monkeypatch.setattr(base, "learn_from", None)
+    monkeypatch.setattr(updating, "train_one_pass", None)
     with pytest.raises(TypeError):
         fitted.partial_fit(table.assign(shop="new"), fitted.predict(table))
     assert fitted.classes_.tolist() == ["big", "small"]
-    assert fitted.encoder_.columns[1].categories == ["0", "1", "2"]
+    assert fitted.table_.encoder.columns[1].categories == ["0", "1", "2"]
     np.testing.assert_array_equal(fitted.model_.expansion.get_weights()[1], indicators)
     np.testing.assert_array_equal(fitted.predict_proba(table), before)
 
@@ -68,7 +68,9 @@ def test_fit_neither_reads_nor_moves_the_callers_seeds(model):
 
 def test_a_batch_of_one_class_keeps_its_weight(monkeypatch):
     seen = []
-    monkeypatch.setattr(base, "learn_from", lambda model, rows, rate: seen.append(rows.weights[0]))
+    monkeypatch.setattr(
+        updating, "train_one_pass", lambda model, rows, rate: seen.append(rows.weights[0])
+    )
     fitted = kb.BoostResClassifier(**TINY, class_weight={False: 1, True: 9}).fit(X, BIG)
     fitted.partial_fit(X[BIG], BIG[BIG]).partial_fit(X[~BIG], BIG[~BIG])
     fitted.partial_fit(X[~BIG], BIG[~BIG], sample_weight=np.full((~BIG).sum(), 0.5))
@@ -98,7 +100,7 @@ def test_columns_are_matched_by_labels_of_any_type():
 
 def test_ways_to_name_categorical_columns_survive_saving(tmp_path):
     fitted = kb.BoostResClassifier(**TINY, categorical_features="Shop").fit(X, BIG)
-    assert [column.kind for column in fitted.encoder_.columns] == ["number", "category"]
+    assert [column.kind for column in fitted.table_.encoder.columns] == ["number", "category"]
     for selection in ([False, True], np.array([1]), X.columns[1:]):
         fitted.set_params(categorical_features=selection).save(tmp_path / "model.keras")
         saved = kb.load(tmp_path / "model.keras").categorical_features

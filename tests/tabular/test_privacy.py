@@ -83,7 +83,7 @@ def test_a_level_or_word_of_one_row_reads_as_an_unseen_one(updated):
 
 
 def test_the_background_holds_no_rare_cell_and_is_typical(updated):
-    background, real = updated.background_, updated._encoded(X)
+    background, real = updated.table_.background, updated.table_.encode(X)
     assert not np.isin(background.x[:, 4], real.x[:, 4]).any()
     keys, counts = np.unique(real.keys, return_counts=True)
     assert not np.isin(background.keys, keys[counts == 1]).any()
@@ -93,7 +93,7 @@ def test_the_background_holds_no_rare_cell_and_is_typical(updated):
 def test_the_background_keeps_correlations_and_bins_end_on_no_rows_value():
     x = RNG.normal(size=(2000, 1)) + 0.3 * RNG.normal(size=(2000, 2))
     fitted = kb.BoostResRegressor(**TINY).fit(x, x[:, 0])
-    assert np.corrcoef(fitted.background_.x.T)[0, 1] > 0.8
+    assert np.corrcoef(fitted.table_.background.x.T)[0, 1] > 0.8
     starts = fitted.model_.expansion.ramps.numpy()[:, 1]
     assert len(starts)
     assert not np.isin(starts, fitted.encode(x)).any()

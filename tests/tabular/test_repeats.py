@@ -8,8 +8,7 @@ import pytest
 from families import TINY
 
 import keras_boostres as kb
-from keras_boostres.tabular import estimator as base
-from keras_boostres.tabular import repeats
+from keras_boostres.tabular import repeats, updating
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.rows import Rows
 
@@ -84,7 +83,7 @@ def test_an_eval_set_is_scored_without_training_rows_or_says_that_it_is_not():
     estimator = kb.BoostResRegressor(**TINY)
     estimator.fit(pd.concat([X, X]), np.r_[Y, Y], eval_set=(pd.concat([X, new_x]), np.r_[Y, new_y]))
     assert estimator.validation_scores_["model"]["rows"] == 30
-    assert estimator.statistics_.ridge.rows == 400
+    assert estimator.table_.target_encoder.ridge.rows == 400
     assert "flatter" in str(estimator.fit(X, Y, eval_set=(X, Y)).summary())
 
 
@@ -99,11 +98,17 @@ def test_seen_rows_are_recognised_together_and_never_alone():
 
 
 def test_an_update_on_seen_rows_counts_nothing_and_shows_no_row_its_target(fitted, monkeypatch):
-    passes, statistics, intervals = [], fitted.statistics_, fitted.intervals_
-    monkeypatch.setattr(base, "learn_from", lambda _, rows, rate: passes.append((rows, rate)))
+    passes, statistics, intervals = (
+        [],
+        fitted.table_.target_encoder,
+        fitted.table_.error_distributions[0],
+    )
+    monkeypatch.setattr(
+        updating, "train_one_pass", lambda _, rows, rate: passes.append((rows, rate))
+    )
     fitted.partial_fit(X, Y).partial_fit(X, Y)
-    assert fitted.statistics_ is statistics
-    assert fitted.intervals_.scores is intervals.scores
+    assert fitted.table_.target_encoder is statistics
+    assert fitted.table_.error_distributions[0].errors is intervals.errors
     (rows, first_rate), (_, second_rate) = passes
     assert np.corrcoef(fitted.encode(X)[:, 2], Y)[0, 1] > 0.4
     assert abs(np.corrcoef(rows.x[:, 2], Y)[0, 1]) < 0.15

@@ -184,7 +184,7 @@ def test_numbers_that_are_codes_and_many_levels_are_learnt():
     x = pd.DataFrame({"product": product, "shop": [f"s{s}" for s in shop], "size": size})
     y = good[product].astype(int) + good[shop] + (size > 150) >= 2
     fitted = kb.BoostResClassifier(**TREES).fit(x[:8000], y[:8000])
-    assert fitted.statistics_.columns == ["product", "shop"]
+    assert fitted.table_.target_encoder.columns == ["product", "shop"]
     assert roc_auc_score(y[8000:], fitted.predict_proba(x[8000:])[:, 1]) > 0.97
 
 
@@ -204,8 +204,8 @@ def test_classes_that_a_few_cuts_separate_get_no_codes():
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"setting": rng.integers(12, size=2000)})
     y = x["setting"] % 2 == 0
-    assert kb.BoostResClassifier(**TREES).fit(x, y).statistics_ is None
-    assert kb.BoostResClassifier(**TREES).fit(x, y ^ (rng.random(2000) < 0.1)).statistics_
+    assert kb.BoostResClassifier(**TREES).fit(x, y).table_.target_encoder is None
+    assert kb.BoostResClassifier(**TREES).fit(x, y ^ (rng.random(2000) < 0.1)).table_.target_encoder
 
 
 def test_trees_cannot_tell_a_levels_folds_apart(task_of):
@@ -235,7 +235,7 @@ def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):
     cv = model_selection.ShuffleSplit(1, test_size=0.2, random_state=0)
     kb.BoostResRegressor(**TREES, cv=cv).fit(x, y).save(tmp_path / "model.keras")
     fitted = kb.load(tmp_path / "model.keras")
-    assert (fitted.statistics_.columns, repr(fitted.cv)) == (list(x), repr(cv))
+    assert (fitted.table_.target_encoder.columns, repr(fitted.cv)) == (list(x), repr(cv))
     assert fitted.score(x, y) > 0.8
 
     new = x[:40].assign(shop=["Ørsted", "shop1"] * 20, note=["Très BON!", "wordbb"] * 20)
@@ -276,7 +276,7 @@ def test_text_features_makes_words_count_in_a_short_column():
 def test_numbers_that_are_codes_still_export_to_onnx(tmp_path):
     x = pd.DataFrame({"product": RNG.integers(-150, 150, 3000) * 10**9, "size": RNG.random(3000)})
     fitted = kb.BoostResRegressor(**TREES | {"max_steps": 3}).fit(x, x["product"] % 7)
-    assert fitted.statistics_.columns == ["product"]
+    assert fitted.table_.target_encoder.columns == ["product"]
     rows = {"product": np.r_[x["product"][:20], np.nan, 0.5, 1e30], "size": np.ones(23)}
     session = onnxruntime.InferenceSession(fitted.export(tmp_path / "model.onnx", "onnx"))
     np.testing.assert_allclose(session.run(None, rows)[0], fitted.predict(rows), atol=1e-5)

@@ -1,8 +1,10 @@
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_boostres._backend.side_channel import attach, recall
@@ -30,12 +32,13 @@ class TableModel(ObjectiveModel):
         expansion: Makes the networks' inputs.
         members: Layers that a `Member` has trained.
         record: What the estimator needs to be restored, as JSON.
+        class_offsets: Added to the blend's logits, once it has been calibrated on later rows.
 
     Attributes:
         blend_weights: One a member, and one for each network of a bank.
     """
 
-    config_names = ("objective", "expansion", "members", "record")
+    config_names = ("objective", "expansion", "members", "record", "class_offsets")
     rows_in_last_update = 0
 
     def __init__(
@@ -44,11 +47,14 @@ class TableModel(ObjectiveModel):
         expansion: FeatureExpansion,
         members: Sequence[keras.Layer],
         record: str = "",
+        class_offsets: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
         self.objective, self.expansion, self.record = objective, expansion, record
         self.members = list(members)
+        self.class_offsets = None if class_offsets is None else tuple(map(float, class_offsets))
+        self.arrays: list[np.ndarray] = []
         count = sum(member_of(layer).count_predictors(layer) for layer in members)
         outputs = (objective.num_outputs,)
         (
@@ -79,10 +85,20 @@ class TableModel(ObjectiveModel):
         model.score_scale.assign(task.scale)
         return model
 
-    @property
-    def shares(self) -> keras.Variable:
-        """Another name for `blend_weights`."""
-        return self.blend_weights
+    def save_assets(self, dir_path: str) -> None:
+        np.savez(Path(dir_path, "arrays.npz"), *self.arrays)
+
+    def load_assets(self, dir_path: str | None) -> None:
+        if dir_path is not None:
+            with np.load(Path(dir_path, "arrays.npz")) as arrays:
+                self.arrays = list(arrays.values())
+
+    def recalibrated(self, temperature: float, offsets: np.ndarray) -> Self:
+        """Return a model of the same members, whose logits are `logits / temperature + offsets`."""
+        offsets = offsets + np.divide(self.class_offsets or 0.0, temperature)
+        model = self._with_members(self.expansion, self.members, offsets.tolist())
+        model.temperature.assign(self.temperature.numpy() * temperature)
+        return model
 
     @property
     def tree_structure(self) -> list[keras.Variable]:
@@ -109,7 +125,8 @@ class TableModel(ObjectiveModel):
         if not self.num_classes:
             return ops.sum(each * weights, axis=1)
         probabilities = ops.softmax(each / self.member_temperatures[:, None])
-        return safe_log(ops.sum(probabilities * weights, axis=1)) / self.temperature
+        logits = safe_log(ops.sum(probabilities * weights, axis=1)) / self.temperature
+        return logits + np.float32(self.class_offsets) if self.class_offsets else logits
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         score = self.scores(inputs, training)
@@ -138,8 +155,16 @@ class TableModel(ObjectiveModel):
             copied(member.truncated(math.ceil(member.count_stages() * stages / total)))
             for member in map(as_staged, self.members)
         ]
-        shorter = type(self)(self.objective, copied(self.expansion), members)
-        shorter.build(self.get_build_config()["input_shape"])
+        return self._with_members(copied(self.expansion), members, self.class_offsets)
+
+    def _with_members(
+        self,
+        expansion: FeatureExpansion,
+        members: Sequence[keras.Layer],
+        class_offsets: Sequence[float] | None,
+    ) -> Self:
+        model = type(self)(self.objective, expansion, members, class_offsets=class_offsets)
+        model.build(self.get_build_config()["input_shape"])
         for name in (
             "blend_weights",
             "member_temperatures",
@@ -147,8 +172,8 @@ class TableModel(ObjectiveModel):
             "baseline",
             "score_scale",
         ):
-            getattr(shorter, name).assign(getattr(self, name))
-        return shorter
+            getattr(model, name).assign(getattr(self, name))
+        return model
 
     def stage_rates(self) -> Rates:
         return [rates for layer in self.members for rates in as_staged(layer).stage_rates()]

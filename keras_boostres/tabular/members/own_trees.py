@@ -10,7 +10,7 @@ from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.members.imported import ImportedMember
 from keras_boostres.tabular.members.reencoding import OwnTrees, reencode
 from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.target_scale import TargetScale
+from keras_boostres.tabular.targets import TargetScale
 from keras_boostres.tabular.task import Task
 
 _LINK_NAMES = {"linear": "identity", "mean": "identity", "exponential": "exponential"}

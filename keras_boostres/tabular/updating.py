@@ -1,0 +1,128 @@
+"""Further training of a fitted table: `partial_fit`, and the later rows of a long file."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_boostres._backend.keras_internals import layers_within
+from keras_boostres._backend.ops import has_strategy, strategy_scope
+from keras_boostres.data import query_batches
+from keras_boostres.data.datasets import as_batch, padded
+from keras_boostres.data.passes import ArrayPasses
+from keras_boostres.models.divergence import DivergenceGuard
+from keras_boostres.tabular import repeats
+from keras_boostres.tabular.blend.table_model import TableModel
+from keras_boostres.tabular.calibration import flatter_the_model, outcomes_of, were_seen
+from keras_boostres.tabular.config import QuantileConfig
+from keras_boostres.tabular.fitted import FittedTable, Labelled
+from keras_boostres.tabular.rows import Rows
+
+UPDATE_RATE = 5e-4
+_BATCH_SIZE = 256
+
+
+def update_table(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> FittedTable:
+    """Learn from more rows, in one pass.
+
+    The Keras model is trained in place, and gets its weights back if anything fails.
+    """
+    weights = fitted.model.get_weights()
+    try:
+        fitted = _with_new_categories(fitted, data)
+        rows = fitted.reader.read(data)
+        rows = rows[rows.weights > 0]
+        if fitted.error_distributions is None:
+            return learn_rows(fitted, rows)
+        return _learn_rows_and_errors(fitted, rows, config)
+    except BaseException:
+        fitted.model.set_weights(weights)
+        raise
+
+
+def learn_rows(fitted: FittedTable, rows: Rows, rate: float = UPDATE_RATE) -> FittedTable:
+    """Train on encoded rows, none of which may find its own target in its target encoding."""
+    model, target_encoder, seen = fitted.model, fitted.target_encoder, fitted.seen_rows
+    model.objective.check_labels(rows.y)
+    is_old = were_seen(fitted, rows)
+    old, new = rows[is_old], rows[~is_old]
+    repeated = int(flatter_the_model(fitted, rows).sum())
+    if seen and len(old):
+        # The rate falls from pass to pass, or the model would learn the rows by heart.
+        slower = rate / (1 + seen.repeated_passes) ** 2 if repeated else rate
+        train_one_pass(model, target_encoder.transform_seen(old) if target_encoder else old, slower)
+    if len(new):
+        train_one_pass(model, fitted.with_target_encoding(new), rate)
+    if target_encoder and len(new):
+        distinct = repeats.merge_copies(fitted.encoder, new, are_unique=bool(seen))
+        target_encoder = target_encoder.updated(distinct)
+    seen = seen and seen.after(fitted.encoder, new, repeated)
+    return dataclasses.replace(fitted, target_encoder=target_encoder, seen_rows=seen)
+
+
+def train_one_pass(model: TableModel, rows: Rows, rate: float) -> None:
+    """Train every member on the blend's own loss. The optimizer's state stays with the model."""
+    with strategy_scope(model):
+        if not model.compiled:
+            model.compile(_optimizer_for(model, rate))
+            model.optimizer.build(model.trainable_variables)  # so that the guard sees its state
+        model.optimizer.learning_rate = rate
+        batches = _batches(rows, int(model.optimizer.iterations.numpy()))
+    guard = DivergenceGuard("Check the targets and weights for outliers.", "pass")
+    model.rows_in_last_update = len(rows)
+    model.fit(batches, shuffle=False, callbacks=[guard], verbose=0)
+
+
+def _with_new_categories(fitted: FittedTable, data: Labelled) -> FittedTable:
+    """Give indicators to the new categories of the rows that are neither copies nor weightless."""
+    fitted = fitted.with_own_encoder()
+    rows = fitted.reader.read(data, warn=False)
+    originals = repeats.find_originals(fitted.encoder, rows, are_unique=bool(fitted.seen_rows))
+    counts = (originals == np.arange(len(rows))) & (rows.weights > 0) & ~were_seen(fitted, rows)
+    table = fitted.reader.align(data.x).rows(counts)
+    learnt = fitted.encoder.learn_categories(table.frame, table.source)
+    fitted.model.expansion.add_categories(learnt)
+    return fitted
+
+
+def _learn_rows_and_errors(fitted: FittedTable, rows: Rows, config: QuantileConfig) -> FittedTable:
+    """Let the quantiles follow the errors that the model makes before it learns the rows."""
+    distinct = repeats.merge_copies(fitted.encoder, rows, are_unique=bool(fitted.seen_rows))
+    is_seen, unlearnt = were_seen(fitted, distinct), fitted.with_target_encoding(distinct)
+    before = fitted.model_outputs(unlearnt.x)
+    outcomes = outcomes_of(fitted, unlearnt, before)
+    updated = learn_rows(fitted, rows)
+    after = updated.model_outputs(updated.with_target_encoding(distinct).x)
+    shifts = (after - before) * np.array(fitted.targets.scale.unit)
+
+    distributions = []
+    for index, distribution in enumerate(fitted.error_distributions or ()):
+        each = outcomes[index]
+        distribution = distribution.widened(each.y)
+        # The errors of seen rows are too small, unless their targets have changed.
+        counts = ~is_seen | (is_seen.any() and distribution.is_too_narrow_for(each.select(is_seen)))
+        if counts.any():
+            shift = shifts[counts, index].mean()
+            distribution = distribution.updated(each.select(counts), shift, config)
+        distributions.append(distribution)
+    return dataclasses.replace(updated, error_distributions=distributions)
+
+
+def _optimizer_for(model: TableModel, rate: float) -> keras.Optimizer:
+    """Return Adam. Keras would scale a float16 loss only if the model itself were in float16."""
+    adam = keras.optimizers.Adam(rate)
+    is_half = any(layer.compute_dtype == "float16" for layer in layers_within(model))
+    return keras.optimizers.LossScaleOptimizer(adam) if is_half else adam
+
+
+def _batches(rows: Rows, seed: int) -> Any:
+    """Return shuffled batches of a few sizes, so that any number of rows needs few traces."""
+    if rows.queries is None:
+        arrays = as_batch(rows.x, rows.y, rows.weights)
+        batches = ArrayPasses(arrays, _BATCH_SIZE, True).dataset(seed)
+    else:
+        batches = query_batches(
+            rows.x, rows.y[:, 0], rows.queries, sample_weight=rows.weights, shuffle=True, seed=seed
+        )
+    return batches if has_strategy() else padded(batches, None)
