@@ -1,4 +1,4 @@
-"""`boostres predict | export | report`: for models of tables and of images alike."""
+"""`boostres predict | export | report`, for models of tables and of images alike."""
 
 import enum
 import itertools
@@ -10,12 +10,16 @@ from typing import Annotated, Any
 
 import typer
 
-from boostres_cli import options, runtime
+from boostres_cli import options, runtime, trees
 
 app = typer.Typer()
 
 AnyModel = Annotated[
-    str, typer.Argument(help="A .keras file, or a zoo ResNet, with its pretrained weights.")
+    str,
+    typer.Argument(
+        help="A .keras file; a model file of LightGBM (.txt) or XGBoost (.json, .ubj); or the name "
+        "of a zoo ResNet, which has its pretrained weights."
+    ),
 ]
 
 
@@ -41,6 +45,7 @@ def predict(
     ] = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
+    categories: trees.Categories = None,
 ) -> None:
     """Predict each row or image, as CSV on standard output unless there is --out."""
     stdout = sys.stdout
@@ -48,19 +53,30 @@ def predict(
         from keras_boostres._io.paths import is_same
         from keras_boostres.data.table_files import read_chunks, write_chunks
         from keras_boostres.experiments.labelling import label_images
+        from keras_boostres.tabular.imported_model import ImportedModel
         from keras_boostres.tabular.scoring import prediction_tables
+        from keras_boostres.trees.importing import ImportedTrees
 
         if out is not None and any(is_same(out, path) for path in (model, *files)):
             raise ValueError(f"--out would replace the input {out}. Choose another file.")
-        loaded, class_names = _load(model)
+        loaded, class_names = _load(model, categories)
+        readers = (read_chunks(file, header=header, encoding=encoding) for file in files)
         if _is_estimator(loaded):
-            readers = (read_chunks(file, header=header, encoding=encoding) for file in files)
             tables: Iterator[Any] = itertools.chain.from_iterable(
                 prediction_tables(loaded, chunks, keep or (), explain, interval)
                 for chunks in readers
             )
-        elif keep or explain or interval is not None:
-            raise ValueError("--keep, --explain and --interval need a model of a table.")
+        elif explain or interval is not None:
+            raise ValueError(
+                "--explain and --interval need a model of a table from `boostres train`."
+            )
+        elif isinstance(loaded, ImportedTrees):
+            imported = ImportedModel(loaded)
+            tables = itertools.chain.from_iterable(
+                imported.prediction_tables(chunks, keep or ()) for chunks in readers
+            )
+        elif keep:
+            raise ValueError("--keep needs a model of a table.")
         else:
             tables = label_images(loaded, files, class_names)
         write_chunks(tables, out or stdout)
@@ -71,12 +87,13 @@ def export(
     model: AnyModel,
     path: Annotated[str, typer.Argument(help="saved_models/NAME takes the next version.")],
     format: Annotated[Format, typer.Option(help="What to write.")] = Format.saved_model,
+    categories: trees.Categories = None,
 ) -> None:
     """Export any saved model for serving."""
     with runtime.library():
         from keras_boostres.serving.models import export_model
 
-        loaded, class_names = _load(model)
+        loaded, class_names = _load(model, categories)
         if _is_estimator(loaded):
             written = loaded.export(path, format)
         else:
@@ -100,8 +117,13 @@ def report(
         from keras_boostres.experiments.labelling import labelled_images
         from keras_boostres.tabular.labelled_file import labels_for
         from keras_boostres.tabular.side_columns import SideColumns
+        from keras_boostres.trees.importing import ImportedTrees
 
         loaded, class_names = _load(model)
+        if isinstance(loaded, ImportedTrees):
+            raise ValueError(
+                "Imported trees have no report. `boostres evaluate` scores their file."
+            )
         qid = None
         if _is_estimator(loaded):
             table = options.labelled_file(
@@ -117,13 +139,15 @@ def report(
     print(out)
 
 
-def _load(model: str) -> tuple[Any, list[str] | None]:
-    """An estimator or a Keras model, and the latter's class names if they are known."""
+def _load(model: str, categories: str | None = None) -> tuple[Any, list[str] | None]:
+    """Return an estimator or a Keras model, and the latter's class names if they are known."""
     import keras_boostres as kb
     from keras_boostres.experiments.runner import recorded_class_names
     from keras_boostres.layers.image_input import class_names_of
     from keras_boostres.zoo.image_model import ImageModel
 
+    if trees.is_tree_file(model, categories):
+        return trees.load(model, categories), None
     if (zoo_name := re.fullmatch(r"resnet(18|20|50)\w*", model)) and not Path(model).exists():
         loaded = kb.zoo.create(model, weights="cifar10" if zoo_name[1] == "20" else "imagenet")
     else:

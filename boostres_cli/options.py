@@ -15,7 +15,7 @@ class Task(enum.StrEnum):
 
 
 # Paths are strings, because pathlib would rewrite gs://bucket.
-ModelFile = Annotated[str, typer.Argument(help="A .keras file.")]
+ModelFile = Annotated[str, typer.Argument(help="A .keras file, or one of LightGBM or XGBoost.")]
 TableFile = Annotated[str, typer.Argument(help="A CSV, TSV, Excel or Parquet file.")]
 Encoding = Annotated[str, typer.Option(help="That of a text file, such as cp1252 or utf-16.")]
 Target = Annotated[str, typer.Option(help="The column to predict.")]

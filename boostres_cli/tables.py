@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from boostres_cli import options, runtime
+from boostres_cli import options, runtime, trees
 
 app = typer.Typer()
 
@@ -99,14 +99,18 @@ def evaluate(
     target: options.KnownTarget = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
+    categories: trees.Categories = None,
 ) -> None:
     """Score a model on a labelled table."""
     with runtime.library():
         from keras_boostres.tabular.scoring import scores
 
-        estimator = options.load_estimator(model)
-        table = options.labelled_file(estimator, file, target, header, encoding)
-        results = scores(estimator, table.labelled_for(estimator))
+        if trees.is_tree_file(model, categories):
+            results = trees.evaluate(model, categories, file, target, header, encoding)
+        else:
+            estimator = options.load_estimator(model)
+            table = options.labelled_file(estimator, file, target, header, encoding)
+            results = scores(estimator, table.labelled_for(estimator))
     for name, value in results.items():
         print(f"{name}: {value:.7g}")
 
@@ -121,8 +125,19 @@ def update(
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     strategy: runtime.StrategyOption = runtime.Strategy.auto,
+    categories: trees.Categories = None,
 ) -> None:
-    """Let a model learn from new rows, in one pass and in file order."""
+    """Let a model learn from new rows, in one pass and in file order.
+
+    A LightGBM or XGBoost file is blended with networks that learn from the rows, and needs --out.
+    """
+    with runtime.library():
+        is_tree_file = trees.is_tree_file(model, categories)
+    if is_tree_file:
+        with runtime.training(strategy):
+            trees.update(model, categories, file, target, header, encoding, out, weight)
+        print(f"{out}: {model}, blended with networks that learnt from {file}")
+        return
     out = out or model
     with runtime.training(strategy), contextlib.ExitStack() as stack:
         from keras_boostres._io.files import exclusive

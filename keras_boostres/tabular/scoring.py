@@ -1,6 +1,6 @@
 """An estimator's results on chunks of a file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,17 +35,28 @@ def prediction_tables(
     explain: bool,
     coverage: float | None,
 ) -> Iterator[pd.DataFrame]:
-    """Yield the kept columns, predictions, bounds and contributions of one file's chunks.
+    """Yield the kept columns, predictions, bounds and contributions of one file's chunks."""
+    # Without its exposure, a row of missing values cannot be predicted either.
+    find_empty = holds_nothing if estimator.table_.encoder.exposure else is_filler
+    return tables_of(lambda x: _results(estimator, x, explain, coverage), chunks, keep, find_empty)
 
-    A row of separators alone keeps its place, and has no prediction.
+
+def tables_of(
+    results_for: Callable[[pd.DataFrame], pd.DataFrame],
+    chunks: Iterable[pd.DataFrame],
+    keep: Sequence[str],
+    find_empty: Callable[[pd.DataFrame], np.ndarray] = is_filler,
+) -> Iterator[pd.DataFrame]:
+    """Yield each chunk's kept columns beside its results.
+
+    An empty row, such as one of separators alone, keeps its place and has no results.
     """
     results = None
     for x in checked_chunks(chunks):
-        # Without its exposure, a row of missing values cannot be predicted either.
-        is_empty = holds_nothing(x) if estimator.table_.encoder.exposure else is_filler(x)
+        is_empty = find_empty(x)
         if not is_empty.all():
             with errors_with_line_numbers(x):
-                results = _results(estimator, x[~is_empty], explain, coverage)
+                results = results_for(x[~is_empty])
         elif results is None:
             raise ValueError(f"There is nothing to predict: the rows from {place(x, 0)} are empty.")
         else:
@@ -71,7 +82,7 @@ def _results(
     estimator: Any, x: pd.DataFrame, explain: bool, coverage: float | None
 ) -> pd.DataFrame:
     x = x.reset_index(drop=True)
-    parts = [_predictions(estimator, x)]
+    parts = [prediction_columns(estimator, x)]
     if coverage is not None:
         if not hasattr(estimator, "predict_interval"):
             raise ValueError("An interval needs a regression.")
@@ -85,7 +96,8 @@ def _results(
     return pd.concat(parts, axis=1)
 
 
-def _predictions(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
+def prediction_columns(estimator: Any, x: pd.DataFrame) -> pd.DataFrame:
+    """Return the predictions, or a classifier's labels and probabilities, as named columns."""
     if not hasattr(estimator, "classes_"):
         values = pd.DataFrame(estimator.predict(x))
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{i + 1}" for i in values]

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_boostres.layers.leaf_masks import LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.objectives import Objective
 from keras_boostres.trees.categories import UnplacedLabels, storable_label
 
 LARGEST_THRESHOLD = 1e38  # A split beyond this only separates NaN from all numbers.
@@ -58,7 +59,7 @@ class Forest:
             with their fingerprint if a part of them was stored.
         feature_names: The labels of the training table's columns, if it had any.
         class_labels: A classifier's classes, if the source knows more than their numbers.
-        objective: LightGBM's or XGBoost's own name for the loss.
+        objective: The loss of a LightGBM or XGBoost regression, if this package has it too.
         reads_float64: Whether the source compares float64 features with its thresholds.
         takes_nan: Whether the source accepts missing values.
         predict: Gives the source's own predictions for a matrix of numbers and codes.
@@ -76,7 +77,7 @@ class Forest:
     unlabelled_categories: dict[int, str | None] = dataclasses.field(default_factory=dict)
     feature_names: list[str] | None = None
     class_labels: list[Any] | None = None
-    objective: str | None = None
+    objective: Objective | None = None
     reads_float64: bool = False
     takes_nan: bool = True
     predict: Callable[[np.ndarray], np.ndarray] | None = None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_boostres import objectives
 from keras_boostres.trees.categories import (
     UnplacedLabels,
     is_numeral,
@@ -69,7 +70,7 @@ def read_lightgbm(fitted: Any) -> Forest:
         category_labels=presumed,
         unplaced_labels=unplaced,
         feature_names=None if names == [f"Column_{i}" for i in range(len(names))] else names,
-        objective=objective,
+        objective=_regression_objective(objective, text),
         reads_float64=True,
         predict=getattr(fitted, "predict_proba", fitted.predict),
     )
@@ -77,6 +78,23 @@ def read_lightgbm(fitted: Any) -> Forest:
 
 def _fields(block: str) -> dict[str, str]:
     return {key: value for key, _, value in (line.partition("=") for line in block.split("\n"))}
+
+
+def _regression_objective(name: str, text: str) -> objectives.Objective | None:
+    parameters = dict(re.findall(r"\n\[(alpha|tweedie_variance_power): (.+)\]", text))
+    power = float(parameters.get("tweedie_variance_power", 1.5))
+    match name:
+        case "regression":
+            return objectives.SquaredError()
+        case "huber" | "poisson" | "gamma":
+            return objectives.get(name)
+        case "regression_l1":
+            return objectives.Quantile(0.5)
+        case "quantile" if "alpha" in parameters:
+            return objectives.Quantile(float(parameters["alpha"]))
+        case "tweedie":
+            return objectives.Tweedie(power) if power > 1 else objectives.Poisson()
+    return None
 
 
 def _categorical_features(ranges: list[str], text: str) -> list[int]:

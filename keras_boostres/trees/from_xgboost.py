@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit, softmax
 
+from keras_boostres import objectives
 from keras_boostres.trees.categories import fingerprint_of
 from keras_boostres.trees.forest import Forest, Tree, link_for, refuse
 
@@ -83,7 +84,7 @@ def read_xgboost(fitted: Any, *, is_file: bool = False) -> Forest:
         category_labels=labels,
         unlabelled_categories=unlabelled,
         feature_names=booster.feature_names,
-        objective=objective,
+        objective=_regression_objective(learner["objective"]) if outputs == 1 else None,
         predict=functools.partial(_predictions, fitted, booster, link, rounds),
     )
 
@@ -97,6 +98,25 @@ def _predictions(fitted: Any, booster: Any, link: str, rounds: int, x: np.ndarra
     if hasattr(fitted, "get_booster"):
         return fitted.predict(x, validate_features=False)
     return booster.inplace_predict(x, **options)
+
+
+def _regression_objective(stored: dict[str, Any]) -> objectives.Objective | None:
+    match stored["name"]:
+        case "reg:squarederror":
+            return objectives.SquaredError()
+        case "reg:pseudohubererror":
+            return objectives.Huber()
+        case "count:poisson" | "reg:gamma":
+            return objectives.get(stored["name"].partition(":")[2])
+        case "reg:absoluteerror":
+            return objectives.Quantile(0.5)
+        case "reg:quantileerror":
+            level = stored["quantile_loss_param"]["quantile_alpha"]
+            return objectives.Quantile(float(level.strip("[](),")))
+        case "reg:tweedie":
+            power = float(stored["tweedie_regression_param"]["tweedie_variance_power"])
+            return objectives.Tweedie(power) if power > 1 else objectives.Poisson()
+    return None
 
 
 def _category_labels(

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -129,14 +130,18 @@ def read_forest(fitted: Any, categories: Categories | None = None) -> Forest:
     return forest
 
 
+def library_of(file: Path) -> str | None:
+    """Return "LightGBM" or "XGBoost" if a local path is a model file of theirs."""
+    if not file.is_file():
+        return None
+    with file.open("rb") as stream:
+        head = stream.read(100)
+    return next((name for name, start in _FILE_STARTS.items() if re.match(start, head)), None)
+
+
 def _read_file(path: PathLike) -> Forest:
-    library = None
     with local_copy(path) as file:
-        if file.is_file():
-            with file.open("rb") as stream:
-                head = stream.read(100)
-            library = next((n for n, start in _FILE_STARTS.items() if re.match(start, head)), None)
-        content = file.read_bytes() if library else b""
+        content = file.read_bytes() if (library := library_of(file)) else b""
     if not library:
         raise ValueError(
             f"{path} is not a model file of LightGBM (.txt) or XGBoost (.json, .ubj), as their "

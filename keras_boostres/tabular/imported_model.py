@@ -1,0 +1,115 @@
+"""Predicts and scores the rows of a file with imported trees, and prepares to update them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import scipy.optimize
+
+from keras_boostres import objectives
+from keras_boostres._backend.prediction import in_chunks
+from keras_boostres.data.frames import find_columns, source_of
+from keras_boostres.tabular.classifier import BoostResClassifier
+from keras_boostres.tabular.columns import missing
+from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.labelled_file import LabelledFile, new_labels
+from keras_boostres.tabular.odd_rows import errors_with_line_numbers
+from keras_boostres.tabular.regressor import BoostResRegressor
+from keras_boostres.tabular.scores import score_predictions
+from keras_boostres.tabular.scoring import prediction_columns, tables_of
+from keras_boostres.trees import encoding
+from keras_boostres.trees.forest import Forest
+from keras_boostres.trees.importing import ensemble_of
+
+
+class ImportedModel:
+    """Gives a model from `kb.from_trees` the cells of a file, which are text as it was written."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.trees = encoding.exact_copy(ensemble_of(model))
+        self.labels, self.source = (
+            encoding.settled_labels(self.trees),
+            encoding.source_of(self.trees),
+        )
+        if count := self.trees.num_classes:
+            self.classes_ = np.array(self.source.class_labels or range(count))
+
+    def predict(self, x: pd.DataFrame) -> np.ndarray:
+        """Return `(rows, outputs)` predictions, or a classifier's probabilities."""
+        cells = x[find_columns(self.source.names, list(x))] if self.source.names else x
+        if cells.shape[1] != self.trees.num_features:
+            raise ValueError(
+                f"The trees know no column names, so the table must have exactly their "
+                f"{self.trees.num_features} columns, in order. Received: {list(x)[:30]}."
+            )
+        columns, number_format = [], NumberFormat(follows_file=True)
+        for feature, (name, column) in enumerate(cells.items()):
+            if feature in self.labels:
+                is_gap = missing.is_one_of(column, missing.IN_EMPTY_ROWS)
+                columns.append(column.mask(is_gap & ~column.isin(self.labels[feature])))
+            else:
+                numbers = number_format.read(column, source_of(x))
+                columns.append(pd.Series(numbers, x.index, name=name))
+        return in_chunks(self.trees, encoding.encode_rows(self.trees, pd.concat(columns, axis=1)))
+
+    predict_proba = predict
+
+    def prediction_tables(
+        self, chunks: Iterable[pd.DataFrame], keep: Sequence[str]
+    ) -> Iterator[pd.DataFrame]:
+        """Yield the kept columns and the predictions of one file's chunks."""
+        return tables_of(lambda x: prediction_columns(self, x), chunks, keep)
+
+    def scores(self, file: LabelledFile, objective: objectives.Objective | None) -> dict[str, Any]:
+        """Return the metrics on a labelled file. A regression's `objective` adds its own loss."""
+        targets, predictions = [], []
+        for x, column in file.chunks():
+            with errors_with_line_numbers(x):
+                predictions.append(self.predict(x))
+            targets.append(column)
+        column, predicted, count = (
+            pd.concat(targets),
+            np.concatenate(predictions),
+            self.trees.num_classes,
+        )
+        if not count and predicted.shape[1] > 1:
+            raise ValueError(
+                f"The trees predict {predicted.shape[1]} targets, and --target is one."
+            )
+        with errors_with_line_numbers(column.to_frame()):
+            y, _ = new_labels(BoostResClassifier() if count else BoostResRegressor(), column)
+        if count:
+            objective, y = objectives.Multiclass(count), _class_numbers(y, predicted)
+        return score_predictions(objective or objectives.SquaredError(), np.c_[y], predicted)
+
+
+def estimator_from(forest: Forest, **parameters: Any) -> BoostResClassifier | BoostResRegressor:
+    """Return an estimator for the trees' own task, which has them as its `init_model`."""
+    if forest.link in ("logistic", "softmax"):
+        return BoostResClassifier(init_model=forest, **parameters)
+    if forest.objective is None:
+        raise ValueError(
+            "Only a classifier, or a regression on squared or absolute error, Huber's loss, a "
+            "quantile, or a Poisson, gamma or Tweedie deviance, can be updated by the command. In "
+            "Python, give the file to an estimator as `init_model`, with an `objective`."
+        )
+    return BoostResRegressor(init_model=forest, objective=forest.objective, **parameters)
+
+
+def _class_numbers(labels: pd.Series, probabilities: np.ndarray) -> np.ndarray:
+    """Number the labels. A model file knows only the numbers, which follow the sorted labels."""
+    numbers = np.arange(probabilities.shape[1])
+    classes, y = np.unique(labels, return_inverse=True)
+    if set(classes.tolist()) <= set(numbers.tolist()) and classes.dtype.kind in "biuf":
+        return labels.to_numpy(int)
+    if len(classes) == len(numbers):
+        agreement = (y[:, None] == numbers).T @ (probabilities - probabilities.mean(axis=0))
+        if (scipy.optimize.linear_sum_assignment(agreement, maximize=True)[1] == numbers).all():
+            return y
+    raise ValueError(
+        f"The trees know their classes only as the numbers 0 to {numbers[-1]}, and their "
+        f"predictions do not follow the sorted labels {classes[:20].tolist()}. Write each label "
+        "as the number that it had in training."
+    )
