@@ -1,5 +1,8 @@
 """GrowNet's growth schedule: the passes that make a round, and the size of the steps in a pass."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -56,17 +59,25 @@ class GrowthSchedule:
         if passes.length:
             model.pass_length.assign(passes.length)
         self._restart_optimizer(model)
-        # Keras traces `train_step` once, so each kind of pass keeps a trace of its own.
-        outside_fit = model.train_function
-        self.current_pass, model.train_function = kind, self._traced_steps.get(kind)
-        try:
+        with self._taking_steps_of(model, kind):
             logs = model.train_pass(model, passes.batches(number), callback)
-        finally:
-            self._traced_steps[kind] = model.train_function
-            self.current_pass, model.train_function = None, outside_fit
         if not model.stop_training:  # a stream of unknown length has now shown it
             model.pass_length.assign(int(model.optimizer.iterations.numpy()))
         return logs
+
+    @contextlib.contextmanager
+    def _taking_steps_of(self, model: "GrowNet", kind: str) -> Iterator[None]:
+        """Let Keras run this kind of step. It traces `train_step` once, so each kind is kept."""
+        outside_fit = model.train_function
+        self.current_pass, model.train_function = kind, self._traced_steps.get(kind)
+        # JAX finds its traces by the function, and would reuse the other kind's for the method.
+        model.train_step = functools.partial(model.train_step)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            del model.train_step
+            self._traced_steps[kind] = model.train_function
+            self.current_pass, model.train_function = None, outside_fit
 
     def _restart_optimizer(self, model: "GrowNet") -> None:
         """Put the optimizer back before its first step, but keep its learning rate.
