@@ -58,7 +58,7 @@ def check_share(name, model, format, folder):
         for owner, step in [
             (references.Reference, "with_batches"),
             (references.Reference, "check"),
-            (model_signatures, "_encoded_reference"),
+            (model_signatures, "encoded_reference"),
         ]:
             patches.enter_context(mock.patch.object(owner, step, timed(getattr(owner, step))))
         total = cpu_seconds(lambda: export(model, format, folder))
