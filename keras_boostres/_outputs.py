@@ -1,14 +1,15 @@
-"""What a model's output means."""
+"""Tells whether a model's output is probabilities, logits or something else."""
 
 from typing import Any
 
 import keras
 
-LOGITS = "class_logits"  # names the last layer of a classifier that has no activation
+# This is the name of the last layer of a classifier that has no activation.
+LOGITS = "class_logits"
 
 
 def is_classifier(layer: keras.Layer) -> bool:
-    """Whether it gives a probability for each class."""
+    """Return whether a layer or model gives a probability for each class."""
     if hasattr(layer, "num_classes") and not _is_hub_task(layer):
         return layer.num_classes is not None
     if isinstance(layer, keras.Model):
@@ -18,7 +19,7 @@ def is_classifier(layer: keras.Layer) -> bool:
 
 
 def gives_logits(layer: keras.Layer) -> bool:
-    """Whether it is known to: it is KerasHub's classifier, or ends in a layer named LOGITS."""
+    """Return whether a model is a KerasHub classifier with no activation, or ends in `LOGITS`."""
     if not isinstance(layer, keras.Model):
         return layer.name == LOGITS
     if _is_hub_task(layer):
@@ -45,6 +46,6 @@ def _passes_values_on(step: Any) -> bool:
 
 
 def _is_linear(step: Any) -> bool:
-    if type(step).__name__ in ("Softmax", "Sigmoid"):  # as a layer or as an op
+    if type(step).__name__ in ("Softmax", "Sigmoid"):  # Keras has each as a layer and as an op.
         return False
     return getattr(step, "activation", None) in (None, "linear", keras.activations.linear)

@@ -4,6 +4,7 @@ Never rewrite a fixture: each stands for files that users have already saved.
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 import keras
@@ -172,6 +173,23 @@ def monotone():
 FORMAT_4 |= {"monotone": monotone}
 
 
+def lightgbm_file():
+    """Its columns are a category, and times that float32 cannot separate."""
+    import lightgbm
+
+    options = {"min_child_samples": 2, "min_data_in_bin": 1, "min_data_per_group": 2, "verbose": -1}
+    fitted = lightgbm.LGBMClassifier(n_estimators=2, num_leaves=6, **options).fit(TIMED, Y > 0)
+    with tempfile.TemporaryDirectory() as folder:
+        fitted.booster_.save_model(f"{folder}/model.txt")
+        return kb.from_trees(f"{folder}/model.txt")
+
+
+TIMED = pd.DataFrame({"sold at": 1.7e9 + 9.0 * X[:, 0].astype(float)}).join(
+    TABLE["colour"].astype("category")
+)
+FORMAT_4 |= {"lightgbm_file": lightgbm_file}
+
+
 def inputs_of(name):
     return IMAGES if name in ("resnet_shrinkage", "resnet_shared", "resnet_named") else X
 
@@ -185,6 +203,8 @@ def trained(name, batch_size=48, **compile_options):
 
 
 def predictions(name, model):
+    if name == "lightgbm_file":
+        return model.predict(TIMED, verbose=0)
     if isinstance(model, keras.Model):
         return keras.ops.convert_to_numpy(model(inputs_of(name)))
     if name == "regressor_4":

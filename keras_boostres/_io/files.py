@@ -1,4 +1,4 @@
-"""Reading from anywhere, and writing whole or not at all."""
+"""Reads files from a disk, a pipe or a remote store, and writes them whole or not at all."""
 
 import contextlib
 import errno
@@ -16,12 +16,12 @@ import filelock
 from keras_boostres._io import paths
 from keras_boostres._typing import PathLike
 
-_WRITTEN_LAST = "saved_model.pb"  # a server loads a version as soon as it has this file
+_WRITTEN_LAST = "saved_model.pb"  # A server loads a version as soon as it has this file.
 
 
 @contextlib.contextmanager
 def local_copy(path: PathLike) -> Iterator[Path]:
-    """`path` itself, or a temporary copy of a pipe, or of a store's file or folder."""
+    """Yield `path` itself, or a temporary copy of a pipe, or of a store's file or folder."""
     if not paths.exists(path):
         raise FileNotFoundError(f"There is no file {paths.join(path)}.")
     if not paths.is_remote(path) and (Path(path).is_file() or Path(path).is_dir()):
@@ -41,7 +41,7 @@ def local_copy(path: PathLike) -> Iterator[Path]:
 def staged(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield a local scratch path that becomes `path` if, and only if, the block succeeds."""
     is_remote = paths.is_remote(path)
-    target = Path(path) if is_remote else Path(path).resolve()  # a link stays a link
+    target = Path(path) if is_remote else Path(path).resolve()  # A link stays a link.
     staging = tempfile.TemporaryDirectory() if is_remote else _folder_beside(target)
     with staging as folder, _no_space(path):
         scratch = Path(folder, Path(path).name)
@@ -59,12 +59,13 @@ def staged(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
 
 
 def check_unused(path: PathLike) -> None:
+    """Raise if an export would overwrite something."""
     if paths.exists(path):
         raise FileExistsError(f"{paths.join(path)} exists, and an export is never overwritten.")
 
 
 def check_writable(path: PathLike) -> None:
-    """Fail now, and not after the work whose result goes there."""
+    """Raise if `path` cannot be written, before any time is spent on what goes there."""
     if paths.is_folder(path):
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     if not paths.is_remote(path) and Path(path).exists() and not os.access(path, os.W_OK):
@@ -73,17 +74,20 @@ def check_writable(path: PathLike) -> None:
     try:
         with staged(probe) as scratch:
             scratch.write_bytes(b"probe")
-        with paths.store() as gfile:
-            gfile.remove(str(probe))
+        if isinstance(probe, Path):
+            probe.unlink()
+        else:
+            with paths.store() as gfile:
+                gfile.remove(probe)
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 @contextlib.contextmanager
 def exclusive(path: PathLike) -> Iterator[Callable[[], None]]:
-    """Queue behind this user's other changes to a file on this machine.
+    """Wait for this user's other changes to a file on this machine, and then hold its lock.
 
-    Yields a function that raises if anything else has changed the file meanwhile.
+    It yields a function that raises if anything else has changed the file meanwhile.
     """
 
     def digest() -> bytes | None:
@@ -113,7 +117,7 @@ def _folder_beside(target: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # it holds the result, or another program's
+        with contextlib.suppress(OSError):  # A parent may hold the result, or other files.
             for parent in new_parents:
                 parent.rmdir()
 
@@ -126,7 +130,7 @@ def _locked(path: PathLike) -> filelock.BaseFileLock:
 
 @contextlib.contextmanager
 def _no_space(path: PathLike) -> Iterator[None]:
-    """TensorFlow and HDF5 report a full disk in errors of their own."""
+    """Report a full disk as an `OSError`. TensorFlow and HDF5 raise errors of their own."""
     try:
         yield
     except Exception as error:
@@ -162,7 +166,10 @@ def _upload(scratch: Path, target: str, overwrite: bool) -> None:
 
 
 def _upload_folder(gfile: Any, scratch: Path, target: str) -> None:
-    """A store cannot rename a folder atomically. Of two writers, one sees the other's claim."""
+    """Copy a folder to a store, which cannot rename one atomically.
+
+    Each writer first leaves a claim in the folder, so of two writers one sees the other's.
+    """
     claim = f".claim-{uuid.uuid4().hex}"
 
     def withdraw(folder: str) -> None:

@@ -1,4 +1,7 @@
-"""Paths on a disk, or on any store that `tf.io.gfile` reads, such as gs://."""
+"""Paths on a disk, or on any store that `tf.io.gfile` reads, such as gs://.
+
+`etils.epath` would do for buckets, but it refuses other schemes, such as hdfs:// and file://.
+"""
 
 import contextlib
 import os
@@ -7,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_boostres._backend import require_tensorflow
 from keras_boostres._typing import PathLike
 
 # One letter before the colon is a Windows drive.
@@ -14,15 +18,16 @@ _URL = re.compile(r"([a-z][a-z0-9+]+):(//|/|\\)(.*?)/*")
 
 
 def is_remote(path: PathLike) -> bool:
+    """Return whether the path is a URL, which only `tf.io.gfile` can open."""
     return bool(_URL.fullmatch(os.fspath(path)))
 
 
 def join(path: PathLike, *names: str) -> Path | str:
-    """A Path, or on a store a string."""
+    """Append names to a path. The result is a Path, or for a URL a string."""
     if not (url := _URL.fullmatch(os.fspath(path))):
         return Path(path, *names)
     scheme, slashes, rest = url.groups()
-    if slashes != "//":  # pathlib makes gs://bucket gs:/bucket, or on Windows gs:\bucket
+    if slashes != "//":  # pathlib turns gs://bucket into gs:/bucket, or on Windows gs:\bucket.
         rest = ("/" if scheme == "file" else "") + rest.replace(slashes, "/")
     return "/".join([f"{scheme}://{rest}", *names])
 
@@ -50,7 +55,7 @@ def is_folder(path: PathLike) -> bool:
 
 
 def children(folder: PathLike) -> list[str]:
-    """The names in a folder; none if it does not exist."""
+    """Return the sorted names in a folder, or none if it does not exist."""
     if not is_folder(folder):
         return []
     if not is_remote(folder):
@@ -60,6 +65,7 @@ def children(folder: PathLike) -> list[str]:
 
 
 def is_same(path: PathLike, other: PathLike) -> bool:
+    """Return whether two paths name one file, following links on a disk."""
     if is_remote(path) or is_remote(other):
         return join(path) == join(other)
     return Path(path).resolve() == Path(other).resolve()
@@ -67,7 +73,8 @@ def is_same(path: PathLike, other: PathLike) -> bool:
 
 @contextlib.contextmanager
 def store() -> Iterator[Any]:
-    """`tf.io.gfile`, with its errors as OSError."""
+    """Yield `tf.io.gfile`, and turn its errors into `OSError`."""
+    require_tensorflow("A path such as gs://")
     import tensorflow as tf
 
     try:

@@ -62,6 +62,8 @@ class Forest:
         objective: The loss of a LightGBM or XGBoost regression, if this package has it too.
         reads_float64: Whether the source compares float64 features with its thresholds.
         takes_nan: Whether the source accepts missing values.
+        has_seen_rows: Whether the trees may have been fitted on the rows of an estimator that takes
+            them as its `init_model`. If so, those rows cannot judge them.
         predict: Gives the source's own predictions for a matrix of numbers and codes.
     """
 
@@ -80,6 +82,7 @@ class Forest:
     objective: Objective | None = None
     reads_float64: bool = False
     takes_nan: bool = True
+    has_seen_rows: bool = True
     predict: Callable[[np.ndarray], np.ndarray] | None = None
 
     def joined(self, name: str) -> np.ndarray:
