@@ -14,6 +14,7 @@ from keras_boostres import (
     tuning,
     zoo,
 )
+from keras_boostres._legacy import optimizers as _optimizers  # noqa: F401
 from keras_boostres._legacy import pickles as _pickles  # noqa: F401  (old files load through it)
 from keras_boostres.exits import early_exit
 from keras_boostres.graphs.boostify import boostify

@@ -195,13 +195,3 @@ class AfterLoading(KerasSaveable):
 
     def load_own_variables(self, store: Any) -> None:
         self.function()
-
-
-class SelectiveMuon(keras.optimizers.Muon):
-    """Muon, with a public way to choose the variables that it orthogonalises."""
-
-    def is_orthogonalised(self, variable: keras.Variable) -> bool:
-        raise NotImplementedError
-
-    def _should_use_adamw(self, variable: keras.Variable) -> bool:
-        return not self.is_orthogonalised(variable)

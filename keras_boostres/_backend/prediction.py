@@ -16,12 +16,16 @@ _functions = weakref.WeakKeyDictionary[keras.Model, Any]()
 _is_serving = contextvars.ContextVar("is_serving", default=False)
 
 
-def in_chunks(function: Callable[..., Any], x: Any) -> np.ndarray:
-    """Apply a layer or model eagerly, to a few thousand rows or a few hundred images at a time."""
+def in_chunks(function: Callable[..., Any], x: Any, size: int | None = None) -> np.ndarray:
+    """Apply a function, layer or model to arrays, `size` rows at a time, and join the results.
+
+    Nothing is traced, which suits a model that is used only briefly. By default a chunk is a few
+    thousand rows of a table, or about a hundred images.
+    """
     if isinstance(function, keras.Layer):  # augmentation layers train unless they are told not to
-        return in_chunks(functools.partial(function.__call__, training=False), x)
+        return in_chunks(functools.partial(function.__call__, training=False), x, size)
     first = keras.tree.flatten(x)[0]
-    size = 4096 if first.ndim == 2 else 128
+    size = size or (4096 if first.ndim == 2 else 128)
 
     def output(start: int) -> np.ndarray:
         chunk = keras.tree.map_structure(
@@ -53,23 +57,20 @@ def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
 
     The model is traced again whenever the weights in its `tree_structure` have changed.
     """
-    import tensorflow as tf
-
     if model not in _functions:
         # Another backend's variables, or a strategy's, which lie on several devices.
         if not all(type(weight.value).__name__ == "ResourceVariable" for weight in model.weights):
             return in_chunks(model, x)
         _functions[model] = _traced(model, x.shape[1])
-    outputs = []
-    for start in range(0, len(x), ROWS_AT_ONCE):
-        output, is_current = _functions[model](
-            tf.constant(x[start : start + ROWS_AT_ONCE], "float32")
-        )
-        if not is_current:
-            del _functions[model]
-            return in_compiled_chunks(model, x)
-        outputs.append(output.numpy())
-    return np.concatenate(outputs)
+
+    def predict(rows: Tensor) -> Tensor:
+        output, is_current = _functions[model](rows)
+        if is_current:
+            return output
+        _functions[model] = _traced(model, x.shape[1])
+        return predict(rows)
+
+    return in_chunks(predict, np.asarray(x, "float32"), ROWS_AT_ONCE)
 
 
 def _traced(model: keras.Model, width: int) -> Any:

@@ -7,36 +7,16 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 from keras.optimizers import schedules
 from sklearn.linear_model import LogisticRegression
 
-from keras_boostres._backend.keras_internals import SelectiveMuon
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._io import paths
 from keras_boostres._io.files import local_copy, staged
-from keras_boostres._typing import PathLike, Tensor
+from keras_boostres._typing import PathLike
 from keras_boostres.data import Images
 from keras_boostres.experiments.recipe import Data, Recipe, Training
-
-
-@keras.saving.register_keras_serializable(package="keras_boostres")
-class ConvolutionMuon(SelectiveMuon):
-    """Keras's Muon for convolutions, which the stock optimizer leaves to AdamW.
-
-    A kernel is orthogonalised as a matrix with one column a filter. All else goes to AdamW.
-    """
-
-    def is_orthogonalised(self, variable: keras.Variable) -> bool:
-        return len(variable.shape) == 4
-
-    def zeropower_via_newtonschulz5(self, x: Tensor, steps: int) -> Tensor:
-        filters = ops.reshape(x, (-1, x.shape[-1]))
-        return ops.reshape(super().zeropower_via_newtonschulz5(filters, steps), x.shape)
-
-    def lr_adjust(self, x: Tensor) -> Tensor:
-        return x * (self.rms_rate * max(math.prod(x.shape[:-1]), x.shape[-1]) ** 0.5)
-
+from keras_boostres.models import StackedMuon
 
 # The Keras sample's drops: (fraction of the run, factor on the first rate).
 _PAPER_DROPS = [(0.4, 1e-1), (0.6, 1e-2), (0.8, 1e-3), (0.9, 5e-4)]
@@ -57,7 +37,9 @@ def make_optimizer(training: Training, steps_per_epoch: int) -> keras.Optimizer:
         )
     decay = training.weight_decay or None
     if training.optimizer == "muon":
-        return ConvolutionMuon(schedule, momentum=0.9, weight_decay=decay, adam_weight_decay=None)
+        return StackedMuon(
+            schedule, convolutions=True, momentum=0.9, weight_decay=decay, adam_weight_decay=None
+        )
     if training.optimizer == "adam":
         return keras.optimizers.Adam(schedule, weight_decay=decay)
     return keras.optimizers.SGD(schedule, momentum=0.9, nesterov=True, weight_decay=decay)
