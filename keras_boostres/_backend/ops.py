@@ -17,7 +17,7 @@ _CONVERTERS = (
     "keras.src.export.onnx",
     "tensorflow.lite",
     "keras.src.export.litert",
-    "keras_boostres.serving.litert",
+    "keras_boostres.serving.converters",
 )
 
 

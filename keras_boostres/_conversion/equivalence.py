@@ -1,6 +1,5 @@
 """The check that ends every conversion: source and result answer alike on the same rows."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,18 +10,21 @@ import numpy as np
 
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import without_tf32
+from keras_boostres._conversion.generated_rows import (
+    Rows,
+    awkward_rows,
+    candidate_rows,
+    filling_the_batch,
+    is_float,
+    rows_with_nan,
+    vocabularies_of,
+)
 
-Rows = dict[str, np.ndarray]  # a batch, by the name of each input or output
 Runner = Callable[[Rows], Rows]
 
-TOLERANCE = 1e-4  # relative to the size of a row's output
+TOLERANCE = 1e-4  # Tolerances are relative to the size of a row's output.
 HALF_PRECISION_TOLERANCE = 3e-2
-# Tried in turn until the source accepts them. A model need not say how large its vocabularies
-# are, and cannot say what its free axes need.
-_LARGEST_TOKENS, _FREE_SIZES = (7, 1), (32, 8, 96, 224, 512, 2)
-_MOST_CELLS = 2**22  # in a row whose free axes are given a larger size
-_WORDS = np.array(["a", "Łódź", "1", "two words", "0", "B"], object)
-_MOST_REPEATS = 12  # of a source, to see whether an output is random
+_MOST_REPEATS = 12  # A source is run so often to see whether an output is random.
 
 
 class Batch(NamedTuple):
@@ -55,7 +57,7 @@ def check_equivalent(
 
     Args:
         source: Maps a batch of named inputs to named outputs; `runner_of` makes one of a model.
-        result: Likewise. It may have more outputs than the source.
+        result: Does the same. It may have more outputs than the source.
         inputs: A `name`, `shape` and `dtype` for each input, as Keras tensors and TensorFlow's
             specs have them.
         subject: What the error calls the result, such as "The ONNX file".
@@ -87,7 +89,7 @@ def check_batches(
     for description, rows, expected in batches:
         try:
             actual = result(rows)
-        except Exception as error:  # the runtimes' errors share no base class
+        except Exception as error:  # The runtimes' errors share no base class.
             reason = " ".join(str(error).split())[:500]
             raise ConversionError(
                 f"{subject} fails on {description}, which its source accepts: {reason} {advice}"
@@ -151,32 +153,6 @@ def runner_of(model: Callable[..., Any], inputs: Any) -> Runner:
     return run
 
 
-def vocabularies_of(model: keras.Layer, inputs: Sequence[Any]) -> dict[str, np.ndarray]:
-    """Return a few values that the model's lookups or embeddings know, for inputs that they fit.
-
-    An input takes the values of the layer that reads it, or else those of every such layer.
-    """
-    layers = layers_within(model)
-    kinds = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
-    lookups = [layer for layer in layers if isinstance(layer, kinds)]
-    tables = [layer.input_dim for layer in layers if isinstance(layer, keras.layers.Embedding)]
-    known = [(lookup, _some_words(lookup)) for lookup in lookups]
-    found = {}
-    for spec in inputs:
-        dtype = getattr(spec.dtype, "name", spec.dtype)
-        if dtype != "string" and "int" not in dtype:
-            continue
-        kind = str if dtype == "string" else int
-        fitting = [(lookup, words) for lookup, words in known if words and type(words[0]) is kind]
-        own = [(lookup, words) for lookup, words in fitting if _reads(lookup, spec.name)]
-        if own or (fitting and (kind is str or not tables)):
-            values = [word for _, words in own or fitting for word in words]
-            found[spec.name] = np.array(values, object)
-        elif tables and kind is int:  # a GPU reads past an embedding's end without an error
-            found[spec.name] = np.arange(min(min(tables), _LARGEST_TOKENS[0] + 1))[1:]
-    return {name: values for name, values in found.items() if len(values)}
-
-
 def first_difference(
     expected: Rows, actual: Rows, tolerance: float = TOLERANCE, noise: Rows | None = None
 ) -> str | None:
@@ -192,7 +168,7 @@ def first_difference(
         if wanted.shape != found.shape:
             return f"{name!r} has the shape {found.shape}, and not {wanted.shape}"
         allowed = noise[name] if noise else 0.0
-        if _is_float(wanted.dtype):
+        if is_float(wanted.dtype):
             allowed = allowed + tolerance * _row_sizes(wanted)
         is_off = _distances(wanted, found) > allowed
         if is_off.any():
@@ -204,16 +180,16 @@ def first_difference(
 def typical_difference(
     expected: Rows, actual: Rows, tolerance: float, noise: Rows | None = None
 ) -> str | None:
-    """Like `first_difference`, but let half of the rows differ.
+    """Do what `first_difference` does, but let half of the rows differ.
 
     Between two precisions, a row near a tie or a threshold can move by any amount.
     """
     for name, wanted in expected.items():
         if np.ndim(wanted) and name in actual and np.shape(actual[name]) == wanted.shape:
             distances = _distances(wanted, actual[name])
-            if not _is_float(wanted.dtype):
+            if not is_float(wanted.dtype):
                 distances = distances.mean(tuple(range(1, wanted.ndim)), keepdims=True) > tolerance
-            allowed = tolerance * _row_sizes(wanted) if _is_float(wanted.dtype) else 0.0
+            allowed = tolerance * _row_sizes(wanted) if is_float(wanted.dtype) else 0.0
             is_off = _row_maxima(distances) > allowed + (noise[name] if noise else 0.0)
             if is_off.mean() <= 0.5:
                 continue
@@ -225,7 +201,7 @@ def typical_difference(
 def overall_difference(
     expected: Rows, actual: Rows, tolerance: float, noise: Rows | None = None
 ) -> str | None:
-    """Like `first_difference`, for a quantised result, whose every number is a little off.
+    """Do what `first_difference` does for a quantised result, whose numbers are all a little off.
 
     `tolerance` bounds the root mean square error relative to that of the output. For an output
     that is not of floats, it bounds the fraction of cells that differ.
@@ -234,8 +210,8 @@ def overall_difference(
         if name not in actual or np.shape(actual[name]) != wanted.shape:
             return first_difference({name: wanted}, actual)
         distances = np.maximum(_distances(wanted, actual[name]) - (noise[name] if noise else 0), 0)
-        distances = distances.clip(max=1e30)  # where the result is NaN
-        if _is_float(wanted.dtype):
+        distances = distances.clip(max=1e30)  # It is huge where the result is NaN.
+        if is_float(wanted.dtype):
             error = np.linalg.norm(distances) / (np.linalg.norm(wanted[np.isfinite(wanted)]) or 1)
         else:
             error = distances.mean()
@@ -254,8 +230,10 @@ def accepted_batches(
     # Under oneDNN, TensorFlow 2.22 takes hundreds of times as long to convolve one image as two.
     has_images = any(len(spec.shape) >= 4 for spec in inputs)
     first = [0, 0] if has_images and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" else [0]
-    for ordinary in [sample] if sample else _candidate_rows(inputs, vocabularies or {}):
-        alone = _fitted({name: values[first] for name, values in ordinary.items()}, inputs)
+    for ordinary in [sample] if sample else candidate_rows(inputs, vocabularies or {}):
+        alone = filling_the_batch(
+            {name: values[first] for name, values in ordinary.items()}, inputs
+        )
         if outputs := answer_to(source, alone):
             yield Batch("one row alone", alone, outputs)
             break
@@ -263,18 +241,18 @@ def accepted_batches(
         return
 
     # Most models accept every kind of row, so one batch usually does for all.
-    kinds = {"ordinary rows": ordinary, **_awkward_rows(ordinary)}
+    kinds = {"ordinary rows": ordinary, **awkward_rows(ordinary)}
     together = {name: np.concatenate([rows[name] for rows in kinds.values()]) for name in ordinary}
     has_free_batch = all(spec.shape[0] is None for spec in inputs)
     if has_free_batch and (outputs := answer_to(source, together)):
         yield Batch("a batch with padding, zeros and negatives", together, outputs)
     else:
         for description, rows in kinds.items():
-            if outputs := answer_to(source, rows := _fitted(rows, inputs)):
+            if outputs := answer_to(source, rows := filling_the_batch(rows, inputs)):
                 yield Batch(description, rows, outputs)
 
-    holed = _rows_with_nan(ordinary)
-    if holed and (outputs := answer_to(source, holed := _fitted(holed, inputs))):
+    holed = rows_with_nan(ordinary)
+    if holed and (outputs := answer_to(source, holed := filling_the_batch(holed, inputs))):
         # Some ReLU kernels turn NaN into 0. Rows then lose all that set them apart, which is no
         # way of reading a missing value, and no other runtime need repeat it.
         tables = [values for values in outputs.values() if np.ndim(values) and len(values) > 1]
@@ -287,93 +265,10 @@ def answer_to(source: Runner, rows: Rows) -> Rows | None:
     """Return the source's outputs, or None if it refuses the rows or has no number for any."""
     try:
         outputs = source(rows)
-    except Exception:  # a model may refuse rows with any error
+    except Exception:  # A model may refuse rows with any error.
         return None
-    floats = [np.asarray(y, float) for y in outputs.values() if _is_float(np.asarray(y).dtype)]
+    floats = [np.asarray(y, float) for y in outputs.values() if is_float(np.asarray(y).dtype)]
     return outputs if not floats or any(np.isfinite(y).any() for y in floats) else None
-
-
-def blank_like(values: np.ndarray) -> np.ndarray:
-    return np.full_like(values, "" if values.dtype.kind in "OSU" else 0)
-
-
-def _some_words(lookup: Any) -> list[Any]:
-    """Return a few entries of a lookup, without those that stand for padding and unknown ones."""
-    words = np.array(lookup.get_vocabulary()[:1000]).tolist()
-    return [word for word in words if word not in ("", "[UNK]", -1)][:: max(len(words) // 8, 1)]
-
-
-def _reads(layer: keras.Layer, name: str) -> bool:
-    return any(x.name == name for x in keras.tree.flatten(getattr(layer, "input", [])))
-
-
-def _candidate_rows(inputs: Sequence[Any], vocabularies: Mapping[str, Any]) -> Iterator[Rows]:
-    has_free_axis = any(None in tuple(spec.shape)[1:] for spec in inputs)
-    for size in _FREE_SIZES if has_free_axis else _FREE_SIZES[:1]:
-        cells = max(math.prod(each or size for each in spec.shape[1:]) for spec in inputs)
-        if size <= _FREE_SIZES[0] or cells <= _MOST_CELLS:
-            if vocabularies:
-                yield _random_rows(inputs, size, _LARGEST_TOKENS[-1], vocabularies)
-            yield from (_random_rows(inputs, size, largest, {}) for largest in _LARGEST_TOKENS)
-
-
-def _random_rows(
-    inputs: Sequence[Any], free_size: int, largest_token: int, vocabularies: Mapping[str, Any]
-) -> Rows:
-    rng, rows = np.random.default_rng(0), {}
-    for spec in inputs:
-        shape = (2, *(size or free_size for size in spec.shape[1:]))
-        dtype = getattr(spec.dtype, "name", spec.dtype)
-        if dtype == "string":
-            values = rng.choice(vocabularies.get(spec.name, _WORDS), shape)
-        elif dtype == "bool" or "mask" in spec.name:
-            values = np.ones(shape, dtype)
-        elif len(shape) >= 4:  # images, which come in 0-1 or in 0-255
-            values = rng.random(shape)
-            values[int(_is_float(dtype)) :] *= 255
-        elif _is_float(dtype):
-            values = 2 * rng.random(shape)
-        elif spec.name in vocabularies:
-            values = rng.choice(vocabularies[spec.name], shape)
-        else:
-            values = rng.integers(1, largest_token + 1, shape)
-        rows[spec.name] = values if dtype == "string" else values.astype(dtype)
-    return rows
-
-
-def _awkward_rows(ordinary: Rows) -> dict[str, Rows]:
-    def padded(values: np.ndarray) -> np.ndarray:
-        if values.ndim < 2:
-            return values
-        kept = (values.shape[1] + 1) // 2
-        return np.concatenate([values[:, :kept], blank_like(values[:, kept:])], axis=1)
-
-    def negative(values: np.ndarray) -> np.ndarray:
-        return -values if _is_float(values.dtype) else values
-
-    changes = {"a padded row": padded, "a row of zeros": blank_like, "a row of negatives": negative}
-    return {
-        description: {name: change(values[:1]) for name, values in ordinary.items()}
-        for description, change in changes.items()
-    }
-
-
-def _rows_with_nan(ordinary: Rows) -> Rows | None:
-    """Two rows that lack each table's first number, and differ only in the tables' other ones."""
-    tables = [name for name, x in ordinary.items() if x.ndim <= 2 and _is_float(x.dtype)]
-    if not tables:
-        return None
-    rows = {name: values[[0, -1 if name in tables else 0]] for name, values in ordinary.items()}
-    wide = [name for name in tables if rows[name].size > 2]
-    for name in wide or tables[:1]:
-        rows[name].reshape(2, -1)[:, 0] = np.nan
-    return rows
-
-
-def _fitted(rows: Rows, inputs: Sequence[Any]) -> Rows:
-    """Repeat the rows to fill the batch, where a model fixes its size."""
-    size = next((spec.shape[0] for spec in inputs if spec.shape[0] is not None), None)
-    return {name: x[np.arange(size) % len(x)] for name, x in rows.items()} if size else rows
 
 
 def _growing_noise(source: Runner, rows: Rows, expected: Rows) -> Iterator[Rows]:
@@ -384,23 +279,23 @@ def _growing_noise(source: Runner, rows: Rows, expected: Rows) -> Iterator[Rows]
     """
 
     def strayed(factor: float) -> Rows:
-        moved = {n: (x * factor).astype(x.dtype) for n, x in rows.items() if _is_float(x.dtype)}
+        moved = {n: (x * factor).astype(x.dtype) for n, x in rows.items() if is_float(x.dtype)}
         outputs = answer_to(source, rows | moved) or expected
         return {name: _row_maxima(_distances(y, outputs[name])) for name, y in expected.items()}
 
     below, above = strayed(1 - 1e-6), strayed(1 + 1e-6)
     noise = {name: 4 * np.maximum(below[name], above[name]) for name in expected}
     yield noise
-    for _ in range(_MOST_REPEATS):  # a random class, or a narrow dropout, can repeat itself
+    for _ in range(_MOST_REPEATS):  # A random class, or a narrow dropout, can repeat itself.
         for name, distances in strayed(1).items():
             y = expected[name]
-            if distances.max() > (TOLERANCE * _row_sizes(y).max() if _is_float(y.dtype) else 0):
+            if distances.max() > (TOLERANCE * _row_sizes(y).max() if is_float(y.dtype) else 0):
                 noise[name] = np.full_like(distances, np.inf)
         yield noise
 
 
 def _distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    if not _is_float(np.asarray(expected).dtype):
+    if not is_float(np.asarray(expected).dtype):
         return np.asarray(expected != actual, float)
     expected, actual = np.asarray(expected, float), np.asarray(actual, float)
     with np.errstate(invalid="ignore"):
@@ -416,7 +311,3 @@ def _row_sizes(values: np.ndarray) -> np.ndarray:
 
 def _row_maxima(values: np.ndarray) -> np.ndarray:
     return np.max(values, axis=tuple(range(1, np.ndim(values))), keepdims=True, initial=0)
-
-
-def _is_float(dtype: Any) -> bool:
-    return "float" in str(dtype)

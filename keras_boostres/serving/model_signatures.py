@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._conversion.equivalence import Rows, Runner, vocabularies_of
+from keras_boostres._conversion.equivalence import Rows, Runner
+from keras_boostres._conversion.generated_rows import vocabularies_of
 from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.graphs.folding import with_norms_folded

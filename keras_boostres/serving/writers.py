@@ -15,13 +15,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_boostres._checks import check_choice
-from keras_boostres._conversion.equivalence import Rows, blank_like
+from keras_boostres._conversion.equivalence import Rows
+from keras_boostres._conversion.generated_rows import blank_like
 from keras_boostres._io import paths
 from keras_boostres._io.files import check_unused
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
-from keras_boostres.serving.litert import write_litert
-from keras_boostres.serving.onnx import write_onnx
+from keras_boostres.serving.converters import write_litert, write_onnx
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
 

@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 
 import keras_boostres as kb
 from keras_boostres.layers.image_input import ImageInput
-from keras_boostres.serving import litert
+from keras_boostres.serving import converters
 from keras_boostres.serving.encoded import encoded_signature
 from keras_boostres.serving.writers import Signature
 
@@ -54,7 +54,7 @@ def test_litert_matches(sample, tolerance, tmp_path):
 
 
 def test_a_litert_file_that_differs_is_not_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(litert, "_INT8_TOLERANCE", 1e-6)
+    monkeypatch.setattr(converters, "_INT8_TOLERANCE", 1e-6)
     model = kb.load(FIXTURES / "resnet_shared.keras")
     with pytest.raises(ValueError, match="off the model's"):
         kb.export(model, tmp_path / "m.tflite", format="litert", sample_data=IMAGES)

@@ -1,4 +1,4 @@
-"""Writes a serving function as a LiteRT file, in float32 or int8, and checks it."""
+"""Converts a serving function to an ONNX or LiteRT file, and checks the file in its runtime."""
 
 import contextlib
 import dataclasses
@@ -19,11 +19,50 @@ from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.serving.references import Reference, count_rows
 from keras_boostres.serving.saved_model import write_saved_model
 
+_ONNX_ADVICE = "Export a SavedModel instead."
 _CHECKED_ROWS, _CALIBRATION_ROWS = 64, 500
 # This bounds the root mean square error, relative to that of the outputs themselves.
 _INT8_TOLERANCE = 0.25
-_ADVICE = "Export a SavedModel, or try ONNX."
+_LITERT_ADVICE = "Export a SavedModel, or try ONNX."
 _INT8_ADVICE = "Export it without `sample_data`, in float32."
+
+
+def write_onnx(function: Any, reference: Reference, file: Path) -> None:
+    """Write a `tf.function` that has an input signature."""
+    import onnxruntime
+    import tf2onnx
+
+    outputs = {name for batch in reference.batches for name in batch.expected}
+    if clashes := sorted(outputs & {spec.name for spec in function.input_signature}):
+        raise ValueError(f"ONNX cannot give an input and an output one name. Rename {clashes}.")
+    graph, _ = tf2onnx.convert.from_function(
+        function, function.input_signature, opset=18, custom_rewriter=[_keep_selections]
+    )
+    file.write_bytes(graph.SerializeToString())
+    try:
+        session = onnxruntime.InferenceSession(file.read_bytes(), None, ["CPUExecutionProvider"])
+    except Exception as error:  # The errors of onnxruntime share no base class.
+        reason = " ".join(str(error).split())[:500]
+        raise ValueError(
+            f"This model has no ONNX form that loads: {reason} {_ONNX_ADVICE}"
+        ) from error
+
+    def run(rows: Rows) -> Rows:
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, rows), strict=True))
+
+    reference.check(run, "The ONNX file", _ONNX_ADVICE)
+
+
+def _keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Stop tf2onnx from turning `where` into products, which spread a NaN that is not chosen."""
+    import onnx
+
+    floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) in floats:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def write_litert(
@@ -40,10 +79,10 @@ def write_litert(
         if sample is not None:
             _write_int8(converter, _tests_for_nan(function), reference, file, sample)
             return
-        with _refusing(_ADVICE):
+        with _refusing(_LITERT_ADVICE):
             file.write_bytes(converter.convert())
             runner = _interpreter(file.read_bytes()).get_signature_runner()
-        reference.check(lambda rows: runner(**rows), "The LiteRT file", _ADVICE)
+        reference.check(lambda rows: runner(**rows), "The LiteRT file", _LITERT_ADVICE)
 
 
 def _write_int8(
@@ -100,7 +139,7 @@ def _refusing(advice: str) -> Iterator[None]:
         lacking = sorted(set(re.findall(r"'tf\.(\w+)' op (?:is neither|requires)", str(error))))
         reason = " ".join(str(error).split())[:300]
         if lacking:
-            reason, advice = f"it lacks {', '.join(lacking)} as the model uses it.", _ADVICE
+            reason, advice = f"it lacks {', '.join(lacking)} as the model uses it.", _LITERT_ADVICE
         raise ValueError(f"LiteRT cannot run this model: {reason} {advice}") from error
 
 
