@@ -43,6 +43,16 @@ lint: .venv/installed-dev
 docs: .venv/installed-docs
 	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
+# CUDA's libraries are several gigabytes, so they are installed only where there is a driver.
+HAS_GPU := $(shell command -v nvidia-smi)
+ifeq ($(KERAS_BACKEND),jax)
+gpu-check: .venv/installed-jax$(if $(HAS_GPU),-gpu)
+else
+gpu-check: .venv/installed$(if $(HAS_GPU),-gpu)
+endif
+gpu-check:
+	$(BIN)/python benchmarks/gpu_check.py $(OPTIONS)
+
 wheel-check:
 	bash .ci/check-wheel
 

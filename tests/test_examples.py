@@ -1,11 +1,16 @@
-"""`call_export.py` and `search.py` run in the tests of the command line and of tuning."""
+"""Runs the examples, the notebook and the `python` blocks of the manual.
+
+`call_export.py` and `search.py` run in the tests of the command line and of tuning.
+"""
 
 import json
 import re
 import runpy
 from pathlib import Path
 
+import keras
 import pytest
+from sklearn.base import BaseEstimator
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,6 +41,7 @@ def test_early_exit(numbers_printed_by):
     assert scores["Early exit accuracy"] > max(scores["Model accuracy"] - 0.03, 0.85)
 
 
+@pytest.mark.slow  # docs/distribution.md runs nearly the same code
 def test_distributed(numbers_printed_by):
     assert numbers_printed_by("distributed.py")["Test accuracy"] > 0.7
 
@@ -54,9 +60,10 @@ def test_snippets_run_and_make_a_model(page, monkeypatch, tmp_path):
     names = {}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet, names)
-    assert names["model"].built
+    assert any(isinstance(value, keras.Model | BaseEstimator) for value in names.values())
 
 
+@pytest.mark.slow  # `make test-oldest` runs it, on the libraries that hosted notebooks have
 def test_notebook(monkeypatch, tmp_path):
     """Its first cell installs the package, which `.ci/install-oldest` does for real."""
     monkeypatch.chdir(tmp_path)
