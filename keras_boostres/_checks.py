@@ -8,6 +8,7 @@ from typing import Any
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    """Require one of `choices`, and suggest the nearest."""
     choices = list(choices)
     if value in choices:
         return
@@ -17,6 +18,7 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
 
 
 def check_keys(kind: str, keys: Iterable[str], known: Iterable[str]) -> None:
+    """Require that every key is known. `kind` is what the error calls a key."""
     known = sorted(known)
     for key in keys:
         if key not in known:
@@ -27,6 +29,7 @@ def check_keys(kind: str, keys: Iterable[str], known: Iterable[str]) -> None:
 
 
 def check_integer(name: str, value: Any, low: int = 1, high: float = math.inf) -> None:
+    """Require an integer from `low` to `high`, both included."""
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (is_integer and low <= value <= high):
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"

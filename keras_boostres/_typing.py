@@ -10,5 +10,5 @@ Tensor: TypeAlias = Any
 Shape: TypeAlias = tuple[int | None, ...]
 Config: TypeAlias = dict[str, Any]
 PathLike: TypeAlias = str | os.PathLike[str]
-# For each network in a model: what its stages learn about themselves, and a value a stage.
+# For each network in a model, the name of a rate, such as "theta", and its value at each stage.
 Rates: TypeAlias = list[tuple[str, np.ndarray]]

@@ -25,7 +25,9 @@ __all__ = ["devices", "get_strategy", "is_chief"]
 
 
 def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
-    """A strategy to build and compile models under. Call it before any other use of TensorFlow.
+    """Return a strategy to build and compile models under.
+
+    Call it before any other use of TensorFlow.
 
     Args:
         kind: "tpu", "multi_worker", "mirrored", "one_device", or "auto", which takes the first
@@ -55,7 +57,12 @@ def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
 
 
 def devices() -> list[str]:
-    """The devices that this process trains on, in the current scope."""
+    """Return the names of the devices that this process trains on, in the current scope.
+
+    Example:
+        >>> len(kb.distribute.devices()) >= 1
+        True
+    """
     if keras.backend.backend() != "tensorflow":
         return keras.distribution.list_devices()
     import tensorflow as tf
@@ -66,7 +73,12 @@ def devices() -> list[str]:
 
 
 def is_chief() -> bool:
-    """Whether this process is the one that writes files."""
+    """Return whether this process is the one that writes files, as a lone process always is.
+
+    Example:
+        >>> kb.distribute.is_chief()
+        True
+    """
     config = _tf_config()
     task = config.get("task", {})
     first = next((job for job in ("chief", "master") if job in config.get("cluster", {})), "worker")
@@ -75,7 +87,7 @@ def is_chief() -> bool:
 
 @contextlib.contextmanager
 def staged_on_chief(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
-    """As `staged`, but only the chief's copy is kept.
+    """Yield a place to write a file, as `staged` does, but keep only the chief's copy.
 
     Every worker must run the block, since saving a model reads variables that they share.
     """
@@ -94,7 +106,7 @@ def _tf_config() -> dict[str, Any]:
 
 @functools.cache
 def _for_keras(strategy: type) -> type:
-    """The strategy, with a `reduce` that copes with what Keras's `fit` asks of it."""
+    """Return a subclass of the strategy whose `reduce` takes all that Keras's `fit` gives it."""
     import tensorflow as tf
 
     def reduce(self: Any, reduce_op: Any, value: Any, axis: int | None = None) -> Any:

@@ -17,7 +17,12 @@ class NDCG(keras.metrics.Mean):
     """Normalised discounted cumulative gain of the top `k`, averaged over queries.
 
     It follows LightGBM: the gain is `2**grade - 1`, tied scores keep their order, and a query with
-    no relevant document scores 1. Higher is better, so give callbacks `mode="max"`.
+    no relevant document scores 1. Higher is better, so give callbacks `mode="max"`. See
+    "Cumulated Gain-Based Evaluation of IR Techniques" (Järvelin and Kekäläinen, 2002).
+
+    Args:
+        k: The number of top documents that count.
+        name: The metric's name in the logs. Defaults to `ndcg_{k}`.
 
     Shapes: grades and scores are `(queries, list)`, with the grade -1 as padding; weights are
     `(queries,)`.

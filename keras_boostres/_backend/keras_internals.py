@@ -1,4 +1,7 @@
-"""Every private name of Keras that this package relies on. Each has a test that names it."""
+"""Every private name of Keras that this package relies on. Each has a test that names it.
+
+The one exception is a private method of Muon, which `StackedMuon` overrides.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -16,7 +19,7 @@ from keras.src.utils import tracking
 from keras_boostres._typing import Tensor
 
 Functional = functional.Functional
-# What Keras makes a layer of, beside variables and Python's containers.
+# The objects that Keras builds a layer from, beside variables and Python's containers.
 LAYER_PARTS = (KerasSaveable, keras.random.SeedGenerator, tracking.Tracker)
 # A copy starts in no graph, and has been neither compiled nor trained.
 _GRAPH_STATE = ("_inbound_nodes", "_outbound_nodes", "_losses")
@@ -37,23 +40,23 @@ class Call(NamedTuple):
 
 
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer, and all that it holds at any depth."""
+    """Return the layer, and all the layers that it holds at any depth."""
     return layer._flatten_layers()
 
 
 def layers_in(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers that a layer holds itself."""
+    """Return the layers that a layer holds directly."""
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def calls_of(graph: Any) -> list[Call]:
-    """A functional model's nodes, in the order in which it runs them."""
+    """Return a functional model's nodes, in the order in which it runs them."""
     levels = sorted(graph._nodes_by_depth.items(), key=lambda level: -level[0])
     return [_as_call(node) for _, nodes in levels for node in nodes if not node.is_input]
 
 
 def producer_of(tensor: Tensor) -> Call:
-    """The node that made a symbolic tensor. That of an input has no arguments."""
+    """Return the node that made a symbolic tensor. That of an input has no arguments."""
     operation, index, _ = tensor._keras_history
     return _as_call(operation._inbound_nodes[index])
 
@@ -63,13 +66,13 @@ def _as_call(node: Any) -> Call:
 
 
 def graph_of(layer: Any) -> Any:
-    """The functional model that a layer is, or that a built Sequential one runs; else None."""
+    """Return the functional model that a layer is, or that a built Sequential runs, or None."""
     inner = layer._functional if isinstance(layer, keras.Sequential) else layer
     return inner if isinstance(inner, Functional) else None
 
 
 def is_saved_as_a_graph(kind: Any) -> bool:
-    """Whether the config of a functional model of this class lists its nodes."""
+    """Return whether the config of a functional model of this class lists its nodes."""
     has_own_config = kind.get_config is not Functional.get_config
     takes_arguments = bool(inspect.signature(kind.__init__).parameters.keys() - {"self"})
     # Keras 3.13 mistakes a constructor without arguments for that of a functional model.
@@ -77,18 +80,19 @@ def is_saved_as_a_graph(kind: Any) -> bool:
 
 
 def mask_of(tensor: Tensor) -> Tensor:
-    """The mask that Keras carries beside a tensor, or None."""
+    """Return the mask that Keras carries beside a tensor, or None."""
     return masking.get_keras_mask(tensor)
 
 
 def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
+    """Give a tensor a mask for Keras to carry, unless that is None, and return the tensor."""
     if mask is not None:
         masking.set_keras_mask(tensor, mask)
     return tensor
 
 
 def numpy_batches(data: Any, labels: Any, batch_size: int) -> tuple[Iterator[Any], int | None]:
-    """The batches that `predict` would read from `data`, and their number if it is known."""
+    """Return the batches that `predict` would read from `data`, and their number if it is known."""
     adapter = get_data_adapter(data, labels, batch_size=batch_size)
     return iter(adapter.get_numpy_iterator()), adapter.num_batches
 
@@ -100,7 +104,7 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
 
 
 def lasting_state(part: Any) -> dict[str, Any]:
-    """The attributes that a copy of a layer, or of one of `LAYER_PARTS`, should have."""
+    """Return the attributes that a copy of a layer, or of one of `LAYER_PARTS`, should have."""
     state: Any = {n: [] if n in _GRAPH_STATE else value for n, value in vars(part).items()}
     if not isinstance(part, keras.Model):
         return state
@@ -115,7 +119,7 @@ def lasting_state(part: Any) -> dict[str, Any]:
 
 
 def added_state(graph: keras.Model, blank: keras.Model) -> dict[str, Any]:
-    """What a functional model holds that `blank`, one just made from a graph, does not."""
+    """Return what a functional model holds that `blank`, a newly made one, does not."""
     state = lasting_state(graph) | vars(graph).get("_modules", {})  # PyTorch keeps layers apart
     own = (
         vars(blank).keys() | {"_torch_params", "_modules"} | vars(blank).get("_modules", {}).keys()
@@ -124,7 +128,7 @@ def added_state(graph: keras.Model, blank: keras.Model) -> dict[str, Any]:
 
 
 def finish_copy(copy: Any) -> None:
-    """Make a layer whose attributes were copied as a new one would be."""
+    """Reset what a layer whose attributes were copied must not share, such as its trainer."""
     if isinstance(copy, keras.Model):
         for metric in (copy._metrics if copy.compiled else [])[:]:
             if metric.name in ("loss", "compile_metrics"):
@@ -147,11 +151,12 @@ def start_graph(
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """A layer's variables, without those of the layers that it holds."""
+    """Return a layer's variables, without those of the layers that it holds."""
     return layer._trainable_variables + layer._non_trainable_variables
 
 
 def track_variable(layer: keras.Layer, variable: keras.Variable) -> None:
+    """Make an existing variable one of the layer's weights."""
     layer._tracker.track(variable)
 
 
@@ -162,13 +167,13 @@ def hold_own_value(copy: keras.Variable, original: keras.Variable, dtype: str) -
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:
-    """The epoch that BackupAndRestore left on the model; cleared, or each pass would see it."""
+    """Return the epoch that BackupAndRestore left on the model, and hide it from later passes."""
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch
 
 
 def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras.Metric]]:
-    """Of a model with one output: what `compile` got as `metrics`, and as `weighted_metrics`."""
+    """Return the `metrics` and the `weighted_metrics` of a compiled model with one output."""
     compiled = model._compile_metrics
     if compiled is None:
         return [[], []]

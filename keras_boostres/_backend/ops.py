@@ -48,7 +48,7 @@ def gradients(
 
 
 def gather(values: Tensor, indices: Tensor) -> Tensor:
-    """`values[indices]` for indices from 0; on TensorFlow `ops.take` also wraps negative ones."""
+    """Return `values[indices]`, without the cost of wrapping negative indices on TensorFlow."""
     if keras.backend.backend() != "tensorflow":
         return ops.take(values, indices, axis=0)
     import tensorflow as tf
@@ -57,14 +57,14 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
 
 
 def runs_on_tensorflow_kernels() -> bool:
-    """Whether the ops that are being made will run as they are: not under XLA, ONNX or LiteRT."""
+    """Return whether the ops being made will run as they are, and not as XLA, ONNX or LiteRT."""
     if keras.backend.backend() != "tensorflow":
         return False
     import tensorflow as tf
 
     if tf.executing_eagerly():
         return True
-    # Converters announce themselves in no other way, and Keras's own `export` uses them too.
+    # A user may call Keras's own `export`, and then only the call stack shows that it converts.
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return (
         tf.compat.v1.executing_eagerly_outside_functions()
@@ -97,7 +97,10 @@ def without_tf32() -> Iterator[None]:
 
 
 def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
-    """`function(rows)`, for `size` rows at a time if TensorFlow's own kernels run it."""
+    """Return `function(rows)`, for `size` rows at a time if TensorFlow's own kernels run it.
+
+    Unlike `in_chunks`, the loop is part of the graph, so it also works in an export.
+    """
     if not runs_on_tensorflow_kernels() or (rows.shape[0] or size + 1) <= size:
         return function(rows)
     import tensorflow as tf
@@ -119,7 +122,7 @@ def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> 
 
 
 def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`ops.cond` for branches whose shapes depend on values, which JAX can only run eagerly."""
+    """Run one of two branches whose shapes depend on values, which JAX can only do eagerly."""
     if keras.backend.backend() == "tensorflow":
         return ops.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
@@ -138,7 +141,7 @@ def fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
 
 
 def differentiable_fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
-    """As `fold`, with a gradient."""
+    """Run the loop of `fold` with a gradient. No one kind of loop has one on every backend."""
     length = stacks[0].shape[0]
     if keras.backend.backend() == "jax":
         import jax
@@ -168,7 +171,7 @@ def differentiable_fold(body: Body, state: Any, stacks: list[Tensor], stop: Tens
 
 
 def _fold_by_popping(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
-    """Each step pops its slices, packed into one row, off a TensorFlow list.
+    """Run the loop so that each step pops its slices, packed into one row, off a TensorFlow list.
 
     The gradient of a pop is a push. That of an indexed read adds up a whole list at every step.
     """
@@ -185,7 +188,8 @@ def _fold_by_popping(body: Body, state: Any, stacks: list[Tensor], stop: Tensor)
         return i + 1, rows, body(i, slices, state)
 
     rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[:stop], [0]), **row)
-    return tf.while_loop(lambda i, *_: i < stop, step, (tf.constant(0), rows, state))[2]
+    *_, state = tf.while_loop(lambda i, *_: i < stop, step, (tf.constant(0), rows, state))
+    return state
 
 
 def run_step(
@@ -204,14 +208,14 @@ def run_step(
 
 
 def strategy_scope(model: keras.Model) -> Any:
-    """The scope that the model was made in, for making its other variables."""
+    """Return the strategy's scope that the model was made in, to make its other variables in."""
     if keras.backend.backend() == "tensorflow":
         return model.distribute_strategy.scope()
     return contextlib.nullcontext()
 
 
 def has_strategy() -> bool:
-    """One replica is not enough to tell: a TPU of one core has a strategy's rules too."""
+    """Return whether a tf.distribute strategy is in scope, even one with a single replica."""
     if keras.backend.backend() != "tensorflow":
         return False
     import tensorflow as tf
@@ -236,7 +240,7 @@ def safe_to_distribute(dataset: Any) -> Any:
 
 
 def takes_any_shape() -> bool:
-    """Whether a step may be given batches of several shapes, as it may on CPUs and GPUs."""
+    """Return whether a step may be given batches of several shapes, as it may on CPUs and GPUs."""
     if not has_strategy():
         return True
     import tensorflow as tf
@@ -246,11 +250,12 @@ def takes_any_shape() -> bool:
 
 
 def can_chain_steps() -> bool:
-    """Whether `steps_per_execution` may exceed 1: Keras's loop for it fails under a strategy."""
+    """Return whether `steps_per_execution` may exceed 1. Keras's loop fails under a strategy."""
     return keras.backend.backend() == "tensorflow" and not has_strategy()
 
 
 def replica_count() -> int:
+    """Return the number of replicas of the strategy in scope, or 1 without one."""
     if keras.backend.backend() != "tensorflow":
         return 1
     import tensorflow as tf
@@ -259,7 +264,10 @@ def replica_count() -> int:
 
 
 def replica_sum(value: Tensor) -> Tensor:
-    """In a step, add up the replicas' parts. Outside one each has the whole, so average them."""
+    """Add up the replicas' parts of a value, inside a training step.
+
+    Outside a step each replica has its own estimate of the whole value, so this averages them.
+    """
     if replica_count() == 1:
         return value
     import tensorflow as tf

@@ -1,4 +1,9 @@
-"""Carries a model's intermediate results to its loss, which Keras hands only the output."""
+"""Carries a model's intermediate results to its loss.
+
+Keras hands `compute_loss` only the model's output. A loss that needs more, such as the logits of
+every module, would have to run the model twice, or replace the training step of every backend. So
+the model notes its results beside its output, as Keras itself does with masks and logits.
+"""
 
 import threading
 from typing import Any
@@ -11,12 +16,13 @@ _latest = threading.local()  # replicas run in threads
 
 
 def attach(output: Tensor, intermediate: Tensor) -> Tensor:
+    """Note what led to `output`, for `recall`, and return `output`."""
     _latest.output, _latest.intermediate = output, intermediate
     return output
 
 
 def recall(model: keras.Model, x: Any, y_pred: Tensor, training: bool) -> Any:
-    """What `model` attached to `y_pred`; for any other tensor, to a new pass over `x`."""
+    """Return what `model` attached to `y_pred`. For any other tensor, run it on `x` again."""
     if getattr(_latest, "output", None) is not y_pred:
         if x is None:
             raise ValueError(

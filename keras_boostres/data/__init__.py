@@ -1,4 +1,4 @@
-"""Readers and batches."""
+"""Readers of images and ranking data, and their batches."""
 
 from keras_boostres.data.image_sources import read_images
 from keras_boostres.data.images import Images

@@ -20,7 +20,10 @@ Batch = tuple[Any, np.ndarray, np.ndarray]  # features, labels, weights
 def as_batch(
     x: Any, y: ArrayLike | None, weights: ArrayLike | None = None, *, exact: bool = False
 ) -> Batch:
-    """`x` is an array, or a dict of them. `exact` keeps integers and text as they are."""
+    """Check features, labels and weights, and return them as float32 arrays.
+
+    `x` is an array, or a dict of them. With `exact`, its integers and text stay as they are.
+    """
     named = x if isinstance(x, Mapping) else {"": x}
     arrays = {name: _as_input(values, exact) for name, values in named.items()}
     labels, shapes = np.asarray(y, "float32"), [array.shape for array in arrays.values()]
@@ -41,12 +44,12 @@ def _as_input(values: ArrayLike, exact: bool) -> np.ndarray:
     array = np.asarray(values)
     is_text = array.size > 0 and isinstance(array.flat[0], str | bytes)
     keeps_dtype = exact and (is_text or array.dtype.kind in "iub")
-    # Row-major, or taking a batch from the values of a DataFrame would copy them all.
+    # A DataFrame's values are column-major, and taking a batch of those would copy them all.
     return np.asarray(array, None if keeps_dtype else "float32", order="C")
 
 
 def from_py_dataset(source: Any) -> "tf.data.Dataset":
-    """A `keras.utils.PyDataset`'s batches, in order. Each pass is one of its epochs."""
+    """Return a `keras.utils.PyDataset`'s batches in order. Each pass is one of its epochs."""
     import tensorflow as tf
 
     def one_pass() -> Iterator[Any]:
@@ -71,13 +74,13 @@ def from_passes(
     steps: int | None,
     seed: int = 0,
 ) -> "tf.data.Dataset":
-    """A dataset that calls `one_pass` for each epoch, with that epoch's random generator.
+    """Return a dataset that calls `one_pass` for each epoch, with that epoch's random generator.
 
     Args:
-        one_pass: Yields tuples of arrays.
+        one_pass: A generator function that yields tuples of arrays.
         specs: Each array's shape, without the batch axis, and dtype.
-        steps: Batches a pass, if that is known.
-        seed: Decides all the passes.
+        steps: The number of batches in a pass, if that is known.
+        seed: The seed of all the passes.
     """
     import tensorflow as tf
 
@@ -92,7 +95,7 @@ def from_passes(
 
 
 def without_autotune(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
-    """The end of a pass can wait for tf.data's tuning thread, which sleeps for up to a minute."""
+    """Switch tf.data's tuning off, since the end of a pass can wait a minute for its thread."""
     import tensorflow as tf
 
     options = tf.data.Options()
@@ -101,21 +104,23 @@ def without_autotune(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
 
 
 def row_chunks(count: int, size: int, rng: np.random.Generator | None) -> list[np.ndarray]:
-    """Row numbers in batches of `size`, shuffled by `rng` if there is one."""
+    """Return row numbers in batches of `size`, shuffled by `rng` if there is one."""
     order = np.arange(count) if rng is None else rng.permutation(count)
     return np.split(order, range(size, count, size))
 
 
 def evenly_shared(rows: int) -> int:
-    """So many rows, or the next number that the replicas can share evenly."""
+    """Round a number of rows up to one that the replicas can share evenly."""
     return -(-rows // replica_count()) * replica_count()
 
 
 def padded(batches: "tf.data.Dataset", size: int | None) -> "tf.data.Dataset":
-    """Batches of (x, y, weights), filled up with their own rows again at weight 0.
+    """Return batches of (x, y, weights), filled up by repeating their own rows at weight 0.
+
+    XLA compiles anew for each shape of batch, and a TPU takes only one.
 
     Args:
-        batches: Of (x, y) or (x, y, weights).
+        batches: A dataset of (x, y) or (x, y, weights).
         size: The rows of every batch, or None for each one's next power of two.
     """
     import tensorflow as tf

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 MAX_QUERY_LENGTH = 4096
-_PAIRS_A_BATCH = 2**20
+_MAX_PAIRS_PER_BATCH = 2**20
 
 
 def query_batches(
@@ -37,20 +37,20 @@ def query_batches(
     shuffle: bool = False,
     seed: int = 0,
 ) -> "tf.data.Dataset":
-    """Batches of (features, grades, weights) for `fit` and `evaluate`, one list a query.
+    """Return batches of (features, grades, weights) for ranking, with a list for each query.
 
     Queries are bucketed by length and padded with the grade -1. A batch of long queries holds
     fewer of them, which bounds the memory that their pairs take. In the scope of a TPU's strategy
     all batches have one shape, and the last is filled up with queries of weight 0.
 
     Args:
-        x: `(documents, features)`.
+        x: The `(documents, features)` matrix.
         y: Each document's grade, from 0.
         qid: Each document's query. A query has up to 4,096 rows, which need not be adjacent.
-        batch_size: The most queries in a batch.
-        sample_weight: One weight a document. A query's weight is the mean of its documents'.
+        batch_size: The largest number of queries in a batch.
+        sample_weight: A weight for each document. A query's weight is the mean of its documents'.
         shuffle: Whether each pass draws a random order of queries.
-        seed: Decides all the passes.
+        seed: The seed of all the passes.
 
     Example:
         >>> batches = kb.data.query_batches(np.ones((3, 5)), [1, 0, 2], ["a", "b", "a"])
@@ -67,7 +67,7 @@ def query_batches(
             f"Received shapes {np.shape(qid)} and {grades.shape}, and grades from {grades.min()}."
         )
     buckets = _buckets(qid, one_length=not takes_any_shape())
-    sizes = {length: min(batch_size, _PAIRS_A_BATCH // length**2) or 1 for length in buckets}
+    sizes = {length: min(batch_size, _MAX_PAIRS_PER_BATCH // length**2) or 1 for length in buckets}
     fixed_length = None if takes_any_shape() else max(buckets)
 
     def plan(rng: np.random.Generator | None) -> list[np.ndarray]:
@@ -109,7 +109,7 @@ def has_lists_of_several_lengths(
 
 
 def _buckets(qid: ArrayLike, one_length: bool) -> dict[int, np.ndarray]:
-    """Each query's row numbers, filled with -1 to a power of two, by that length."""
+    """Pad each query's row numbers with -1 to a power of two, and group them by that length."""
     _, query_of_row, sizes = np.unique(qid, return_inverse=True, return_counts=True)
     if sizes.max() > MAX_QUERY_LENGTH:
         raise ValueError(
@@ -118,6 +118,6 @@ def _buckets(qid: ArrayLike, one_length: bool) -> dict[int, np.ndarray]:
     buckets: dict[int, list[np.ndarray]] = {}
     for rows in np.split(np.argsort(query_of_row, kind="stable"), np.cumsum(sizes)[:-1]):
         length = max(8, 2 ** math.ceil(math.log2(sizes.max() if one_length else len(rows))))
-        padded = np.pad(rows, (0, length - len(rows)), constant_values=-1)
-        buckets.setdefault(length, []).append(padded)
+        filled = np.pad(rows, (0, length - len(rows)), constant_values=-1)
+        buckets.setdefault(length, []).append(filled)
     return {length: np.stack(lists) for length, lists in buckets.items()}

@@ -20,12 +20,13 @@ class NeuralTreeNode(keras.layers.Layer):
 
     With `z = (x @ kernel + bias) / temperature`, the output equals
     `exp(log_sigmoid(concatenate([z, -z])) @ routing_matrix)`. Nodes are in breadth-first order,
-    leaves run left to right, and a positive `z` goes left.
+    leaves run left to right, and a positive `z` goes left. See "Residual Networks Behave Like
+    Boosting Algorithms" (Siu, 2019).
 
     Args:
         depth: The tree has `2**depth` leaves.
-        num_trees: Route through this many trees at once; adds an axis to the output.
-        temperature: Lower is sharper.
+        num_trees: Route through this many trees at once, which adds an axis to the output.
+        temperature: The divisor of `z`. A lower one makes the splits sharper.
         hard: Send each example to one leaf. Gradients are those of the soft split.
         splits: "oblique", or "axis": each node reads only the feature of its largest weight.
         feature_fraction: Each tree reads a random fraction of the features, saved with its weights.
@@ -66,7 +67,7 @@ class NeuralTreeNode(keras.layers.Layer):
 
     @property
     def routing_matrix(self) -> np.ndarray:
-        """Q, of shape (2 * nodes, leaves): the left turns to each leaf, then the right turns."""
+        """The `(2 * nodes, leaves)` matrix Q of the left turns to each leaf, and then the right."""
         leaves = np.arange(2**self.depth)
         turns = np.zeros((2, len(leaves) - 1, len(leaves)), "float32")
         for level in range(self.depth):
@@ -103,7 +104,7 @@ class NeuralTreeNode(keras.layers.Layer):
             )
 
     def split_kernel(self) -> Tensor:
-        """The kernel as routing uses it: zero wherever a node does not read a feature."""
+        """Return the kernel as routing uses it, with 0 wherever a node does not read a feature."""
         kernel = ops.convert_to_tensor(self.kernel)
         if self.feature_fraction < 1:
             kernel = kernel * self.feature_mask
@@ -114,7 +115,7 @@ class NeuralTreeNode(keras.layers.Layer):
         return kernel
 
     def route(self, rows: Tensor) -> Tensor:
-        """Leaf probabilities of `(rows, features)`, as `([trees,] leaves, rows)`.
+        """Return the leaf probabilities of `(rows, features)`, as `([trees,] leaves, rows)`.
 
         Rows come last so that the narrow levels near the root are vectorised too.
         """
@@ -122,7 +123,7 @@ class NeuralTreeNode(keras.layers.Layer):
         return self.descend(products + self.bias[..., None])
 
     def descend(self, z: Tensor) -> Tensor:
-        """As `route`, from the splits' `(..., nodes, rows)` logits."""
+        """Return what `route` does, given the splits' `(..., nodes, rows)` logits."""
         left = ops.sigmoid(z if self.temperature == 1 else z / self.temperature)
         if self.hard:
             left = _straight_through(ops.cast(z >= 0, left.dtype), left)
@@ -144,6 +145,7 @@ class NeuralTreeNode(keras.layers.Layer):
         return (*input_shape[:-1], *self._tree_axis, 2**self.depth)
 
     def routing_config(self) -> Config:
+        """Return the arguments that a `NeuralTree` passes on to this layer."""
         names = ["depth", "num_trees", "temperature", "hard", "splits", "feature_fraction"]
         return {name: getattr(self, name) for name in names}
 
@@ -152,7 +154,7 @@ class NeuralTreeNode(keras.layers.Layer):
 
 
 def _straight_through(value: Tensor, differentiable: Tensor) -> Tensor:
-    """Exactly `value`, with the gradient of `differentiable`."""
+    """Return exactly `value`, with the gradient of `differentiable`."""
     return ops.stop_gradient(value) + (differentiable - ops.stop_gradient(differentiable))
 
 
@@ -160,13 +162,19 @@ def _straight_through(value: Tensor, differentiable: Tensor) -> Tensor:
 class NeuralTree(keras.layers.Layer):
     """A differentiable decision tree: its leaves' outputs, averaged by `NeuralTreeNode`.
 
+    See "Deep Neural Decision Forests" (Kontschieder and others, 2015), and "Residual Networks
+    Behave Like Boosting Algorithms" (Siu, 2019). The attribute `node` is the `NeuralTreeNode`.
+
     Args:
         depth: The tree has `2**depth` leaves.
         units: The size of a leaf's output.
         leaves: What a leaf holds: a "constant" vector, a "linear" function of the input, or a
             "distribution", the softmax of a vector.
-        num_trees, temperature, hard, splits, feature_fraction: As in `NeuralTreeNode`, which is
-            the attribute `node`.
+        num_trees: Run this many trees at once, which adds an axis to the output.
+        temperature: A lower one makes the splits sharper.
+        hard: Send each example to one leaf. Gradients are those of the soft split.
+        splits: "oblique", or "axis": each node reads only the feature of its largest weight.
+        feature_fraction: Each tree reads a random fraction of the features.
 
     Shapes: `(..., features)` in; `(..., units)` out, or `(..., num_trees, units)`.
 
@@ -238,12 +246,15 @@ class NeuralTree(keras.layers.Layer):
         return ops.reshape(outputs, (*ops.shape(inputs)[:-1], *outputs.shape[1:]))
 
     def count_stages(self) -> int:
+        """Return the number of trees, or 0 for a layer without an axis of trees."""
         return self.node.num_trees or 0
 
     def stage_rates(self) -> Rates:
+        """Return no rates, since all trees count alike."""
         return []
 
     def truncated(self, stages: int) -> Self:
+        """Return a copy that has only the first `stages` trees."""
         smaller = self.from_config({**self.get_config(), "num_trees": stages})
         smaller.build(self.get_build_config()["input_shape"])
         smaller.set_weights([weight[:stages] for weight in self.get_weights()])
@@ -258,14 +269,19 @@ class NeuralTree(keras.layers.Layer):
 
 
 class TreeModule(NamedTuple):
-    """`tree` reads the stream, RMS-normalised, and may be dropped; `add` takes [skip, branch]."""
+    """One module of a ResNet-DT, whose weights may be those of one network or of several.
+
+    Attributes:
+        tree: Normalises the residual stream and applies the tree, with any dropout.
+        add: Joins `[skip, branch]`.
+    """
 
     tree: Callable[[Tensor], Tensor]
     add: Callable[[list[Tensor]], Tensor]
 
 
 def residual_streams(stream: Tensor, modules: Iterable[TreeModule]) -> list[Tensor]:
-    """The stream after each module."""
+    """Run the modules of a ResNet-DT, and return the residual stream after each."""
     streams = [stream]
     for tree, add in modules:
         streams.append(add([streams[-1], tree(streams[-1])]))

@@ -36,6 +36,7 @@ def first_position(sequences: Tensor, mask: Tensor = None) -> Tensor:
 
 
 def _for_each_channel(mask: Tensor, features: Tensor) -> Tensor:
+    """Return the mask as booleans that broadcast against the features."""
     is_real = ops.cast(mask, "bool")
     while len(is_real.shape) < len(features.shape):
         is_real = ops.expand_dims(is_real, -1)

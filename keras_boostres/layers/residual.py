@@ -12,8 +12,9 @@ from keras_boostres._typing import Config, Rates, Shape, Tensor
 
 
 def shrunk_sum(skip_and_branch: Sequence[Tensor], theta: Tensor, eta: float = 1.0) -> Tensor:
+    """Return `(1 - theta) * skip + eta * branch`."""
     skip, branch = skip_and_branch
-    if eta != 1:  # saves a pass over the activations in each direction
+    if eta != 1:  # otherwise the product costs a pass over the activations, for nothing
         branch = branch * eta
     return (1 - theta) * skip + branch
 
@@ -33,7 +34,8 @@ class ShrinkageAdd(keras.layers.Layer):
     """A residual addition that learns to shrink its skip connection.
 
     Computes `(1 - theta) * skip + eta * branch`. The scalar weight `theta` starts at 0, where
-    the layer with `eta=1` is an ordinary addition.
+    the layer with `eta=1` is an ordinary addition. See "Residual Networks Behave Like Boosting
+    Algorithms" (Siu, 2019).
 
     Args:
         eta: The branch's step size, in (0, 1].
@@ -124,17 +126,19 @@ class ShrinkageAdd(keras.layers.Layer):
 
 
 def shrinkage_additions(model: keras.Layer) -> list[ShrinkageAdd]:
+    """Return the `ShrinkageAdd` layers that a model holds directly, in order."""
     return [layer for layer in getattr(model, "layers", []) if isinstance(layer, ShrinkageAdd)]
 
 
 def thetas_of(model: keras.Layer) -> Rates:
+    """Return the thetas of a model's residual additions, as `stage_rates` reports them."""
     thetas = [add.theta.numpy() for add in shrinkage_additions(model)]
     return [("theta", np.array(thetas))] if thetas else []
 
 
 def cap_norm(x: Tensor, max_norm: float) -> Tensor:
     """Project each example onto the Euclidean ball of radius `max_norm`."""
-    # Squares overflow half precision.
+    # The squares would overflow in half precision.
     wide = ops.cast(x, keras.backend.result_type(x.dtype, "float32"))
     squared = ops.sum(ops.square(wide), axis=tuple(range(1, len(x.shape))), keepdims=True)
     # The maximum comes before the root, whose gradient at zero is infinite.
@@ -146,7 +150,8 @@ class MaxNormResidual(keras.layers.Layer):
     """A residual module whose output is bounded, as the regret bound of online boosting needs.
 
     Computes `r * min(1, max_norm / |r|)` for `r = module(x)`, where `|r|` is the Euclidean norm
-    over every axis but the batch. It adds no skip: pair it with `ShrinkageAdd`.
+    over every axis but the batch. It adds no skip: pair it with `ShrinkageAdd`. See
+    "Residual Networks Behave Like Boosting Algorithms" (Siu, 2019).
 
     Args:
         module: The layer or model to bound.

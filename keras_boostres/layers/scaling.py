@@ -11,7 +11,7 @@ from keras_boostres.objectives import Objective
 
 
 def soft_clip(z: Tensor) -> Tensor:
-    """Close to `z` near 0, and never beyond ±3."""
+    """Return a value that is close to `z` near 0, and never beyond ±3."""
     z = ops.clip(z, -1e4, 1e4)
     return z * ops.rsqrt(1 + ops.square(z / 3))
 
@@ -21,7 +21,7 @@ class InputScaler(keras.layers.Layer):
     """Centres and scales each feature by the rows that it has been trained on, and clips softly.
 
     The scale is the mean absolute deviation, which heavy tails inflate less than a variance.
-    A NaN counts for nothing, and comes out as 0.
+    A NaN is left out of the statistics, and comes out as 0.
 
     Shapes: `(batch, features)` in and out.
     """
@@ -59,7 +59,7 @@ class InputScaler(keras.layers.Layer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         if training and self.trainable:
             self.adapt(inputs)
-        # Rounding leaves a constant feature a trace of spread.
+        # A constant feature keeps a tiny spread from rounding, which must not become its scale.
         spread = ops.convert_to_tensor(self.spread)
         z = (inputs - self.center) / ops.where(spread > 1e-7 * ops.abs(self.center), spread, 1.0)
         return soft_clip(ops.where(ops.isnan(z), 0.0, z))
@@ -104,7 +104,7 @@ class TargetScaler(keras.layers.Layer):
         total_weight = self.total_weight + replica_sum(ops.sum(weights))
         shares = ops.divide_no_nan(weights, total_weight)
         mean = self.mean + replica_sum(ops.sum(shares * (targets - self.mean), axis=0))
-        # Earlier targets lay around the earlier mean.
+        # The variance so far was taken around the old mean, so move it to the new one.
         earlier = ops.divide_no_nan(self.total_weight + 0.0, total_weight)
         variance = earlier * (self.variance + ops.square(mean - self.mean))
         variance += replica_sum(ops.sum(shares * ops.square(targets - mean), axis=0))

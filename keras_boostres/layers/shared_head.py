@@ -21,11 +21,12 @@ class SharedHead(keras.layers.Layer):
     Computes `mean(f_i) @ kernel + bias` for each input `f_i`, where the mean runs over any axes
     between the batch and the channels, and leaves out what a mask marks as padding. With
     `trainable=False` it is a frozen random projection. To train a model that ends in this layer on
-    plain labels, pass it to `kb.boostify(model, shared_head=True)`.
+    plain labels, pass it to `kb.boostify(model, shared_head=True)`. See "Residual Networks
+    Behave Like Boosting Algorithms" (Siu, 2019).
 
     Args:
-        units: Outputs of each read-out.
-        kernel_initializer: Initializer of the `(channels, units)` kernel.
+        units: The number of outputs of each read-out.
+        kernel_initializer: The initializer of the `(channels, units)` kernel.
 
     Shapes: a list of `(batch, ..., channels)` tensors in, `(batch, modules, units)` out.
 
@@ -93,7 +94,7 @@ class SharedClassifier(keras.layers.Layer):
             self.classifier(keras.KerasTensor((None, input_shape[0][-1])))
 
     def call(self, inputs: Sequence[Tensor]) -> Tensor:
-        # One call on all modules' rows, so that a penalty on the layer's activity counts once.
+        # Call it once on all modules' rows, so that a penalty on its activity counts once.
         rows = ops.reshape(ops.stack(inputs, axis=1), (-1, inputs[0].shape[-1]))
         outputs = ops.cast(self.classifier(rows), self.compute_dtype)
         logits = as_logits(outputs, self.link)
@@ -118,9 +119,9 @@ def as_logits(outputs: Tensor, link: str) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Adapter(keras.layers.Layer):
-    """Lets a classifier read an earlier block: a small network on the block's pooled features.
+    """A small network on an earlier block's pooled features, which lets a classifier read them.
 
-    It starts as those features where they have `units` channels already, and otherwise as zero.
+    Its output starts as those features if they have `units` channels already, and otherwise as 0.
     Padding, which a mask marks, is left out of the pooling.
 
     Shapes: `(batch, ..., channels)` in, `(batch, units)` out.
@@ -184,16 +185,21 @@ class ReadOut(keras.layers.Layer):
         self.module_weights = tuple(module_weights)
 
     def link(self, logits: Tensor) -> Tensor:
+        """Turn logits into predictions."""
         return keras.activations.get(self.activation)(logits)
 
     def divergences(self, logits: Tensor) -> Tensor:
-        """`(batch, modules)`: how far each read-out is from the last, which stays as it is."""
+        """Return how far each module's prediction is from the last one's, as `(batch, modules)`.
+
+        It is the KL divergence for classes, and otherwise the squared error. The last module is
+        the teacher, and gets no gradient from it.
+        """
         last = ops.stop_gradient(logits[:, -1:])
         if self.activation == "sigmoid":
             logits, last = (ops.stack([z, ops.zeros_like(z)], -1) for z in (logits, last))
         elif self.activation != "softmax" and not (self.name == LOGITS and logits.shape[-1] > 1):
             return ops.mean(ops.square(logits - last), axis=-1)
-        # No temperature: a weak stage that learns softened answers is far too sure without it.
+        # There is no temperature: a weak module trained with one would be overconfident.
         student, teacher = ops.log_softmax(logits), ops.log_softmax(last)
         divergences = ops.sum(ops.exp(teacher) * (teacher - student), axis=-1)
         return ops.mean(divergences, axis=-1) if self.activation == "sigmoid" else divergences
@@ -210,6 +216,7 @@ class ReadOut(keras.layers.Layer):
 
 
 def loss_weights(module_weights: ModuleWeights, modules: int) -> list[float]:
+    """Return each module's share of the loss, given "rising", "equal" or a number for each."""
     if isinstance(module_weights, str):
         check_choice("module_weights", module_weights, ["rising", "equal"])
         weights = np.arange(1.0, modules + 1) ** (3 if module_weights == "rising" else 0)

@@ -1,3 +1,5 @@
+"""AdaNet over neural trees."""
+
 import math
 from typing import Any, Self
 
@@ -20,7 +22,7 @@ _WEIGHT_UNIT = 10.0
 
 
 class Candidate(keras.layers.Layer):
-    """`w * h(x)` for a tree `h` with bounded outputs, penalised by `cost * |w|`."""
+    """Computes `w * h(x)` for a tree `h` with bounded outputs, at a penalty of `cost * |w|`."""
 
     def __init__(self, tree: NeuralTree, cost: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -44,19 +46,26 @@ class AdaNet(StagewiseModel):
     The objective is the compiled loss plus `sum((complexity * r + l1) * |w_j|)`, where r is the
     square root of a tree's number of nodes. Round j trains candidate j alone, and keeps it only
     if the objective on the training rows falls; the first is always kept. Rounds past the last
-    candidate, of which `fit` plans one, train all the kept trees together.
+    candidate, of which `fit` plans one, train all the kept trees together. See "AdaNet: Adaptive
+    Structural Learning of Artificial Neural Networks" (Cortes and others, 2017).
 
     Args:
-        num_features: Numeric columns of the input.
-        num_classes: Classes to give probabilities for, or None for regression.
-        num_trees: Candidates to try. Their leaves are class distributions, or go through tanh.
+        num_features: The number of numeric columns.
+        num_classes: The number of classes to give probabilities for, or None for regression.
+        num_trees: The number of candidates. Their leaves are class distributions, or go through
+            tanh.
         depth: The depth of each tree.
-        num_outputs: A regression's targets, which should be standardised.
-        complexity: The penalty's lambda.
-        l1: The penalty's beta.
+        num_outputs: The number of a regression's targets, which should be standardised.
+        complexity: The factor on a tree's size in the penalty, the paper's lambda.
+        l1: The constant part of the penalty, the paper's beta.
         feature_fraction: The random fraction of the features that each tree reads.
-        passes_per_round: Passes over the data for each candidate.
-        scale_inputs: As in `kb.zoo.resnet_dt`.
+        passes_per_round: The number of passes over the data for each candidate.
+        scale_inputs: Standardise the features inside the model. Turn it off if they are already.
+
+    Example:
+        >>> model = kb.models.AdaNet(4, num_classes=3, num_trees=2, depth=2)
+        >>> model.mixture_weights  # until `fit` has tried the candidates
+        [0.0, 0.0]
     """
 
     config_names = (
@@ -148,13 +157,15 @@ class AdaNet(StagewiseModel):
         return after
 
     def count_stages(self) -> int:
+        """Return the number of trees that were kept."""
         return len(self._kept())
 
     def stage_rates(self) -> Rates:
+        """Return the kept trees' mixture weights."""
         return [("mixture weight", np.array([w for w in self.mixture_weights if w]))]
 
     def truncated(self, stages: int) -> Self:
-        """A copy that has only the first `stages` of the kept trees."""
+        """Return a copy that has only the first `stages` of the kept trees."""
         copy = self.from_config({**self.get_config(), "num_trees": stages})
         sources = [self.scaler, *self._kept()[:stages]]
         for source, target in zip(sources, [copy.scaler, *copy.candidates], strict=True):

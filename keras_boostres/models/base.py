@@ -15,7 +15,7 @@ from keras_boostres.objectives import Objective
 class ConfiguredModel(keras.Model):
     """A subclassed model whose constructor arguments, layers included, are its config."""
 
-    config_names: ClassVar[tuple[str, ...]]  # each is also an attribute
+    config_names: ClassVar[tuple[str, ...]]  # the arguments, which are kept as attributes
 
     def get_config(self) -> Config:
         arguments = {name: getattr(self, name) for name in self.config_names}
@@ -29,7 +29,7 @@ class ConfiguredModel(keras.Model):
 
 
 def output_layout(num_classes: int | None, num_outputs: int) -> tuple[int, str]:
-    """The head's units and activation: classes, or with `num_classes=None` a regression."""
+    """Return the units and the activation of a head. `num_classes=None` means regression."""
     check_integer("num_outputs", num_outputs)
     if num_classes is None:
         return num_outputs, "linear"
@@ -52,18 +52,18 @@ class ObjectiveModel(ConfiguredModel):
         return self.objective.num_classes
 
     def is_lists(self, inputs: Any) -> bool:
-        """Whether the inputs are `(queries, list, features)`."""
+        """Return whether the inputs are `(queries, list, features)`."""
         return len(inputs.shape) == 3
 
     def predictions(self, inputs: Tensor, score: Tensor) -> Tensor:
-        """The link of `(rows, outputs)` scores; for lists of rows, one number a row."""
+        """Return the link of `(rows, outputs)` scores or, for lists, one number for each row."""
         linked = self.objective.link(score)
         if self.is_lists(inputs):
             return ops.reshape(linked[:, -1], ops.shape(inputs)[:2])
         return linked
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
-        """As `keras.Model.compile`, with a tuned Adam by default and the objective as the loss."""
+        """Compile as Keras does, with the objective as the loss and a tuned Adam by default."""
         if not (loss is None or (isinstance(loss, str) and loss in self.objective.keras_losses)):
             raise ValueError(
                 f"{type(self).__name__}'s loss is its `objective`. Received: loss={loss!r}."
@@ -74,7 +74,7 @@ class ObjectiveModel(ConfiguredModel):
         super().compile(optimizer or keras.optimizers.Adam(0.01, beta_2=0.95), **kwargs)
 
     def compile_from_config(self, config: Config) -> None:
-        if has_strategy():  # these suited the one device that it was saved on
+        if has_strategy():  # the saved settings suited a single device
             config = {
                 **config,
                 "steps_per_execution": 1,
@@ -87,14 +87,17 @@ class ObjectiveModel(ConfiguredModel):
 
 
 def _per_label(metric: Any) -> Any:
+    """Let "accuracy" mean the share of single labels that are right."""
     return keras.metrics.BinaryAccuracy(metric) if metric in ("accuracy", "acc") else metric
 
 
 class ObjectiveBatch:
-    """An objective on one batch. Scores and derivatives are `(rows, outputs)`, lists or not.
+    """An objective applied to one batch of rows, or of padded lists.
+
+    Scores and derivatives are `(rows, outputs)` in either case.
 
     Attributes:
-        labels: In float32, with a last axis.
+        labels: The labels in float32, with at least two axes.
         weights: The weight of each entry of `value`: a row, or for a listwise objective a query.
             Padding has weight 0.
     """
@@ -126,25 +129,28 @@ class ObjectiveBatch:
         self._count = ops.maximum(replica_sum(ops.sum(ops.cast(weights > 0, "float32"))), 1.0)
 
     def value(self, score: Tensor) -> Tensor:
+        """Return the unweighted loss of each row, or of each query."""
         return self.objective.value(self.labels, self._shaped(score))
 
     def gradient(self, score: Tensor) -> Tensor:
+        """Return the derivative of the loss by each score."""
         gradient = self.objective.gradient(self.labels, self._shaped(score))
         return ops.reshape(gradient, (-1, score.shape[-1]))
 
     def curvature(self, score: Tensor) -> Tensor:
+        """Return a positive second derivative of the loss by each score."""
         curvature = self.objective.curvature(self.labels, self._shaped(score))
         return ops.reshape(curvature, (-1, score.shape[-1]))
 
     def replica_mean(self, terms: Tensor) -> Tensor:
-        """This replica's part of the weighted mean, over the whole batch, of terms a row."""
+        """Return this replica's part of the whole batch's weighted mean of the rows' terms."""
         return ops.sum(terms * self._row_weights) / self._count
 
     def loss(self, score: Tensor) -> Tensor:
-        """This replica's part of the batch's mean loss, with the objective's own gradient."""
-        settled = ops.stop_gradient(score)
-        value = ops.sum(self.value(settled) * self.weights) / self._count
-        return value + self.replica_mean(self.gradient(settled) * (score - settled))
+        """Return this replica's part of the mean loss, with the objective's own gradient."""
+        fixed = ops.stop_gradient(score)
+        value = ops.sum(self.value(fixed) * self.weights) / self._count
+        return value + self.replica_mean(self.gradient(fixed) * (score - fixed))
 
     def _shaped(self, score: Tensor) -> Tensor:
         return ops.reshape(score, ops.shape(self.labels)) if self.objective.listwise else score

@@ -1,4 +1,4 @@
-"""What happens when training stops being finite."""
+"""A callback that keeps the last good weights when training diverges."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ class DivergenceGuard(keras.callbacks.Callback):
     """Undoes an epoch that leaves the loss or a weight NaN or infinite, and raises.
 
     Args:
-        advice: Ends the error's message.
+        advice: The sentence that ends the error's message.
         unit: What the message calls an epoch.
     """
 

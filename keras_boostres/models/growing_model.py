@@ -1,6 +1,5 @@
 """The `fit` of models that grow one round at a time."""
 
-import functools
 import itertools
 import warnings
 from collections.abc import Mapping
@@ -26,7 +25,7 @@ class GrowingModel(ConfiguredModel):
     Variables hold all its progress, so callbacks that save or restore weights work on rounds.
 
     Attributes:
-        rounds: A variable: the rounds trained so far, over all calls of `fit`.
+        rounds: A variable that counts the rounds trained so far, over all calls of `fit`.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -34,6 +33,7 @@ class GrowingModel(ConfiguredModel):
         self.rounds = self.add_counter("rounds")
 
     def add_counter(self, name: str) -> keras.Variable:
+        """Add an integer variable that starts at 0 and is saved with the weights."""
         # "int" is int64 on TensorFlow, which cannot keep an int32 variable on a GPU.
         return self.add_weight(
             name=name, shape=(), dtype="int", initializer="zeros", trainable=False
@@ -45,11 +45,11 @@ class GrowingModel(ConfiguredModel):
         return False
 
     def as_inputs(self, x: Any) -> Any:
-        """The `x` of `fit`, as one array, a dict of arrays, or a dataset."""
+        """Return the `x` of `fit` as one array, a dict of arrays, or a dataset."""
         return x
 
     def planned_rounds(self) -> int:
-        """The rounds that grow the model to its full size."""
+        """Return the number of rounds that grow the model to its full size."""
         raise NotImplementedError
 
     def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
@@ -84,20 +84,18 @@ class GrowingModel(ConfiguredModel):
             raise ValueError(f"Call `compile()` on the {type(self).__name__} before `fit()`.")
         data = (self.as_inputs(x), y, sample_weight)
         table = class_weight and class_table(class_weight, getattr(self, "num_classes", None))
-        as_batches = functools.partial(as_passes, exact=self.takes_exact_inputs)
         if validation_split and validation_data is None:
             data, validation_data = _split_off(data, validation_split)
         with strategy_scope(self):
-            passes = as_batches(
-                data, batch_size, shuffle=shuffle, steps=steps_per_epoch, class_weights=table
+            passes = as_passes(
+                data,
+                batch_size,
+                shuffle=shuffle,
+                steps=steps_per_epoch,
+                class_weights=table,
+                exact=self.takes_exact_inputs,
             )
-            validation = None
-            if validation_data is not None:
-                x, *rest = keras.utils.unpack_x_y_sample_weight(validation_data)
-                size = (
-                    validation_batch_size or batch_size or (32 if self.takes_exact_inputs else 2048)
-                )
-                validation = as_batches((self.as_inputs(x), *rest), size).batches()
+            validation = self._held_out(validation_data, validation_batch_size or batch_size)
         if epochs is None:
             epochs = initial_epoch + self._remaining_rounds()
 
@@ -106,7 +104,7 @@ class GrowingModel(ConfiguredModel):
             add_history=True,
             add_progbar=verbose != 0,
             model=self,
-            verbose=verbose and 2,  # a line a round
+            verbose=verbose and 2,  # one line for each round, and no progress bar
             epochs=epochs,
             steps=None,
         )
@@ -128,7 +126,7 @@ class GrowingModel(ConfiguredModel):
         return next(c for c in callbacks.callbacks if isinstance(c, keras.callbacks.History))
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Logs:
-        # Under a strategy, rows of weight 0 pad the batches.
+        # Under a strategy, rows of weight 0 pad the batches, and no metric may count them.
         is_padded = sample_weight is not None and has_strategy()
         is_real = keras.ops.cast(sample_weight > 0, "float32") if is_padded else None
         is_binary = getattr(self, "num_classes", None) == 2 and len(y_pred.shape) == 2
@@ -136,22 +134,30 @@ class GrowingModel(ConfiguredModel):
             compiled_metrics(self, y, y_pred), (is_real, sample_weight), strict=True
         ):
             for metric in group:
-                arguments = metric_arguments(metric, y, y_pred) if is_binary else (y, y_pred)
+                arguments = _for_two_classes(metric, y, y_pred) if is_binary else (y, y_pred)
                 metric.update_state(*arguments, sample_weight=weights)
         return self.get_metrics_result()
 
     def train_pass(
         self, model: keras.Model, batches: Any, callback: keras.callbacks.Callback
     ) -> Logs:
-        """One stock Keras epoch of `model`, unless a callback has stopped training."""
+        """Train `model` for one ordinary Keras epoch, unless a callback has stopped training."""
         if self.stop_training:
             return {}
         history = keras.Model.fit(model, batches, callbacks=[callback], shuffle=False, verbose=0)
         return {name: values[-1] for name, values in history.history.items()}
 
     def fresh_optimizer(self) -> keras.Optimizer:
-        """The compiled optimizer, at its current learning rate, before its first step."""
+        """Return an unused copy of the compiled optimizer, at its current learning rate."""
         return type(self.optimizer).from_config(self.optimizer.get_config())
+
+    def _held_out(self, data: Any, batch_size: int | None) -> Any:
+        """Return the batches of `validation_data`, or None if there is none."""
+        if data is None:
+            return None
+        x, *rest = keras.utils.unpack_x_y_sample_weight(data)
+        size = batch_size or (32 if self.takes_exact_inputs else 2048)
+        return as_passes((self.as_inputs(x), *rest), size, exact=self.takes_exact_inputs).batches()
 
     def _remaining_rounds(self) -> int:
         remaining = self.planned_rounds() - int(self.rounds.numpy())
@@ -160,6 +166,7 @@ class GrowingModel(ConfiguredModel):
         return remaining
 
     def _guarded_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
+        """Train the next round. If it diverges, undo it and raise."""
         number = int(self.rounds.numpy())
         guard = DivergenceGuard("Lower the learning rate, or look for an infinite label.", "round")
         guard.set_model(self)
@@ -189,7 +196,7 @@ class _BatchRelay(keras.callbacks.Callback):
 
 
 def _split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
-    """The last `fraction` of the rows is held out, as in Keras."""
+    """Return the first rows, and the last `fraction` of them to hold out, as Keras does."""
     if data[1] is None:
         raise ValueError("`validation_split` needs arrays. With a dataset, pass `validation_data`.")
     cut = int(len(data[1]) * (1 - fraction))
@@ -205,7 +212,8 @@ def _split_off(data: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:
     return first, last
 
 
-_BINARY = (
+# Keras's metrics that expect one probability for each row.
+_BINARY_METRICS = (
     metrics.AUC,
     metrics.BinaryAccuracy,
     metrics.BinaryCrossentropy,
@@ -224,9 +232,9 @@ _BINARY = (
 )
 
 
-def metric_arguments(metric: keras.Metric, y: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a classifier of two classes, whose labels are numbers or one-hot."""
-    if not isinstance(metric, _BINARY):
+def _for_two_classes(metric: keras.Metric, y: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the labels and a prediction of two columns, in the form that the metric needs."""
+    if not isinstance(metric, _BINARY_METRICS):
         return y, y_pred
     positive = ops.cast(y[:, None] if len(y.shape) == 1 else y[:, -1:], y_pred.dtype)
     picks_a_column = (

@@ -1,3 +1,5 @@
+"""Gradient boosting that learns from one batch at a time."""
+
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,12 +16,14 @@ from keras_boostres.layers.scaling import TargetScaler
 from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 
 _OPTIONS = ("learner_loss", "eta", "radius", "theta_rate", "scale_targets")
-_RADIUS = 4.0
+_RADIUS = 4.0  # the default for the linear loss
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class OnlineBoosting(ObjectiveModel):
-    """Online gradient boosting (Siu's Algorithm 1): one pass, in constant memory.
+    """Online gradient boosting, which learns in one pass and in constant memory.
+
+    It is Algorithm 1 of "Residual Networks Behave Like Boosting Algorithms" (Siu, 2019).
 
     With P the projection onto the ball of `radius`, and `F_0 = 0`,
     `F_i = P((1 - theta_i) * F_(i-1) + eta * P(A_i(x)))`. Given a gradient `g` of the objective,
@@ -33,15 +37,15 @@ class OnlineBoosting(ObjectiveModel):
     Args:
         learners: Layers or models, each from the input to `objective.num_outputs` scores.
         objective: An `Objective` on rows, or a name that `kb.objectives.get` knows.
-        num_classes: For the objective "multiclass".
+        num_classes: The number of classes, for the objective "multiclass".
         learner_loss: With "objective", `g` is taken at `F_i`, so that learner i fits what those
             before it leave. With "linear" it is taken at `F_(i-1)`, as in the paper and its
             regret bound; that drives every learner's output out to the radius.
         eta: The step size, at most 1; the regret bound needs at least `1 / len(learners)`.
             Defaults to `len(learners) ** -0.5`.
         radius: The bound on F. Defaults to 4 for the linear loss, and otherwise to no bound.
-        theta_rate: Defaults to `1 / radius`, the theory's rate for gradients of norm 1, and to
-            0.25 without a radius.
+        theta_rate: The learning rate of the thetas. Defaults to `1 / radius`, the theory's rate
+            for gradients of norm 1, and to 0.25 without a radius.
         scale_targets: Turn it off for a regression's targets that are standardised already.
 
     Example:
@@ -90,7 +94,7 @@ class OnlineBoosting(ObjectiveModel):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
-        # A file that has neither option was trained as in the paper, and goes on so.
+        # A file that has neither option was trained as in the paper, and must keep training so.
         paper = {"learner_loss": "linear", "scale_targets": False}
         return super().from_config(paper | config, custom_objects)
 
@@ -145,13 +149,15 @@ class OnlineBoosting(ObjectiveModel):
         return loss + (linear - ops.stop_gradient(linear)) + sum(self.losses) / replica_count()
 
     def count_stages(self) -> int:
+        """Return the number of learners."""
         return len(self.learners)
 
     def stage_rates(self) -> Rates:
+        """Return each learner's theta."""
         return [("theta", self.theta.numpy())]
 
     def truncated(self, stages: int) -> Self:
-        """A model of the first `stages` learners, which it shares with this one."""
+        """Return a model of the first `stages` learners, which it shares with this one."""
         options = {name: getattr(self, name) for name in _OPTIONS}
         copy = type(self)(self.learners[:stages], self.objective, **options)
         copy.build(self.get_build_config()["input_shape"])
@@ -162,7 +168,7 @@ class OnlineBoosting(ObjectiveModel):
         return copy
 
     def scores(self, inputs: Tensor) -> Tensor:
-        """The `(rows, outputs)` scores before the link."""
+        """Return the `(rows, outputs)` scores before the link."""
         return self._in_target_units(self._boost(inputs, training=False)[1][-1])
 
     def learner_outputs(self, inputs: Tensor, training: bool | None = None) -> list[Tensor]:
@@ -173,7 +179,7 @@ class OnlineBoosting(ObjectiveModel):
         ]
 
     def _boost(self, inputs: Tensor, training: bool | None) -> tuple[list[Tensor], list[Tensor]]:
-        """The learners' outputs, and the partial sums from F_0."""
+        """Return the learners' outputs, and the partial sums from F_0."""
         outputs = self.learner_outputs(inputs, training)
         sums = [ops.zeros_like(outputs[0])]
         for index, output in enumerate(outputs):

@@ -1,3 +1,5 @@
+"""The model that trains a shared head at every module."""
+
 import warnings
 from typing import Any
 
@@ -39,9 +41,9 @@ class SharedHeadModel(keras.Model):
         loss = 0.0
         if read_out.distillation:
             is_early = np.arange(modules) < modules - 1
-            taught = ops.cast(read_out.distillation * is_early, logits.dtype)
-            loss = ops.mean(weights * taught * read_out.divergences(logits)) / replica_count()
-            weights = weights * (1 - taught)
+            distilled = ops.cast(read_out.distillation * is_early, logits.dtype)
+            loss = ops.mean(weights * distilled * read_out.divergences(logits)) / replica_count()
+            weights = weights * (1 - distilled)
         return loss + super().compute_loss(
             x,
             ops.repeat(y, modules, axis=0),
@@ -59,12 +61,15 @@ class SharedHeadModel(keras.Model):
         return super().compute_output_spec(*args, **kwargs)
 
     def count_stages(self) -> int:
+        """Return the number of modules that the head reads."""
         return len(self.layers[-1].module_weights)
 
     def stage_rates(self) -> Rates:
+        """Return the theta of each residual addition."""
         return thetas_of(self)
 
     def truncated(self, stages: int) -> keras.Model:
+        """Return a model that ends after `stages` modules, and shares their layers."""
         head, read_out = self.layers[-2:]
         weights = read_out.module_weights[:stages]
         last = ReadOut(

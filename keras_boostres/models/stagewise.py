@@ -13,7 +13,8 @@ from keras_boostres.data.passes import Passes
 from keras_boostres.models.base import output_layout
 from keras_boostres.models.growing_model import GrowingModel, Logs
 
-# A mixin: Keras rewrites every Model among the bases of a class that is used functionally.
+# PaddingAware is a plain mixin at run time, because Keras rewrites every Model among the bases of a
+# class that is used functionally.
 if TYPE_CHECKING:
     _Model = keras.Model
 else:
@@ -21,7 +22,7 @@ else:
 
 
 class PaddingAware(_Model):
-    """Under a strategy, rows of weight 0 pad the batches, and Keras's mean would count them."""
+    """Leaves out of the mean loss the rows of weight 0 that pad batches under a strategy."""
 
     def compute_loss(
         self,
@@ -51,6 +52,7 @@ class Part(PaddingAware, keras.Model):
 
 
 def _real_rows(weights: Tensor) -> Tensor:
+    """Count the rows that are not padding, over all replicas."""
     return replica_sum(ops.sum(ops.cast(weights > 0, "float32")))
 
 
@@ -85,24 +87,26 @@ class StagewiseModel(PaddingAware, GrowingModel):
         return self.scores_on(passes)
 
     def scores_on(self, passes: Passes) -> Logs:
+        """Return the loss and the metrics on the training data."""
         return self.evaluate(passes.batches(), verbose=0, return_dict=True)
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class BoostResNet(StagewiseModel):
-    """A residual network trained block by block (Huang et al., 2018).
+    """A residual network trained block by block.
 
     Round k trains block k, which adds to the stream, with a linear classifier on the stream's
     mean over any spatial axes. Earlier blocks stay fixed. The next round starts from that
     classifier and overwrites it, so only the last one is kept. Rounds past the last block train
-    that block again.
+    that block again. See "Learning Deep ResNet Blocks Sequentially using Boosting Theory" (Huang
+    and others, 2018).
 
     Args:
-        blocks: Residual branches: layers whose output has their input's shape.
-        num_classes: Classes to give probabilities for, or None for regression.
+        blocks: The residual branches, which are layers whose output has their input's shape.
+        num_classes: The number of classes to give probabilities for, or None for regression.
         stem: A layer before the first block, trained with it.
-        num_outputs: A regression's targets.
-        passes_per_round: Passes over the data for each block.
+        num_outputs: The number of a regression's targets.
+        passes_per_round: The number of passes over the data for each block.
 
     Example:
         >>> blocks = [kb.layers.NeuralTree(2, 4) for _ in range(3)]
@@ -154,13 +158,15 @@ class BoostResNet(StagewiseModel):
         return self.train_part(part, frozen, passes, callback)
 
     def count_stages(self) -> int:
+        """Return the number of blocks that have been trained."""
         return int(self.stages.numpy())
 
     def stage_rates(self) -> Rates:
+        """Return no rates, since every block is added in full."""
         return []
 
     def truncated(self, stages: int) -> Self:
-        """A model of the first `stages` blocks, which it shares, and the last classifier."""
+        """Return a model of the first `stages` blocks, which it shares, and the last classifier."""
         options = {"num_outputs": self.num_outputs, "passes_per_round": self.passes_per_round}
         copy = type(self)(self.blocks[:stages], self.num_classes, stem=self.stem, **options)
         copy.build(self.get_build_config()["input_shape"])

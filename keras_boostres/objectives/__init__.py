@@ -1,4 +1,4 @@
-"""One object a loss: its value, derivatives, best constant and link."""
+"""Losses for boosting. Each knows its value, its derivatives, its best constant and its link."""
 
 from keras_boostres.objectives.classification import Binary, Multiclass, Multilabel
 from keras_boostres.objectives.objective import Objective, get

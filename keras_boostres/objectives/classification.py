@@ -13,6 +13,8 @@ from keras_boostres.objectives.objective import Objective
 
 
 class _Classification(Objective):
+    """An objective whose labels are class numbers or one-hot."""
+
     num_classes: int
 
     def check_labels(self, y: np.ndarray) -> None:
@@ -36,7 +38,14 @@ class _Classification(Objective):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Binary(_Classification):
-    """Log loss of labels 0 and 1. The score is the logit; predictions have a column a class."""
+    """The log loss of the labels 0 and 1.
+
+    The score is the logit, and predictions have a column for each of the two classes.
+
+    Example:
+        >>> kb.objectives.Binary().link(keras.ops.zeros((1, 1))).shape == (1, 2)
+        True
+    """
 
     name = "binary"
     link_name = "logistic"
@@ -58,7 +67,16 @@ class Binary(_Classification):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Multiclass(_Classification):
-    """Softmax cross-entropy of the labels 0 to `num_classes - 1`."""
+    """The softmax cross-entropy of the labels 0 to `num_classes - 1`, or of one-hot labels.
+
+    Args:
+        num_classes: The number of classes, at least 2.
+
+    Example:
+        >>> y, score = keras.ops.zeros((1, 1)), keras.ops.zeros((1, 3))
+        >>> round(float(kb.objectives.Multiclass(3).value(y, score)[0]), 3)  # log(3)
+        1.099
+    """
 
     name = "multiclass"
     link_name = "softmax"
@@ -96,7 +114,16 @@ class Multiclass(_Classification):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Multilabel(Objective):
-    """The sum of `num_outputs` binary log losses. Predictions are a probability a label."""
+    """The sum of several binary log losses. Predictions are a probability for each label.
+
+    Args:
+        num_outputs: The number of labels in a row.
+
+    Example:
+        >>> y, score = keras.ops.array([[0.0, 1.0]]), keras.ops.zeros((1, 2))
+        >>> round(float(kb.objectives.Multilabel(2).value(y, score)[0]), 3)  # 2 log(2)
+        1.386
+    """
 
     name = "multilabel"
     link_name = "sigmoid"

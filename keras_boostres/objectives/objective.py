@@ -30,15 +30,14 @@ class Objective:
     with a model, register it with Keras and return its arguments from `get_config`.
 
     Attributes:
-        num_outputs: Scores a row.
-        num_classes: A classifier's classes, or None.
+        num_outputs: The number of scores for each row.
+        num_classes: The number of a classifier's classes, or None.
         listwise: Whether scores and labels are `(queries, list)`, with label -1 as padding.
-        name: What `kb.objectives.get` knows it by.
+        name: The name that `kb.objectives.get` knows it by.
         link_name: Which function `link` is: "identity", "exponential", "logistic", "softmax" or
             "sigmoid". Set it, or override `link`, which makes it None.
         tree_loss: The arguments that give scikit-learn's histogram boosting the same loss, or
             None. Overriding `value` or `link` makes it None, unless you set it too.
-        keras_losses: The names of the same loss in Keras, which `compile` accepts.
 
     Example:
         >>> class LogCosh(kb.objectives.Objective):
@@ -57,12 +56,13 @@ class Objective:
 
     @property
     def keras_losses(self) -> tuple[str, ...]:
+        """The names of the same loss in Keras, which `compile` accepts."""
         of_classes = ("sparse_categorical_crossentropy", "categorical_crossentropy")
         is_binary = self.link_name in ("logistic", "sigmoid")
         return (of_classes if self.num_classes else ()) + ("binary_crossentropy",) * is_binary
 
     def __init_subclass__(cls) -> None:
-        # What a parent declares about a method says nothing of its replacement.
+        # A subclass that replaces a method must not inherit its parent's description of it.
         own = vars(cls)
         if "link" in own and "link_name" not in own:
             cls.link_name = None
@@ -73,19 +73,19 @@ class Objective:
 
     @classmethod
     def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
-        """What the objective's name stands for."""
+        """Return the objective that this class's name stands for, at these sizes."""
         return cls()
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
-        """The loss of each row, or of each query."""
+        """Return the loss of each row, or of each query."""
         raise NotImplementedError(f"{type(self).__name__} must define `value(y, score)`.")
 
     def gradient(self, y: Tensor, score: Tensor) -> Tensor:
-        """The derivative of `value` by each score."""
+        """Return the derivative of `value` by each score."""
         return gradients(lambda s: (ops.sum(self.value(y, s[0])), None), [score])[0][0]
 
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
-        """The second derivative of `value` by each score."""
+        """Return the second derivative of `value` by each score."""
 
         def diagonal(k: int) -> Tensor:
             second, _ = gradients(lambda s: (ops.sum(self.gradient(y, s[0])[:, k]), None), [score])
@@ -94,22 +94,23 @@ class Objective:
         return ops.stack([diagonal(k) for k in range(score.shape[-1])], axis=-1)
 
     def curvature(self, y: Tensor, score: Tensor) -> Tensor:
-        """The positive stand-in for `hessian` that a second-order stage uses."""
+        """Return the positive stand-in for `hessian` that a second-order stage uses."""
         return ops.maximum(self.hessian(y, score), 1e-6)
 
     def link(self, score: Tensor) -> Tensor:
-        """Predictions from scores."""
+        """Turn scores into predictions."""
         return LINKS[self.link_name or "identity"](score)
 
     def has_link(self, name: str) -> bool:
+        """Return whether `link` is the function of this name, such as "identity"."""
         if self.link_name is not None:
             return self.link_name == name
-        # An overridden `link` has no name, so its values must tell.
+        # An overridden `link` has no name, so compare its values.
         score = ops.tile(ops.linspace(-3.0, 3.0, 7)[:, None], (1, self.num_outputs))
         return np.allclose(*(ops.convert_to_numpy(f(score)) for f in (self.link, LINKS[name])))
 
     def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The constant scores of least loss."""
+        """Return the constant scores that have the least weighted loss on these labels."""
         labels, scale = ops.convert_to_tensor(y, "float32"), self.scale(y, weights)
 
         def loss_and_gradient(constant: np.ndarray) -> tuple[float, np.ndarray]:
@@ -124,11 +125,14 @@ class Objective:
         return scipy.optimize.minimize(loss_and_gradient, start, jac=True).x * scale
 
     def scale(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The size of a typical score, by which learners' outputs are multiplied."""
+        """Return the size of a typical score, by which learners' outputs are multiplied."""
         return np.ones(self.num_outputs)
 
     def in_units_of(self, unit: float | np.ndarray) -> "Objective | None":
-        """The same objective for `(y - offset) / unit`, if only `score - y` matters to it."""
+        """Return the same objective for the targets `(y - offset) / unit`.
+
+        Only a loss of `score - y` alone has one. Any other returns None.
+        """
         return None
 
     def balancing_units(self, spreads: np.ndarray) -> np.ndarray:
@@ -141,10 +145,12 @@ class Objective:
             raise ValueError("Labels must be finite. Received NaN or infinity.")
 
     def get_config(self) -> Config:
+        """Return the constructor's arguments."""
         return {}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        """Make the objective from what `get_config` returned."""
         return cls(**config)
 
 
@@ -154,12 +160,16 @@ def get(
     num_classes: int | None = None,
     num_outputs: int | None = None,
 ) -> Objective:
-    """An objective from its name or its serialised form; an `Objective` is returned as it is.
+    """Return an objective, given its name, its serialised form, or the objective itself.
 
     Args:
         objective: The `name` of one of this package's classes, such as "squared_error".
-        num_classes: Needed by "multiclass".
-        num_outputs: Targets a row, for an objective of regression.
+        num_classes: The number of classes, which "multiclass" needs.
+        num_outputs: The number of targets in a row, for "multilabel" or a regression.
+
+    Example:
+        >>> kb.objectives.get("multiclass", num_classes=3).num_outputs
+        3
     """
     if isinstance(objective, dict):
         found = keras.saving.deserialize_keras_object(objective)

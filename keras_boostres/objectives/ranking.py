@@ -11,17 +11,17 @@ from keras_boostres.objectives.regression import Poisson
 
 
 def gains(grades: Tensor) -> Tensor:
-    """`2**grade - 1`, divided by the query's `2**top` so that large grades do not overflow."""
+    """Return `2**grade - 1`, divided by the query's `2**top` so that no grade overflows."""
     grades = ops.maximum(grades, 0.0)
     top = ops.max(grades, axis=-1, keepdims=True)
     return ops.power(2.0, grades - top) - ops.power(2.0, -top)
 
 
 def discounts(grades: Tensor, score: Tensor, k: int | None = None) -> Tensor:
-    """`1 / log2(1 + rank)` of each document by `score`; 0 past rank `k`. Ties keep their order."""
+    """Return `1 / log2(1 + rank)` of each document, and 0 past rank `k`. Ties keep their order."""
     key = ops.where(grades >= 0, -score, float("inf"))
     position = ops.cumsum(ops.ones_like(key), axis=-1)
-    # Counted, because TensorFlow's sort does not promise to be stable.
+    # Count the documents ahead of each, because TensorFlow's sort may not be stable.
     ahead = ops.logical_or(
         key[:, None, :] < key[:, :, None],
         ops.logical_and(
@@ -34,6 +34,7 @@ def discounts(grades: Tensor, score: Tensor, k: int | None = None) -> Tensor:
 
 
 def dcg(grades: Tensor, score: Tensor, k: int | None = None) -> Tensor:
+    """Return each query's discounted cumulative gain, in the units of `gains`."""
     return ops.sum(gains(grades) * discounts(grades, score, k), axis=-1)
 
 
@@ -43,7 +44,19 @@ def _differences(values: Tensor) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Pairwise(Objective):
-    """The mean of `log(1 + exp(-sigma * (s_i - s_j)))` over a query's pairs with i above j."""
+    """The pairwise loss of RankNet (Burges and others, 2005).
+
+    It is the mean of `log(1 + exp(-sigma * (s_i - s_j)))` over a query's pairs in which document i
+    has the higher grade.
+
+    Args:
+        sigma: The scale of the differences between scores.
+
+    Example:
+        >>> grades, score = keras.ops.array([[1.0, 0.0, -1.0]]), keras.ops.zeros((1, 3))
+        >>> round(float(kb.objectives.Pairwise().value(grades, score)[0]), 3)  # log(2)
+        0.693
+    """
 
     name = "pairwise"
     listwise = True
@@ -53,7 +66,7 @@ class Pairwise(Objective):
         self.sigma = sigma
 
     def pair_weights(self, y: Tensor, score: Tensor) -> Tensor:
-        """`(queries, i, j)`: positive where document i should be ranked above document j."""
+        """Return `(queries, i, j)` weights, positive where document i should rank above j."""
         pairs = self._ordered_pairs(y)
         return pairs / ops.maximum(ops.sum(pairs, axis=(1, 2), keepdims=True), 1.0)
 
@@ -85,7 +98,18 @@ class Pairwise(Objective):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class LambdaRank(Pairwise):
-    """`Pairwise`, with each pair weighted by the change in NDCG that swapping it would make."""
+    """`Pairwise`, with each pair weighted by the change in NDCG that swapping it would make.
+
+    See "Learning to Rank with Nonsmooth Cost Functions" (Burges, Ragno and Le, 2006).
+
+    Args:
+        sigma: The scale of the differences between scores.
+
+    Example:
+        >>> grades, score = keras.ops.array([[1.0, 0.0, -1.0]]), keras.ops.zeros((1, 3))
+        >>> round(float(kb.objectives.LambdaRank().pair_weights(grades, score)[0, 0, 1]), 3)
+        0.369
+    """
 
     name = "lambdarank"
 
@@ -98,7 +122,13 @@ class LambdaRank(Pairwise):
 class IDivergence(Poisson):
     """The generalised I-divergence `y log(y / p) - y + p`, of each grade y from `p = exp(score)`.
 
-    It scores documents one by one, so it takes plain rows as well as lists.
+    It scores documents one by one, so it takes plain rows as well as lists. GrowNet's paper
+    (Badirli and others, 2020) ranks with it.
+
+    Example:
+        >>> y, score = keras.ops.ones((1, 1)), keras.ops.zeros((1, 1))
+        >>> float(kb.objectives.IDivergence().value(y, score)[0])
+        0.0
     """
 
     name = "i_divergence"

@@ -12,7 +12,7 @@ from keras_boostres.objectives.objective import Objective
 
 
 class _Regression(Objective):
-    """Scores are in the targets' units."""
+    """An objective whose scores are in the targets' own units."""
 
     def __init__(self, *, num_outputs: int = 1) -> None:
         check_integer("num_outputs", num_outputs)
@@ -46,7 +46,16 @@ class _Regression(Objective):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class SquaredError(_Regression):
-    """`(score - y)**2 / 2`, summed over `num_outputs` targets."""
+    """The loss `(score - y)**2 / 2`, which is least at the mean of the target.
+
+    Args:
+        num_outputs: The number of targets in a row. Their losses are added up.
+
+    Example:
+        >>> y, weights = np.array([[1.0], [2.0], [9.0]]), np.ones(3)
+        >>> kb.objectives.SquaredError().baseline(y, weights)
+        array([4.])
+    """
 
     name = "squared_error"
     tree_loss = {"loss": "squared_error"}
@@ -66,13 +75,21 @@ class SquaredError(_Regression):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Huber(_Regression):
-    """Squared error within `delta`, in the targets' units, and absolute error beyond.
+    """Squared error for small errors and absolute error for large ones (Huber, 1964).
 
-    `delta` is one number, or a list with one for each target.
+    Args:
+        delta: The error, in the targets' units, at which the one becomes the other. It is one
+            number, or a list with one for each target.
+        num_outputs: The number of targets in a row.
+
+    Example:
+        >>> y, score = keras.ops.zeros((1, 1)), keras.ops.array([[3.0]])
+        >>> float(kb.objectives.Huber(1.0).value(y, score)[0])
+        2.5
     """
 
     name = "huber"
-    tree_loss = {"loss": "absolute_error"}  # the nearest that it has
+    tree_loss = {"loss": "absolute_error"}  # scikit-learn's nearest loss
 
     def __init__(self, delta: float | list[float] = 1.0, *, num_outputs: int = 1) -> None:
         super().__init__(num_outputs=num_outputs)
@@ -111,7 +128,17 @@ class Huber(_Regression):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Quantile(_Regression):
-    """The pinball loss, least at the `quantile` of the target."""
+    """The pinball loss, which is least at a quantile of the target (Koenker and Bassett, 1978).
+
+    Args:
+        quantile: The level, between 0 and 1.
+        num_outputs: The number of targets in a row.
+
+    Example:
+        >>> y, weights = np.array([[1.0], [2.0], [9.0]]), np.ones(3)
+        >>> kb.objectives.Quantile(0.5).baseline(y, weights)
+        array([2.])
+    """
 
     name = "quantile"
 
@@ -142,7 +169,13 @@ class Quantile(_Regression):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Poisson(Objective):
-    """`exp(score) - y * score`, for counts. Predictions are `exp(score)`."""
+    """The loss `exp(score) - y * score`, for counts. Predictions are `exp(score)`.
+
+    Example:
+        >>> y, score = keras.ops.array([[3.0]]), keras.ops.zeros((1, 1))
+        >>> float(kb.objectives.Poisson().gradient(y, score)[0, 0])
+        -2.0
+    """
 
     name = "poisson"
     link_name = "exponential"
@@ -168,10 +201,17 @@ class Poisson(Objective):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Tweedie(Objective):
-    """`mu**(2 - p) / (2 - p) - y * mu**(1 - p) / (1 - p)`. Predictions are `mu = exp(score)`.
+    """The Tweedie loss, for amounts that are often zero, such as the cost of claims.
+
+    It is `mu**(2 - p) / (2 - p) - y * mu**(1 - p) / (1 - p)`. Predictions are `mu = exp(score)`.
 
     Args:
         power: p, between Poisson's 1 and gamma's 2. The variance grows as `mu**p`.
+
+    Example:
+        >>> y, score = keras.ops.zeros((1, 1)), keras.ops.zeros((1, 1))
+        >>> float(kb.objectives.Tweedie(1.5).value(y, score)[0])
+        2.0
     """
 
     name = "tweedie"
@@ -183,7 +223,7 @@ class Tweedie(Objective):
 
     @property
     def tree_loss(self) -> dict[str, Any]:  # type: ignore[override]
-        return {"loss": "poisson"}  # the nearest that it has: both are least at the mean
+        return {"loss": "poisson"}  # scikit-learn's nearest: both are least at the mean
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         own, observed = self._terms(y, score)
@@ -214,7 +254,13 @@ class Tweedie(Objective):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Gamma(Objective):
-    """`score + y / mu`, for positive amounts. Predictions are `mu = exp(score)`."""
+    """The loss `score + y / mu`, for positive amounts. Predictions are `mu = exp(score)`.
+
+    Example:
+        >>> y, weights = np.array([[1.0], [2.0], [9.0]]), np.ones(3)
+        >>> np.exp(kb.objectives.Gamma().baseline(y, weights)).round(3)
+        array([4.])
+    """
 
     name = "gamma"
     link_name = "exponential"
