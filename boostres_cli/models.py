@@ -43,18 +43,21 @@ def predict(
     interval: Annotated[
         float | None, typer.Option(help="Add a regression's bounds of this coverage, such as 0.9.")
     ] = None,
+    quantiles: Annotated[
+        str | None, typer.Option(help="Add a regression's quantiles, such as 0.1,0.5,0.9.")
+    ] = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categories: trees.Categories = None,
 ) -> None:
     """Predict each row or image, as CSV on standard output unless there is --out."""
-    stdout = sys.stdout
+    stdout, levels = sys.stdout, options.parse_levels(quantiles)
     with runtime.library():
         from keras_boostres._io.paths import is_same
         from keras_boostres.data.table_files import read_chunks, write_chunks
         from keras_boostres.experiments.labelling import label_images
+        from keras_boostres.tabular.files.predicting import prediction_tables
         from keras_boostres.tabular.imported_model import ImportedModel
-        from keras_boostres.tabular.scoring import prediction_tables
         from keras_boostres.trees.importing import ImportedTrees
 
         if out is not None and any(is_same(out, path) for path in (model, *files)):
@@ -63,12 +66,14 @@ def predict(
         readers = (read_chunks(file, header=header, encoding=encoding) for file in files)
         if _is_estimator(loaded):
             tables: Iterator[Any] = itertools.chain.from_iterable(
-                prediction_tables(loaded, chunks, keep or (), explain, interval)
+                prediction_tables(
+                    loaded, chunks, keep or (), explain=explain, coverage=interval, quantiles=levels
+                )
                 for chunks in readers
             )
-        elif explain or interval is not None:
+        elif explain or levels or interval is not None:
             raise ValueError(
-                "--explain and --interval need a model of a table from `boostres train`."
+                "--explain, --interval and --quantiles need a model from `boostres train`."
             )
         elif isinstance(loaded, ImportedTrees):
             imported = ImportedModel(loaded)
@@ -108,6 +113,7 @@ def report(
     out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
     target: options.KnownTarget = None,
     group: Annotated[str | None, typer.Option(help="For a ranker: the column of queries.")] = None,
+    weight: options.Weight = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
 ) -> None:
@@ -115,8 +121,7 @@ def report(
     with runtime.library():
         import keras_boostres as kb
         from keras_boostres.experiments.labelling import labelled_images
-        from keras_boostres.tabular.labelled_file import labels_for
-        from keras_boostres.tabular.side_columns import SideColumns
+        from keras_boostres.tabular.files.labelled import SideColumns
         from keras_boostres.trees.importing import ImportedTrees
 
         loaded, class_names = _load(model)
@@ -124,18 +129,24 @@ def report(
             raise ValueError(
                 "Imported trees have no report. `boostres evaluate` scores their file."
             )
-        qid = None
+        qid = weights = None
         if _is_estimator(loaded):
             table = options.labelled_file(
                 loaded, data, target, header, encoding, has_queries=bool(group)
             )
-            x, column = table.whole() if group else table.sample(loaded)[:2]
-            y, qid = labels_for(loaded, column), SideColumns(group=group).groups(x)
+            rows = table.whole() if group else table.sample(loaded)[0]
+            x, y = rows.x, rows.read_labels(loaded.table_.targets)
+            side = SideColumns(weight=weight, group=group)
+            qid, weights = side.groups(x), side.weights(x)
+        elif weight:
+            raise ValueError("--weight needs a model of a table.")
         else:
             images = labelled_images(loaded, data, class_names)
             x, y, class_names = images.pixels, images.labels, images.class_names
         title = f"{Path(model).name} on {Path(data).name}"
-        kb.inspection.write_report(loaded, x, y, out, title=title, class_names=class_names, qid=qid)
+        kb.inspection.write_report(
+            loaded, x, y, out, title=title, class_names=class_names, sample_weight=weights, qid=qid
+        )
     print(out)
 
 
@@ -160,4 +171,4 @@ def _load(model: str, categories: str | None = None) -> tuple[Any, list[str] | N
 
 
 def _is_estimator(model: Any) -> bool:
-    return hasattr(model, "encoder_")
+    return hasattr(model, "table_")

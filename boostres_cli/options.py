@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""The arguments and the steps that several commands share."""
 
 import contextlib
 import enum
@@ -17,23 +17,41 @@ class Task(enum.StrEnum):
 # Paths are strings, because pathlib would rewrite gs://bucket.
 ModelFile = Annotated[str, typer.Argument(help="A .keras file, or one of LightGBM or XGBoost.")]
 TableFile = Annotated[str, typer.Argument(help="A CSV, TSV, Excel or Parquet file.")]
-Encoding = Annotated[str, typer.Option(help="That of a text file, such as cp1252 or utf-16.")]
+Encoding = Annotated[
+    str, typer.Option(help="The encoding of a text file, such as cp1252 or utf-16.")
+]
 Target = Annotated[str, typer.Option(help="The column to predict.")]
-KnownTarget = Annotated[str | None, typer.Option(help="Defaults to the model's target column.")]
+KnownTarget = Annotated[
+    str | None, typer.Option(help="The target column, if it is not the model's own.")
+]
 Header = Annotated[
     bool, typer.Option(help="Without a header row, columns are column_1, column_2 and so on.")
 ]
 TaskOption = Annotated[
-    Task, typer.Option(help="auto asks for this if a few whole numbers could be counts or classes.")
+    Task,
+    typer.Option(
+        help="Needed only if the target is a few whole numbers, as counts and classes are."
+    ),
 ]
 Categorical = Annotated[
     list[str] | None, typer.Option(help="A column to read as categories. May be repeated.")
 ]
-Seed = Annotated[int, typer.Option(min=0, help="Decides the result.")]
+Weight = Annotated[str | None, typer.Option(help="The column of each row's weight.")]
+Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
+
+
+def parse_levels(quantiles: str | None) -> list[float]:
+    """Return the numbers of `--quantiles`."""
+    try:
+        return [] if quantiles is None else [float(level) for level in quantiles.split(",")]
+    except ValueError:
+        raise ValueError(
+            f"--quantiles takes levels such as 0.1,0.5,0.9. Received: {quantiles!r}."
+        ) from None
 
 
 def check_out(out: str) -> None:
-    """Before any training."""
+    """Refuse a place where the model could not be saved, before time is spent on training."""
     from keras_boostres._io.files import check_writable
     from keras_boostres.distribute import is_chief
     from keras_boostres.tabular.storage import check_model_path
@@ -45,9 +63,9 @@ def check_out(out: str) -> None:
 
 @contextlib.contextmanager
 def training_file(file: str, target: str, header: bool, encoding: str, out: str) -> Iterator[Any]:
-    """A table that can be read again and again, for a model that goes to `out`."""
+    """Check `out`, and yield a `LabelledFile` that can be read many times, even from a pipe."""
     from keras_boostres._io.files import local_copy
-    from keras_boostres.tabular.labelled_file import LabelledFile
+    from keras_boostres.tabular.files.labelled import LabelledFile
 
     check_out(out)
     with local_copy(file) as copy:
@@ -55,6 +73,7 @@ def training_file(file: str, target: str, header: bool, encoding: str, out: str)
 
 
 def fit_on(estimator: Any, table: Any, **options: Any) -> Any:
+    """Call `fit_file` on a `LabelledFile`."""
     from keras_boostres.tabular import fit_file
 
     return fit_file(
@@ -63,6 +82,7 @@ def fit_on(estimator: Any, table: Any, **options: Any) -> Any:
 
 
 def new_estimator(table: Any, task: Task, **parameters: Any) -> Any:
+    """Return a classifier or a regressor, as the task or else the file's target asks."""
     import keras_boostres as kb
 
     is_regression = task is Task.regression or (task is Task.auto and table.looks_continuous())
@@ -73,7 +93,7 @@ def load_estimator(path: str) -> Any:
     import keras_boostres as kb
 
     estimator = kb.load(path)
-    if not hasattr(estimator, "encoder_"):
+    if not hasattr(estimator, "table_"):
         raise ValueError(f"{path} is a plain Keras model, not one that was trained on a table.")
     return estimator
 
@@ -87,8 +107,9 @@ def labelled_file(
     *,
     has_queries: bool = False,
 ) -> Any:
+    """Return the `LabelledFile` on which a fitted estimator is to be scored or updated."""
     import keras_boostres as kb
-    from keras_boostres.tabular.labelled_file import LabelledFile
+    from keras_boostres.tabular.files.labelled import LabelledFile
 
     if isinstance(estimator, kb.BoostResRanker) and not has_queries:
         raise ValueError(

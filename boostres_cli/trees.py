@@ -35,15 +35,23 @@ def load(model: str, categories: str | None) -> Any:
 
 
 def evaluate(
-    model: str, categories: str | None, file: str, target: str | None, header: bool, encoding: str
+    model: str,
+    categories: str | None,
+    file: str,
+    target: str | None,
+    header: bool,
+    encoding: str,
+    weight: str | None,
 ) -> dict[str, Any]:
     """Return the trees' metrics on a labelled table."""
+    from keras_boostres.tabular.files.labelled import LabelledFile
     from keras_boostres.tabular.imported_model import ImportedModel
-    from keras_boostres.tabular.labelled_file import LabelledFile
     from keras_boostres.trees.importing import read_forest
 
     table = LabelledFile(file, _required(target), header, encoding)
-    return ImportedModel(load(model, categories)).scores(table, read_forest(model).objective)
+    return ImportedModel(load(model, categories)).scores(
+        table, read_forest(model).objective, weight
+    )
 
 
 def update(

@@ -1,4 +1,4 @@
-"""`boostres tune`."""
+"""`boostres tune`, which searches the settings of one model for a table."""
 
 from typing import Annotated
 
@@ -17,12 +17,16 @@ def tune(
     model: Annotated[str, typer.Option(help="resnet_dt or grownet.")] = "resnet_dt",
     trials: Annotated[int, typer.Option(min=1, help="How many settings to try.")] = 20,
     tuner: Annotated[str, typer.Option(help="bayesian, random or hyperband.")] = "bayesian",
-    folder: Annotated[str, typer.Option(help="Keeps the trials, to resume.")] = "runs/tune",
+    folder: Annotated[
+        str, typer.Option(help="Where the trials are kept, so that a search can resume.")
+    ] = "runs/tune",
     task: options.TaskOption = options.Task.auto,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categorical: options.Categorical = None,
-    max_steps: Annotated[int | None, typer.Option(help="Caps each trial's steps.")] = None,
+    max_steps: Annotated[
+        int | None, typer.Option(help="The most training steps of a trial.")
+    ] = None,
     seed: options.Seed = 0,
     strategy: runtime.StrategyOption = runtime.Strategy.auto,
     precision: runtime.PrecisionOption = None,
@@ -32,7 +36,8 @@ def tune(
         runtime.training(strategy, precision),
         options.training_file(file, target, header, encoding, out) as table,
     ):
-        from keras_boostres.tabular.labelled_file import new_labels
+        from sklearn.base import is_classifier
+
         from keras_boostres.tuning.tables import search
 
         estimator = options.new_estimator(
@@ -43,8 +48,8 @@ def tune(
             max_steps=max_steps,
             random_state=seed,
         )
-        x, column, _ = table.sample(estimator)
-        y, _ = new_labels(estimator, column)
+        sample, _ = table.sample(estimator)
+        x, y = sample.x, sample.infer_labels(is_classifier(estimator))[0]
         best, metric, score = search(estimator, x, y, tuner=tuner, trials=trials, folder=folder)
         estimator.set_params(model_options=best)
         options.fit_on(estimator, table).save(out)

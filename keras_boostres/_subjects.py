@@ -1,4 +1,4 @@
-"""What is inspected: a Keras model and its inputs, which an estimator has inside."""
+"""One view of a *subject*, which is a Keras model or a fitted estimator that has one inside."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 
 def keras_model(subject: Any) -> keras.Model:
+    """Return a Keras model itself, or the one inside an estimator."""
     if isinstance(subject, BaseEstimator) and hasattr(subject, "encode"):
         check_is_fitted(subject)
         return subject.model_
@@ -18,6 +19,11 @@ def keras_model(subject: Any) -> keras.Model:
             f"trees. Received: {type(subject).__name__}."
         )
     return subject
+
+
+def fitted_table(subject: Any) -> Any:
+    """Return an estimator's `FittedTable`, or None for a Keras model."""
+    return None if subject is keras_model(subject) else subject.table_
 
 
 def with_keras_model(subject: Any, model: keras.Layer) -> Any:
@@ -30,6 +36,7 @@ def with_keras_model(subject: Any, model: keras.Layer) -> Any:
 
 
 def inputs(subject: Any, x: Any) -> Any:
+    """Return the user's rows as the arrays that `keras_model(subject)` takes."""
     if subject is keras_model(subject) and getattr(subject, "takes_exact_inputs", False):
         named = subject.as_inputs(x)
         return (
@@ -51,13 +58,14 @@ def inputs(subject: Any, x: Any) -> Any:
 
 
 def exposure(subject: Any, x: Any) -> np.ndarray:
-    """`(rows, 1)`, or `(1, 1)` ones for a subject that has none."""
-    has_one = subject is not keras_model(subject) and subject.table_.encoder.exposure
-    return subject.table_.encode(x).exposure[:, None] if has_one else np.ones((1, 1))
+    """Return the `(rows, 1)` exposures, or a `(1, 1)` array of 1 for a subject that has none."""
+    fitted = fitted_table(subject)
+    has_exposure = fitted and fitted.encoder.exposure
+    return fitted.encode(x).exposure[:, None] if has_exposure else np.ones((1, 1))
 
 
 def labels(subject: Any, y: Any, exposure: np.ndarray) -> np.ndarray:
-    """`(rows, targets)` numbers as the model learnt them; a classifier's are its class numbers."""
+    """Return `(rows, targets)` labels as the model learnt them: rates, or class numbers."""
     if subject is keras_model(subject):
         return np.asarray(y, "float32").reshape(len(y), -1)
     rates = subject.table_.targets.encode(y) / np.where(exposure > 0, exposure, 1)
@@ -65,6 +73,6 @@ def labels(subject: Any, y: Any, exposure: np.ndarray) -> np.ndarray:
 
 
 def in_target_units(subject: Any, outputs: np.ndarray, exposure: np.ndarray) -> np.ndarray:
-    """An estimator's model may have learnt shifted targets, or rates."""
+    """Return outputs as totals in the user's units. An estimator may learn scaled rates."""
     is_model = subject is keras_model(subject)
     return outputs if is_model else subject.table_.targets.scale.from_model(outputs) * exposure

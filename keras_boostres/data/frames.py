@@ -39,10 +39,6 @@ class Source(NamedTuple):
 IN_MEMORY = Source()
 
 
-def source_of(table: pd.DataFrame | pd.Series) -> Source:
-    return Source(*table.attrs.get("source", ()))
-
-
 class Table(NamedTuple):
     """A table in the one form that the estimators read.
 
@@ -63,23 +59,29 @@ class Table(NamedTuple):
         """Whether the labels are other than 0, 1, 2 and so on, which pandas gives by default."""
         return self.has_names or self.labels not in (None, [*map(str, range(self.frame.shape[1]))])
 
+    @classmethod
+    def joined(cls, chunks: Sequence[Self]) -> Self:
+        """Return the chunks of one table as a whole."""
+        is_restored = any(chunk.source.has_restored_integers for chunk in chunks)
+        source = chunks[0].source._replace(has_restored_integers=is_restored)
+        return chunks[0]._replace(frame=pd.concat([chunk.frame for chunk in chunks]), source=source)
+
     def rows(self, selection: Any) -> Self:
         """Return the rows that a mask, a slice or an array of positions selects."""
         return self._replace(frame=self.frame.iloc[selection])
 
     def without(self, names: Sequence[str]) -> Self:
-        """Return a table of named columns without these."""
-        frame = self.frame.drop(columns=list(names))
-        return self._replace(frame=frame, labels=frame.columns.tolist())
+        """Return the table without the columns of these names."""
+        is_kept = ~self.frame.columns.isin(names)
+        labels = self.labels and list(itertools.compress(self.labels, is_kept))
+        return self._replace(frame=self.frame.loc[:, is_kept], labels=labels)
 
 
 def as_table(x: Any) -> Table:
     """Return a DataFrame, an Arrow or Polars table, records or an array as a `Table`."""
-    if isinstance(x, Table):
+    if isinstance(x, Table) and not x.frame.empty:
         return x
-    frame, is_labelled, source = _as_frame(x)
-    if source != IN_MEMORY:
-        frame.attrs = {"source": tuple(source)}
+    frame, is_labelled, source = _as_frame(x.frame if isinstance(x, Table) else x)
     if frame.empty:
         raise ValueError(f"The table is empty. Received shape: {frame.shape}.")
     columns = frame.columns.tolist()

@@ -21,7 +21,7 @@ from keras_boostres._checks import check_choice
 from keras_boostres._io.files import local_copy, staged
 from keras_boostres._typing import PathLike
 from keras_boostres.data import table_layout
-from keras_boostres.data.frames import Source, from_arrow
+from keras_boostres.data.frames import IN_MEMORY, Source, Table, as_table, from_arrow
 from keras_boostres.data.table_layout import Record
 
 CHUNK_ROWS = 50_000  # this bounds the memory that a long file takes
@@ -36,9 +36,7 @@ class Percentage(float):
     """A workbook's cell that shows a percentage. It holds the fraction: 0.5 for 50%."""
 
 
-def read_chunks(
-    path: PathLike, *, header: bool = True, encoding: str = "utf-8"
-) -> Iterator[pd.DataFrame]:
+def read_chunks(path: PathLike, *, header: bool = True, encoding: str = "utf-8") -> Iterator[Table]:
     """Read Parquet, an .xlsx file's first sheet, or delimited text, which may be compressed.
 
     Text cells stay as they are written, for the columns to interpret. Titles above the table and
@@ -54,9 +52,10 @@ def read_chunks(
                 chunks = _sheet_chunks(file, header)
             else:
                 chunks = _text_chunks(file, header, encoding)
-            for chunk in filter(len, chunks):
-                rows += len(chunk)
-                yield chunk
+            for frame, source in chunks:
+                if not frame.empty:
+                    rows += len(frame)
+                    yield as_table(frame)._replace(source=source)
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {encoding.upper()} text: {getattr(error, 'reason', error)}. Name its "
@@ -78,18 +77,17 @@ def open_text(file: Path, encoding: str = "utf-8", newline: str | None = None) -
     return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, newline=newline)
 
 
-def _parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
+def _parquet_chunks(path: Path) -> Iterator[tuple[pd.DataFrame, Source]]:
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
         first = 1
         for batch in file.iter_batches(CHUNK_ROWS):
             rows = pd.RangeIndex(first, first + len(batch), name="row")
             frame, source = from_arrow(batch)
-            frame.attrs = {"source": tuple(source)}
-            yield frame.set_axis(rows)
+            yield frame.set_axis(rows), source
             first = rows.stop
 
 
-def _sheet_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
+def _sheet_chunks(path: Path, header: bool) -> Iterator[tuple[pd.DataFrame, Source]]:
     import openpyxl
 
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
@@ -109,7 +107,7 @@ def _sheet_chunks(path: Path, header: bool) -> Iterator[pd.DataFrame]:
         used_rows, used_columns = (np.flatnonzero(filled.any(axis)) for axis in (1, 0))
         cells = sheet[:, used_columns[0] : used_columns[-1] + 1].tolist()
         records = (Record(n + 1, cells[n]) for n in range(used_rows[0], used_rows[-1] + 1))
-        yield from (chunk.rename_axis("row") for chunk in _frames(records, header))
+        yield from ((frame.rename_axis("row"), IN_MEMORY) for frame in _frames(records, header))
 
 
 def _sheet_value(cell: Any) -> Any:
@@ -124,18 +122,15 @@ def _sheet_value(cell: Any) -> Any:
     return int(cell.value) if cell.value % 1 == 0 else cell.value
 
 
-def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[pd.DataFrame]:
+def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[tuple[pd.DataFrame, Source]]:
     with open_text(path, encoding, newline="") as file:
         head = list(itertools.islice(file, _HEAD_ROWS))
         if any("\0" in line for line in head):
             raise UnicodeError("it holds NUL characters")
         separator = table_layout.find_separator(head)
-        attrs = {
-            "source": tuple(Source(separator, table_layout.find_decimal_mark(head, separator)))
-        }
-        for chunk in _frames(_records(itertools.chain(head, file), separator), header):
-            chunk.attrs = attrs
-            yield chunk
+        source = Source(separator, table_layout.find_decimal_mark(head, separator))
+        for frame in _frames(_records(itertools.chain(head, file), separator), header):
+            yield frame, source
 
 
 def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
@@ -196,8 +191,6 @@ def write_chunks(chunks: Iterator[pd.DataFrame], target: PathLike | TextIO) -> N
 
 def _as_arrow(chunk: pd.DataFrame) -> pyarrow.Table:
     """Return an Arrow table, in which a column that mixes numbers and text has become text."""
-    chunk = chunk.copy(deep=False)
-    chunk.attrs = {}  # or they would be stored, and say how to read the new file
     is_mixed = chunk.apply(pd.api.types.infer_dtype).str.startswith(("mixed", "empty"))
     texts = dict.fromkeys(chunk.columns[is_mixed], "string")
     return pyarrow.Table.from_pandas(chunk.astype(texts), preserve_index=False)

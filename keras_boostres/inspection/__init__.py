@@ -1,6 +1,6 @@
-"""Seeing the boosting. Every function takes a Keras model, or a fitted estimator and raw rows."""
+"""Reports, plots and diagnostics, of a Keras model or of a fitted estimator and raw rows."""
 
-from keras_boostres.inspection.bounds import margin_bound_terms, regret_bound_terms
+from keras_boostres.inspection.diagnostics import margin_bound_terms, regret_bound_terms
 from keras_boostres.inspection.diagnostics import module_edges, module_norms, regret_curve
 from keras_boostres.inspection.plots import (
     plot_importances,
@@ -9,7 +9,7 @@ from keras_boostres.inspection.plots import (
     plot_stages,
     plot_tree,
 )
-from keras_boostres.inspection.rates import learned_rates
+from keras_boostres.inspection.diagnostics import learned_rates
 from keras_boostres.inspection.report import write_report
 from keras_boostres.stages import count_stages
 

@@ -4,7 +4,7 @@ import html
 import io
 import string
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ _TEMPLATE = Path(__file__).with_name("report.html")
 def write_page(
     path: PathLike, title: str, sections: Mapping[str, Iterable[str]], footer: str
 ) -> None:
-    """Empty sections are left out."""
+    """Write the page atomically, with a heading for each section that has any parts."""
     contents = {heading: "\n".join(parts) for heading, parts in sections.items()}
     body = "\n".join(f"<h2>{h}</h2>\n<section>\n{c}\n</section>" for h, c in contents.items() if c)
     template = string.Template(_TEMPLATE.read_text("utf-8"))
@@ -28,6 +28,7 @@ def write_page(
 
 
 def figure(caption: str, draw: Callable[..., Any], *, wide: bool = False) -> str:
+    """Return, as inline SVG with a caption, what `draw(ax=...)` draws."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -42,9 +43,14 @@ def figure(caption: str, draw: Callable[..., Any], *, wide: bool = False) -> str
     return f"{opening}{drawing}<figcaption>{html.escape(caption)}</figcaption></figure>"
 
 
-def table(caption: str, headings: list[str], rows: Any) -> str:
-    lines = ["".join(f'<th scope="col">{heading}</th>' for heading in headings)] * bool(headings)
-    for name, *numbers in rows:
-        cells = "".join(f"<td>{format_number(number)}</td>" for number in numbers)
-        lines.append(f'<th scope="row">{html.escape(name)}</th>{cells}')
-    return f"<table><caption>{caption}</caption><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+def table(caption: str, headings: list[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Return a table of texts and numbers. The first cell of each row is its heading."""
+    lines = ["".join(f'<th scope="col">{_cell(heading)}</th>' for heading in headings)]
+    for first, *others in rows:
+        cells = "".join(f"<td>{_cell(each)}</td>" for each in others)
+        lines.append(f'<th scope="row">{_cell(first)}</th>{cells}')
+    return f"<table><caption>{_cell(caption)}</caption><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+
+
+def _cell(value: Any) -> str:
+    return html.escape(value) if isinstance(value, str) else format_number(value)

@@ -1,4 +1,4 @@
-"""Plots. Each draws on `ax`, or on a new pyplot figure, and returns the axes."""
+"""Plots of a model's stages, columns and trees. Each returns the axes that it has drawn on."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,37 +8,64 @@ import numpy as np
 
 from keras_boostres import _subjects as subjects
 from keras_boostres._checks import check_choice, check_integer
-from keras_boostres.inspection.importances import permutation_importances
-from keras_boostres.inspection.rates import learned_rates
-from keras_boostres.inspection.scores import Scored
+from keras_boostres.inspection.columns import permutation_importances
+from keras_boostres.inspection.diagnostics import learned_rates
+from keras_boostres.inspection.losses import LabelledRows
 from keras_boostres.inspection.tree_text import Node, Wording, trees_in
 from keras_boostres.stages import count_stages
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_STAGES, _MOST_FEATURES = 40, 20
-AS_TEXT: dict[str, Any] = {"parse_math": False}  # a name may hold dollar signs
+_MAX_STAGES = 40  # each stage that is plotted costs a pass over the rows
+_MAX_BARS = 20  # the names of more columns would overlap
+AS_TEXT: dict[str, Any] = {"parse_math": False}  # or Matplotlib would read $ in a name as TeX
 
 
 def plot_stages(
     model: Any, x: Any, y: Any, *, metric: str = "loss", ax: "Axes | None" = None
 ) -> "Axes":
-    """The "loss" or "accuracy" after each stage; of more than 40, after 40 evenly spread ones."""
-    scored, count = Scored(model, x, y), count_stages(model)
-    check_choice("metric", metric, ["loss", "accuracy"][: 1 + bool(scored.objective.num_classes)])
-    stages = np.unique(np.linspace(1, count, _MOST_STAGES).round().astype(int))
+    """Plot how good the model is when it stops after each stage.
+
+    Of more than 40 stages, 40 evenly spread ones are plotted.
+
+    Args:
+        model: A boosted Keras model, or a fitted estimator.
+        x: The model's inputs.
+        y: Their labels.
+        metric: "loss", or for a classifier "accuracy".
+        ax: The axes to draw on. By default they are those of a new pyplot figure.
+
+    Example:
+        ```py
+        ax = kb.inspection.plot_stages(model, x_test, y_test, metric="accuracy")
+        ax.figure.savefig("stages.png")
+        ```
+    """
+    rows, count = LabelledRows(model, x, y), count_stages(model)
+    check_choice("metric", metric, ["loss", "accuracy"] if rows.objective.num_classes else ["loss"])
+    stages = np.unique(np.linspace(1, count, _MAX_STAGES).round().astype(int))
     values = [
-        scored.losses(score).mean()
+        rows.losses(score).mean()
         if metric == "loss"
-        else np.mean(scored.predictions(score).argmax(axis=1) == scored.y[:, 0])
-        for score in scored.scores(stages)
+        else np.mean(rows.predictions(score).argmax(axis=1) == rows.y[:, 0])
+        for score in rows.scores(stages)
     ]
     return plot_by_stage({metric: values}, ax, stages)
 
 
 def plot_rates(model: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """The thetas or boost rates of `learned_rates`, by stage."""
+    """Plot what `learned_rates` returns: each stage's theta or boost rate.
+
+    Args:
+        model: A boosted Keras model, or a fitted estimator.
+        ax: The axes to draw on. By default they are those of a new pyplot figure.
+
+    Example:
+        ```py
+        kb.inspection.plot_rates(model).figure.savefig("rates.png")
+        ```
+    """
     rates = learned_rates(model)
     if not rates:
         raise ValueError(f"{model!r} learns neither a theta nor a boost rate.")
@@ -46,7 +73,17 @@ def plot_rates(model: Any, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def plot_regret(regret: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """What `regret_curve` returned."""
+    """Plot the regret of an online learner against the rows that it has seen.
+
+    Args:
+        regret: What `regret_curve` returned.
+        ax: The axes to draw on. By default they are those of a new pyplot figure.
+
+    Example:
+        ```py
+        kb.inspection.plot_regret(kb.inspection.regret_curve(model, x, y))
+        ```
+    """
     ax = ax or _new_axes()
     ax.plot(np.arange(1, len(regret) + 1), regret)
     ax.set(xlabel="rows seen", ylabel="regret")
@@ -62,18 +99,33 @@ def plot_importances(
     repeats: int = 3,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The 20 columns whose shuffling raises the loss most, by `sklearn.inspection`.
+    """Plot the permutation importance of the 20 columns whose shuffling raises the loss most.
 
-    `feature_names` defaults to the columns of `x`. Each column costs `repeats` predictions of `x`.
+    Args:
+        model: A Keras model of `(rows, columns)` inputs, or a fitted estimator.
+        x: The model's inputs.
+        y: Their labels.
+        feature_names: The names of a Keras model's columns. They default to those of `x`.
+        repeats: How often each column is shuffled. Each time costs one prediction of `x`.
+        ax: The axes to draw on. By default they are those of a new pyplot figure.
+
+    Example:
+        ```py
+        kb.inspection.plot_importances(estimator, x_test, y_test)
+        ```
+
+    Reference:
+        Breiman, "Random Forests" (2001), section 10.
     """
-    return plot_rises(*permutation_importances(model, x, y, feature_names, repeats), ax)
+    return plot_loss_rises(*permutation_importances(model, x, y, feature_names, repeats), ax)
 
 
-def plot_rises(names: Sequence[str], rises: np.ndarray, ax: "Axes | None") -> "Axes":
-    shown = np.argsort(rises.mean(axis=1))[-_MOST_FEATURES:]
+def plot_loss_rises(names: Sequence[str], rises: np.ndarray, ax: "Axes | None") -> "Axes":
+    """Draw what `permutation_importances` returned, as bars with their standard deviations."""
+    shown = np.argsort(rises.mean(axis=1))[-_MAX_BARS:]
     ax = ax or _new_axes()
     ax.barh(range(len(shown)), rises[shown].mean(axis=1), xerr=rises[shown].std(axis=1))
-    ax.set_yticks(range(len(shown)), [shortened(names[i], 40) for i in shown], **AS_TEXT)
+    ax.set_yticks(range(len(shown)), [shorten(names[i], 40) for i in shown], **AS_TEXT)
     ax.set_xlabel("rise in loss when shuffled")
     return ax
 
@@ -87,26 +139,36 @@ def plot_tree(
     class_names: Sequence[Any] = (),
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """One neural or imported tree, down to `max_depth`. Rows that pass a split's test go left.
+    """Draw the top of one neural or imported tree. Rows that pass a split's test go left.
 
-    An oblique split shows its two largest terms, on inputs as the tree gets them: scaled, or in a
-    ResNet-DT the channels of the stream. An estimator supplies the names, and lists its imported
-    trees first.
+    An oblique split shows its two largest terms. They are on the inputs as the tree gets them:
+    scaled or, in a ResNet-DT, as the channels of the residual stream.
+
+    Args:
+        model: A model that has trees, or a fitted estimator.
+        index: Which tree to draw. An estimator lists its imported trees first.
+        max_depth: How many levels of splits to draw, from 1 to 6.
+        feature_names: The names of a Keras model's inputs. An estimator knows its own.
+        class_names: Likewise, the names of the classes.
+        ax: The axes to draw on. By default they are those of a new pyplot figure.
+
+    Example:
+        ```py
+        kb.inspection.plot_tree(kb.from_trees("model.txt"), 0, max_depth=2)
+        ```
     """
     check_integer("index", index, 0)
     check_integer("max_depth", max_depth, 1, 6)
     wording = Wording(feature_names, class_names)
-    if model is not subjects.keras_model(model):
-        encoder = model.table_.encoder
-        names = encoder.feature_names + (
-            model.table_.target_encoder.names if model.table_.target_encoder else []
-        )
-        wording = Wording(names, getattr(model, "classes_", ()), encoder.format_cell)
+    if fitted := subjects.fitted_table(model):
+        names = fitted.encoder.feature_names
+        names += fitted.target_encoder.names if fitted.target_encoder else []
+        wording = Wording(names, getattr(model, "classes_", ()), fitted.encoder.format_cell)
     roots = list(itertools.islice(trees_in(subjects.keras_model(model), wording), index + 1))
     if len(roots) <= index:
         raise ValueError(f"{model!r} has {len(roots)} trees. Received: index={index}.")
     ax = ax or _new_axes(figsize=(1.4 * 2**max_depth, 1.2 * (max_depth + 1)))
-    _draw(ax, roots[index], 0.5, 0, max_depth)
+    _draw_subtree(ax, roots[index], 0.5, 0, max_depth)
     ax.set(xlim=(0, 1), ylim=(max_depth + 0.5, -0.5))
     ax.set_axis_off()
     return ax
@@ -115,6 +177,7 @@ def plot_tree(
 def plot_by_stage(
     curves: dict[str, Any], ax: "Axes | None", stages: np.ndarray | None = None
 ) -> "Axes":
+    """Draw named curves that have a value for each of `stages`, which default to all."""
     ax = ax or _new_axes()
     for label, values in curves.items():
         ax.plot(range(1, len(values) + 1) if stages is None else stages, values, ".-", label=label)
@@ -127,8 +190,8 @@ def plot_by_stage(
     return ax
 
 
-def _draw(ax: "Axes", node: Node, x: float, depth: int, max_depth: int) -> None:
-    text = "\n".join(shortened(line, 20) for line in node.text.splitlines())
+def _draw_subtree(ax: "Axes", node: Node, x: float, depth: int, max_depth: int) -> None:
+    text = "\n".join(shorten(line, 20) for line in node.text.splitlines())
     if node.children and depth == max_depth:
         text += "\n⋮"
     box = {"boxstyle": "round", "fc": "#e3eefa" if node.children else "#e5f5e0", "ec": "0.5"}
@@ -137,10 +200,10 @@ def _draw(ax: "Axes", node: Node, x: float, depth: int, max_depth: int) -> None:
         for child, side in zip(node.children(), (-1, 1), strict=True):
             child_x = x + side * 0.5 ** (depth + 2)
             ax.plot([x, child_x], [depth, depth + 1], color="0.6", linewidth=1)
-            _draw(ax, child, child_x, depth + 1, max_depth)
+            _draw_subtree(ax, child, child_x, depth + 1, max_depth)
 
 
-def shortened(text: str, length: int) -> str:
+def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 

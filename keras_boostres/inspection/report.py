@@ -1,4 +1,4 @@
-"""A report on a model and some labelled rows."""
+"""A report on a model and some labelled rows, as one HTML page."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,19 +13,28 @@ from sklearn.utils import resample
 from keras_boostres import _subjects as subjects
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._typing import PathLike
+from keras_boostres.data.frames import Table
 from keras_boostres.inspection import outcomes, plots
-from keras_boostres.inspection.diagnostics import module_edges, module_norms
-from keras_boostres.inspection.effects import column_effect, plot_effect
-from keras_boostres.inspection.importances import estimator_importances, permutation_importances
+from keras_boostres.inspection.columns import (
+    partial_dependence,
+    permutation_importances,
+    raw_column_importances,
+)
+from keras_boostres.inspection.diagnostics import learned_rates, module_edges, module_norms
+from keras_boostres.inspection.losses import LabelledRows, raw_scores
 from keras_boostres.inspection.page import figure, table, write_page
-from keras_boostres.inspection.rates import learned_rates
-from keras_boostres.inspection.scores import Scored, raw_scores
 from keras_boostres.inspection.tree_text import Wording, trees_in
 from keras_boostres.stages import as_staged, staged_predict
+from keras_boostres.tabular.fitted import FittedTable
 from keras_boostres.tabular.ranker import BoostResRanker
-from keras_boostres.tabular.scores import constant_like, mean_ndcg, summarise
+from keras_boostres.tabular.scores import check_weights, compare_with_constant, mean_ndcg
 
-_PLOTTED_ROWS, _MOST_MODULES, _SHUFFLED_ROWS, _LEADING_COLUMNS = 1000, 100, 100_000, 6
+# These keep a report quick: each stage and each shuffled column costs a pass over the rows.
+_SAMPLE_ROWS, _MAX_MODULES = 1000, 100
+_SHUFFLED_PREDICTIONS, _MIN_SHUFFLED_ROWS, _REPEATS = 100_000, 100, 3
+_LEADING_COLUMNS = 6  # so many get a plot of their partial dependence
+# The low thresholds serve rare classes, whose probabilities seldom reach 0.1.
+_THRESHOLDS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]
 
 Sections = dict[str, Iterator[str] | list[str]]
 
@@ -38,146 +47,212 @@ def write_report(
     *,
     title: str = "Model report",
     class_names: Sequence[Any] | None = None,
+    sample_weight: Any = None,
     qid: Any = None,
 ) -> None:
-    """Write a page of metrics and plots, atomically. It needs no network and runs no script.
+    """Write one HTML page of metrics and plots, atomically. It needs no network and runs no script.
 
-    Metrics and curves use all the rows; columns and stages use about 1,000. Plots that do not
-    apply are left out.
+    The scores and the plots of predictions use all the rows, and those of columns and stages use
+    about 1,000. Whatever does not apply to the model is left out.
 
     Args:
         model: A fitted estimator, or a Keras classifier or regressor.
-        x, y: Labelled rows, best held out from training.
-        path: An .html file.
+        x: The model's inputs, best of rows that it was not trained on.
+        y: Their labels.
+        path: The name of the page, which ends in ".html".
         title: The page's heading.
-        class_names: For a Keras model; an estimator knows its own.
-        qid: For a ranker: each row's query.
+        class_names: The names of a Keras model's classes. An estimator knows its own.
+        sample_weight: A weight for each row, by which it counts in the tables of scores. The
+            plots count every row once.
+        qid: Each row's query, which a ranker needs.
+
+    Example:
+        ```py
+        kb.inspection.write_report(estimator, x_test, y_test, "report.html", title="Churn")
+        ```
     """
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"A report's file name must end in .html. Received: {str(path)!r}.")
     if isinstance(model, BoostResRanker) != (qid is not None):
         raise ValueError("A report takes each row's query, `qid`, for a ranker and nothing else.")
+    if fitted := subjects.fitted_table(model):
+        x = fitted.reader.align(x)
     if qid is None:
-        sections, count = _of_rows(model, x, y, class_names)
+        sections, count = _pointwise_sections(model, x, y, class_names, sample_weight)
+    elif sample_weight is None:
+        sections, count = _ranking_sections(model, x, np.ravel(y), np.ravel(qid))
     else:
-        sections, count = _of_queries(model, x, np.ravel(y), np.ravel(qid))
-    write_page(path, title, sections, f"Columns and stages use {count:,} rows.")
+        raise ValueError("A ranker's report counts every query once, and takes no weights.")
+    footer = f"The plots of columns and stages use {count:,} rows."
+    if sample_weight is not None:
+        footer += " Rows count by their weights in the tables of scores, and once in the plots."
+    write_page(path, title, sections, footer)
 
 
-def _of_rows(model: Any, x: Any, y: Any, class_names: Sequence[Any] | None) -> tuple[Sections, int]:
-    scored = Scored(model, x, y)
-    predicted = scored.predictions(raw_scores(scored.model, scored.x))
-    classes = scored.objective.num_classes
-    names = list(
-        getattr(model, "classes_", range(classes or 0) if class_names is None else class_names)
+def _pointwise_sections(
+    model: Any, x: Any, y: Any, class_names: Sequence[Any] | None, sample_weight: Any
+) -> tuple[Sections, int]:
+    """Return the sections for a classifier or a regressor, and the size of their sample."""
+    rows, fitted = LabelledRows(model, x, y), subjects.fitted_table(model)
+    classes, weights = rows.objective.num_classes, check_weights(sample_weight, len(rows.y))
+    names = range(classes or 0) if class_names is None else class_names
+    names = list(getattr(model, "classes_", names))
+    labels = rows.y.argmax(axis=1)[:, None] if classes and rows.y.shape[1] > 1 else rows.y
+    truth, predicted = (
+        subjects.in_target_units(model, each, rows.exposure)
+        for each in (labels, rows.predictions(raw_scores(rows.model, rows.x)))
     )
-    labels = scored.y.argmax(axis=1)[:, None] if classes and scored.y.shape[1] > 1 else scored.y
-    constant = constant_like(labels, predicted, bool(classes), scored.weights)
-    truth, predicted, constant = (
-        subjects.in_target_units(model, each, scored.exposure)
-        for each in (labels, predicted, constant)
-    )
-    ours, baseline = (summarise(truth, each, bool(classes)) for each in (predicted, constant))
-    rows = zip(ours, ours.values(), baseline.values(), strict=True)
-    tables = [
-        table(
-            "Metrics, beside the best constant for these rows",
-            ["metric", "model", "constant"],
-            rows,
-        )
-    ]
+    objective = fitted.objective if fitted else rows.objective
+    exposure = np.broadcast_to(rows.exposure[:, 0], len(truth))
+    scores = pd.DataFrame(compare_with_constant(objective, truth, predicted, weights, exposure))
+    caption = "Metrics, beside those of the best constant for these rows"
+    tables = [table(caption, ["metric", "model", "constant"], scores.itertuples())]
     if classes:
-        tables.append(_class_table(truth[:, 0], predicted.argmax(axis=1), names))
-    count = min(len(truth), _PLOTTED_ROWS)
-    x, y = resample(x, y, n_samples=count, replace=False, random_state=0)
-    sections: Sections = {
-        "Scores": tables,
-        "Predictions": _of_classes(truth[:, 0], predicted, names)
-        if classes
-        else _of_amounts(truth, predicted),
-    }
-    if scored.x.ndim == 2:
-        few = min(count, max(_SHUFFLED_ROWS // (3 * scored.x.shape[1]), 100))
-        rises = permutation_importances(model, x[:few], y[:few], None, 3)
-        sections["Columns"] = _of_columns(model, x, *rises, names)
-    return sections | {"Stages": _of_stages(model, x, y, names)}, count
+        tables.append(_class_table(truth[:, 0], predicted.argmax(axis=1), weights, names))
+        tables.append(_threshold_table(truth[:, 0], predicted, weights, names))
+        figures = _class_figures(truth[:, 0], predicted, names)
+    else:
+        figures = _regression_figures(truth, predicted)
+    sections: Sections = {"Scores": tables, "Predictions": figures}
+
+    count = min(len(truth), _SAMPLE_ROWS)
+    if rows.x.ndim == 2:
+        affordable = _SHUFFLED_PREDICTIONS // (_REPEATS * rows.x.shape[1])
+        shuffled = _sample(x, y, min(count, max(affordable, _MIN_SHUFFLED_ROWS)))
+        importances = permutation_importances(model, *shuffled, None, _REPEATS)
+        sections["Columns"] = _column_parts(fitted, _sample(x, y, count)[0], *importances, names)
+    sections["Inside the boosting"] = _stage_figures(model, *_sample(x, y, count), names)
+    return sections, count
 
 
-def _of_queries(ranker: Any, x: Any, y: np.ndarray, qid: np.ndarray) -> tuple[Sections, int]:
-    scores, at = ranker.predict(x), ranker.eval_at
-    chance = np.random.default_rng(0).random(len(y))
-    rows = [
+def _ranking_sections(
+    ranker: BoostResRanker, x: Table, y: np.ndarray, qid: np.ndarray
+) -> tuple[Sections, int]:
+    """Return the sections for a ranker, and the size of their sample."""
+    scores, at, fitted = ranker.predict(x), ranker.eval_at, ranker.table_
+    chance, queries = np.random.default_rng(0).random(len(y)), pd.factorize(qid)[0]
+    ndcgs = [
         (f"ndcg@{k}", *(mean_ndcg(each, y, qid, k) for each in (scores, chance)))
         for k in sorted({1, 3, 10, at})
     ]
-    queries = pd.factorize(qid)[0]
-    caption = f"Metrics of {queries.max() + 1:,} queries, beside a random order"
-    few = np.flatnonzero(np.isin(queries, queries[:_PLOTTED_ROWS]))
-    some, ndcg = (
-        ranker.table_.reader.align(x).frame.iloc[few],
-        partial(mean_ndcg, grades=y[few], queries=qid[few], at=at),
-    )
-    rises = estimator_importances(
-        ranker, some, lambda f: -ndcg(in_chunks(ranker.model_, f)[:, 0]), 1
-    )
-    by_stage = {f"ndcg@{at}": [ndcg(each[:, 0]) for each in staged_predict(ranker, some)]}
+    caption = f"Metrics of {queries.max() + 1:,} queries, beside those of a random order"
     means = partial(outcomes.plot_means, y, scores, is_calibrated=False)
+
+    chosen = np.flatnonzero(np.isin(queries, queries[:_SAMPLE_ROWS]))  # whole queries
+    sample, ndcg = x.rows(chosen), partial(mean_ndcg, grades=y[chosen], queries=qid[chosen], at=at)
+    importances = raw_column_importances(
+        fitted, sample, lambda features: -ndcg(in_chunks(fitted.model, features)[:, 0]), 1
+    )
+    by_stage = {f"ndcg@{at}": [ndcg(each[:, 0]) for each in staged_predict(ranker, sample)]}
+    stages = partial(plots.plot_by_stage, by_stage)
     return {
-        "Scores": [table(caption, ["metric", "model", "random"], rows)],
+        "Scores": [table(caption, ["metric", "model", "random"], ndcgs)],
         "Predictions": [figure("The mean grade of each tenth of the rows, by score.", means)],
-        "Columns": _of_columns(ranker, some, *rises, []),
-        "Stages": [
-            figure(
-                "The ranker when it stops after each stage.", partial(plots.plot_by_stage, by_stage)
-            )
-        ],
-    }, len(few)
+        "Columns": _column_parts(fitted, sample, *importances, []),
+        "Inside the boosting": [figure("The ranker when it stops after each stage.", stages)],
+    }, len(chosen)
 
 
-def _of_classes(y: np.ndarray, probabilities: np.ndarray, names: list[Any]) -> Iterator[str]:
+def _sample(x: Any, y: Any, count: int) -> tuple[Any, Any]:
+    """Return so many random rows, and their labels."""
+    cells = x.frame if isinstance(x, Table) else x
+    cells, y = resample(cells, y, n_samples=count, replace=False, random_state=0)
+    return x._replace(frame=cells) if isinstance(x, Table) else cells, y
+
+
+def _class_table(
+    y: np.ndarray, predicted: np.ndarray, weights: np.ndarray, names: Sequence[Any]
+) -> str:
+    precision, recall, _, _ = metrics.precision_recall_fscore_support(
+        y, predicted, labels=range(len(names)), sample_weight=weights, zero_division=np.nan
+    )
+    counts = np.bincount(y.astype(int), minlength=len(names))
+    cells = zip(map(str, names), counts, precision, recall, strict=True)
+    return table("Classes", ["class", "rows", "precision", "recall"], cells)
+
+
+def _threshold_table(
+    y: np.ndarray, probabilities: np.ndarray, weights: np.ndarray, names: Sequence[Any]
+) -> str:
+    """Show what follows from acting only on the rows whose probability reaches each threshold."""
+    if is_binary := len(names) == 2:
+        confidence, is_right = probabilities[:, 1], y == 1
+    else:
+        confidence, is_right = probabilities.max(axis=1), y == probabilities.argmax(axis=1)
+    lines, counts = [], set[int]()
+    # Of thresholds that select the same rows, the one that is nearest to 0.5 is shown.
+    for threshold in sorted(_THRESHOLDS, key=lambda each: abs(each - 0.5)):
+        is_selected = confidence >= threshold
+        if is_selected.sum() not in counts:
+            counts.add(is_selected.sum())
+            shares = [(is_selected, np.ones(len(y), bool)), (is_right, is_selected)]
+            shares += [(is_selected, is_right), (is_selected, ~is_right)] * is_binary
+            lines.append((threshold, *(_share(*each, weights) for each in shares)))
+    if is_binary:
+        caption = f"Thresholds: predicting {names[1]} from each probability upwards"
+        headings = ["threshold", "share of rows", "precision", "recall", "false positive rate"]
+    else:
+        caption = "Thresholds: answering only where the likeliest class reaches each probability"
+        headings = ["threshold", "share of rows", "accuracy"]
+    return table(caption, headings, sorted(lines))
+
+
+def _share(is_counted: np.ndarray, among: np.ndarray, weights: np.ndarray) -> float:
+    """Return the weighted share of the rows `among` that are counted, or NaN if there are none."""
+    total = weights[among].sum()
+    return weights[among & is_counted].sum() / total if total else np.nan
+
+
+def _class_figures(y: np.ndarray, probabilities: np.ndarray, names: list[Any]) -> Iterator[str]:
     if curves := outcomes.class_curves(y, probabilities, names):
         yield figure("ROC curve. The dashed line is chance.", partial(outcomes.plot_roc, curves))
         yield figure("Precision against recall.", partial(outcomes.plot_precision_recall, curves))
         caption = "Calibration, in ten equal groups. On the dashed line, probabilities come true."
         yield figure(caption, partial(outcomes.plot_calibration, curves))
-    part = f" of the {outcomes.MOST_CLASSES} commonest classes" * (
-        len(names) > outcomes.MOST_CLASSES
-    )
+    is_cut = len(names) > outcomes.MAX_CLASSES
+    which = f" of the {outcomes.MAX_CLASSES} commonest classes" if is_cut else ""
     draw = partial(outcomes.plot_confusion, y, probabilities.argmax(axis=1), names)
-    yield figure(f"Confusion matrix{part}, shaded by row.", draw)
+    yield figure(f"Confusion matrix{which}, shaded by row.", draw)
 
 
-def _of_amounts(y: np.ndarray, predicted: np.ndarray) -> Iterator[str]:
-    which, first = " of the first target" * (y.shape[1] > 1), (y[:, 0], predicted[:, 0])
+def _regression_figures(y: np.ndarray, predicted: np.ndarray) -> Iterator[str]:
+    which, first = " of the first target" if y.shape[1] > 1 else "", (y[:, 0], predicted[:, 0])
     caption = f"Residuals{which}: their mean and standard deviation in equal groups."
     yield figure(caption, partial(outcomes.plot_residuals, *first))
     caption = f"Calibration{which}, in ten equal groups. On the dashed line, means come true."
     yield figure(caption, partial(outcomes.plot_means, *first))
 
 
-def _of_columns(
-    model: Any, x: Any, columns: list[str], rises: np.ndarray, names: list[Any]
+def _column_parts(
+    fitted: FittedTable | None, x: Any, columns: list[str], rises: np.ndarray, names: list[Any]
 ) -> Iterator[str]:
-    yield figure("Permutation importance.", partial(plots.plot_rises, columns, rises))
-    if model is subjects.keras_model(model):
+    """Yield the constraints, the importances, and the leading columns' partial dependence."""
+    if fitted and fitted.monotonic:
+        subject = f"the probability of {names[1]}" if names else "the prediction"
+        rules = [
+            (c, "never falls" if s > 0 else "never rises") for c, s in fitted.monotonic.items()
+        ]
+        yield table("Monotone constraints", ["as this column rises", subject], rules)
+    yield figure("Permutation importance.", partial(plots.plot_loss_rises, columns, rises))
+    if fitted is None:
         return
-    kinds = {column.name: column.kind for column in model.table_.encoder.columns}
-    for index in np.argsort(-rises.mean(axis=1))[:_LEADING_COLUMNS]:
-        if len(effect := column_effect(model, x, name := columns[index])) > 1:
+    kinds = {column.name: column.kind for column in fitted.encoder.columns}
+    for name in (columns[index] for index in np.argsort(-rises.mean(axis=1))[:_LEADING_COLUMNS]):
+        if len(means := partial_dependence(fitted, x, name)) > 1:
             caption = f"The effect of {name}: as if every row had each value."
-            yield figure(caption, partial(plot_effect, effect, kinds[name], names))
+            yield figure(caption, partial(outcomes.plot_dependence, means, kinds[name], names))
 
 
-def _of_stages(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
+def _stage_figures(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
     inner = subjects.keras_model(model)
-    stages = as_staged(inner).count_stages()
-    for metric in ["loss", "accuracy"][: 1 + bool(names)] if stages else []:
-        caption = f"The {metric} of the model when it stops after each stage."
-        yield figure(caption, partial(plots.plot_stages, model, x, y, metric=metric))
+    if stages := as_staged(inner).count_stages():
+        for metric in ["loss", "accuracy"] if names else ["loss"]:
+            caption = f"The {metric} of the model when it stops after each stage."
+            yield figure(caption, partial(plots.plot_stages, model, x, y, metric=metric))
     if learned_rates(model):
         caption = "What each stage learnt: its shrinkage of the sum so far, or its own weight."
         yield figure(caption, partial(plots.plot_rates, model))
-    if 0 < stages <= _MOST_MODULES:
+    if 0 < stages <= _MAX_MODULES:
         caption = "Each stage's edge as a weak learner. Above 0, its step points down the loss."
         yield figure(caption, partial(plots.plot_by_stage, {"edge": module_edges(model, x, y)}))
         norms = module_norms(model, x)
@@ -187,11 +262,3 @@ def _of_stages(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
         columns = list(getattr(x, "columns", ()))
         draw = partial(plots.plot_tree, model, feature_names=columns, class_names=names)
         yield figure("The top of the first tree. Rows that pass a test go left.", draw, wide=True)
-
-
-def _class_table(y: np.ndarray, predicted: np.ndarray, names: Sequence[Any]) -> str:
-    precision, recall, _, rows = metrics.precision_recall_fscore_support(
-        y, predicted, labels=range(len(names)), zero_division=np.nan
-    )
-    cells = zip(map(str, names), rows, precision, recall, strict=True)
-    return table("Classes", ["class", "rows", "precision", "recall"], cells)

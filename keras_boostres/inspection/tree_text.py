@@ -27,7 +27,7 @@ class Node:
 
 @dataclasses.dataclass
 class Wording:
-    """How to name features and classes, and spell a feature's value."""
+    """How to name features and classes, and how to write a feature's value."""
 
     feature_names: Sequence[str] = ()
     class_names: Sequence[Any] = ()
@@ -41,7 +41,7 @@ class Wording:
 
 
 def trees_in(part: keras.Layer, wording: Wording) -> Iterator[Node]:
-    """The roots of all trees, in the model's order; in a blend, those on its columns come first."""
+    """Yield the roots of all trees in the model's order, but a blend's plain trees first."""
     if isinstance(part, TableModel):
         expanded = Wording(_expanded_names(part.expansion, wording), wording.class_names)
         for layer in sorted(part.members, key=lambda layer: member_of(layer).reads_expansion):
@@ -55,6 +55,7 @@ def trees_in(part: keras.Layer, wording: Wording) -> Iterator[Node]:
 
 
 def _expanded_names(expansion: FeatureExpansion, wording: Wording) -> list[str]:
+    """Name the networks' inputs: the numbers, their piecewise-linear bins, and the indicators."""
     names = [wording.name(feature) for feature in expansion.numeric]
     for feature, start, _ in expansion.ramps.numpy():
         names.append(f"[{wording.name(int(feature))} > {wording.value(int(feature), start)}]")
@@ -65,6 +66,8 @@ def _expanded_names(expansion: FeatureExpansion, wording: Wording) -> list[str]:
 
 
 class _ImportedTrees:
+    """Reads the nodes of a `TreeEnsemble` from its weights."""
+
     def __init__(self, trees: TreeEnsemble, wording: Wording) -> None:
         self.trees, self.wording = trees, wording
         self.arrays = {weight.name: weight.numpy() for weight in trees.weights}

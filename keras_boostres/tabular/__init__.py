@@ -2,8 +2,8 @@
 
 from keras_boostres.tabular.classifier import BoostResClassifier
 from keras_boostres.tabular.estimator import load, unpickle  # noqa: F401  (pickles name it)
+from keras_boostres.tabular.files.training import fit_file
 from keras_boostres.tabular.ranker import BoostResRanker
 from keras_boostres.tabular.regressor import BoostResRegressor
-from keras_boostres.tabular.streaming import fit_file
 
 __all__ = ["BoostResClassifier", "BoostResRanker", "BoostResRegressor", "fit_file", "load"]

@@ -176,7 +176,7 @@ def read_eval_set(eval_set: Any) -> Labelled | None:
     if eval_set is None:
         return None
     parts = eval_set[0] if len(eval_set) == 1 else eval_set
-    if len(parts) not in (2, 3) or isinstance(parts[0], tuple):
+    if len(parts) not in (2, 3) or type(parts[0]) is tuple:  # a Table is a named tuple
         raise ValueError(
             "`eval_set` must be one pair (X, y) or one triple (X, y, sample_weight), or a list "
             "that holds one of these."

@@ -177,7 +177,7 @@ def _checked_table(x: Any) -> Table:
     table = as_table(x)
     check_cells(table.frame)
     if table.has_names:
-        refuse_totals(table.frame)
+        refuse_totals(table)
     return table
 
 

@@ -10,15 +10,15 @@ import scipy.optimize
 
 from keras_boostres import objectives
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres.data.frames import find_columns, source_of
+from keras_boostres.data.frames import Table, find_columns
 from keras_boostres.tabular.classifier import BoostResClassifier
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.labelled_file import LabelledFile, new_labels
+from keras_boostres.tabular.files.labelled import Chunk, LabelledFile, SideColumns
+from keras_boostres.tabular.files.predicting import prediction_columns, tables_of
 from keras_boostres.tabular.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.regressor import BoostResRegressor
 from keras_boostres.tabular.scores import score_predictions
-from keras_boostres.tabular.scoring import prediction_columns, tables_of
 from keras_boostres.trees import encoding
 from keras_boostres.trees.forest import Forest
 from keras_boostres.trees.importing import ensemble_of
@@ -36,8 +36,9 @@ class ImportedModel:
         if count := self.trees.num_classes:
             self.classes_ = np.array(self.source.class_labels or range(count))
 
-    def predict(self, x: pd.DataFrame) -> np.ndarray:
+    def predict(self, table: Table) -> np.ndarray:
         """Return `(rows, outputs)` predictions, or a classifier's probabilities."""
+        x = table.frame
         cells = x[find_columns(self.source.names, list(x))] if self.source.names else x
         if cells.shape[1] != self.trees.num_features:
             raise ValueError(
@@ -50,39 +51,39 @@ class ImportedModel:
                 is_gap = missing.is_one_of(column, missing.IN_EMPTY_ROWS)
                 columns.append(column.mask(is_gap & ~column.isin(self.labels[feature])))
             else:
-                numbers = number_format.read(column, source_of(x))
+                numbers = number_format.read(column, table.source)
                 columns.append(pd.Series(numbers, x.index, name=name))
         return in_chunks(self.trees, encoding.encode_rows(self.trees, pd.concat(columns, axis=1)))
 
     predict_proba = predict
 
     def prediction_tables(
-        self, chunks: Iterable[pd.DataFrame], keep: Sequence[str]
+        self, chunks: Iterable[Table], keep: Sequence[str]
     ) -> Iterator[pd.DataFrame]:
         """Yield the kept columns and the predictions of one file's chunks."""
         return tables_of(lambda x: prediction_columns(self, x), chunks, keep)
 
-    def scores(self, file: LabelledFile, objective: objectives.Objective | None) -> dict[str, Any]:
+    def scores(
+        self, file: LabelledFile, objective: objectives.Objective | None, weight: str | None = None
+    ) -> dict[str, Any]:
         """Return the metrics on a labelled file. A regression's `objective` adds its own loss."""
-        targets, predictions = [], []
+        targets, predictions, weights, side = [], [], [], SideColumns(weight=weight)
         for x, column in file.chunks():
-            with errors_with_line_numbers(x):
-                predictions.append(self.predict(x))
-            targets.append(column)
-        column, predicted, count = (
-            pd.concat(targets),
-            np.concatenate(predictions),
-            self.trees.num_classes,
-        )
+            with errors_with_line_numbers(x.frame):
+                predictions.append(self.predict(x.without(list(side.left_out(x)))))
+            targets.append(Chunk(x.without(list(x.frame)), column))
+            weights.append(side.weights(x) if weight else np.ones(len(column)))
+        predicted, count = np.concatenate(predictions), self.trees.num_classes
         if not count and predicted.shape[1] > 1:
             raise ValueError(
                 f"The trees predict {predicted.shape[1]} targets, and --target is one."
             )
-        with errors_with_line_numbers(column.to_frame()):
-            y, _ = new_labels(BoostResClassifier() if count else BoostResRegressor(), column)
+        y, _ = Chunk.joined(targets).infer_labels(are_classes=bool(count))
         if count:
             objective, y = objectives.Multiclass(count), _class_numbers(y, predicted)
-        return score_predictions(objective or objectives.SquaredError(), np.c_[y], predicted)
+        return score_predictions(
+            objective or objectives.SquaredError(), np.c_[y], predicted, np.concatenate(weights)
+        )
 
 
 def estimator_from(forest: Forest, **parameters: Any) -> BoostResClassifier | BoostResRegressor:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow
 
-from keras_boostres.data.frames import source_of
+from keras_boostres.data.frames import Source, Table
 from keras_boostres.data.table_files import CHUNK_ROWS
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.number_format import OTHER_MARK, NumberCells
@@ -29,11 +29,12 @@ _HEAD_ROWS = 100  # a column that has no number in its first rows is not read fu
 _PLACES = ("line", "row")  # what `read_chunks` calls the index
 
 
-def holds_nothing(table: pd.DataFrame) -> np.ndarray:
-    """Return which rows are missing in every column, or are a line of dashes."""
+def holds_nothing(table: pd.DataFrame, words: list[str] = missing.IN_EMPTY_ROWS) -> np.ndarray:
+    """Return which rows have one of these words for "missing" in every cell, or are filler."""
     is_empty = np.ones(len(table), bool)
     for _, values in table.items():
-        is_empty[is_empty] = missing.is_one_of(values[is_empty], missing.IN_EMPTY_ROWS)
+        if is_empty.any():
+            is_empty[is_empty] = missing.is_one_of(values[is_empty], words)
     return is_empty | is_filler(table)
 
 
@@ -56,65 +57,64 @@ def place(table: pd.DataFrame | pd.Series, position: int) -> str:
 
 
 @contextlib.contextmanager
-def errors_with_line_numbers(*tables: pd.DataFrame) -> Iterator[None]:
-    """Add the line's number to the error with which a column refuses a cell of these tables."""
+def errors_with_line_numbers(table: pd.DataFrame) -> Iterator[None]:
+    """Add the line's number to the error with which a column refuses a cell of this table."""
     try:
         yield
     except CellError as error:
-        for values in (table[error.column] for table in tables if error.column in table):
-            cells, indices = distinct_texts(values)
+        if error.column in table:
+            cells, indices = distinct_texts(table[error.column])
             if (found := (cells == error.cell)[indices]).any():
-                raise ValueError(f"In {place(values, int(found.argmax()))}: {error}") from None
+                raise ValueError(f"In {place(table, int(found.argmax()))}: {error}") from None
         raise
 
 
-def checked_chunks(chunks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+def checked_chunks(chunks: Iterable[Table]) -> Iterator[Table]:
     """Pass on a table's chunks, but refuse a row of units or of totals, by its line."""
-    totals, previous = None, None
-    for chunk in chunks:
-        numbers = _numbers(chunk)
-        if totals is None:
-            _refuse_units(chunk, numbers)
-            totals = _Totals(chunk.shape[1])
-        else:  # one chunk late, so that the last is checked before it is used
-            yield previous
-        totals.add(chunk, numbers)
-        previous = chunk
-    if totals is not None:
-        totals.check()
+    chunks = iter(chunks)
+    if (previous := next(chunks, None)) is None:
+        return
+    numbers, totals = _numbers(previous), _Totals(previous.frame.shape[1])
+    _refuse_units(previous.frame, numbers)
+    totals.add(previous.frame, numbers)
+    for chunk in chunks:  # each is passed on one step late, so that the last is checked first
         yield previous
+        totals.add(chunk.frame, _numbers(chunk))
+        previous = chunk
+    totals.check()
+    yield previous
 
 
-def refuse_totals(table: pd.DataFrame) -> None:
+def refuse_totals(table: Table) -> None:
     """Refuse a table in memory that has a row of totals."""
-    totals = _Totals(table.shape[1])
-    for start in range(0, len(table), CHUNK_ROWS):
-        chunk = table.iloc[start : start + CHUNK_ROWS]
-        if table.index.name not in _PLACES:
-            chunk = chunk.set_axis(pd.RangeIndex(start + 1, start + 1 + len(chunk), name="row"))
-        totals.add(chunk, _numbers(chunk))
+    rows, totals = len(table.frame), _Totals(table.frame.shape[1])
+    if table.frame.index.name not in _PLACES:
+        table = table._replace(frame=table.frame.set_axis(pd.RangeIndex(1, rows + 1, name="row")))
+    for start in range(0, rows, CHUNK_ROWS):
+        chunk = table.rows(slice(start, start + CHUNK_ROWS))
+        totals.add(chunk.frame, _numbers(chunk))
     totals.check()
 
 
-def _numbers(table: pd.DataFrame) -> np.ndarray:
-    return np.column_stack([_numbers_in(values) for _, values in table.items()])
+def _numbers(table: Table) -> np.ndarray:
+    return np.column_stack([_numbers_in(values, table.source) for _, values in table.frame.items()])
 
 
-def _numbers_in(values: pd.Series) -> np.ndarray:
+def _numbers_in(values: pd.Series, source: Source) -> np.ndarray:
     """Return the cells that are numbers, in the column's likelier format, and NaN for the rest."""
     if pd.api.types.is_any_real_numeric_dtype(values):
         return values.to_numpy(float, na_value=np.nan)
     if values.dtype.kind in "bmM":
         return np.full(len(values), np.nan)
     # Plain numbers are read quickly, and a column of words is not read at all.
-    if source_of(values).decimal_mark != ",":
+    if source.decimal_mark != ",":
         with contextlib.suppress(pyarrow.ArrowException):
             cells, indices = distinct_texts(values)
             return NumpyOps.numbers(np.where(cells == "", "nan", cells))[indices]
-    first = NumberCells(values.iloc[:_HEAD_ROWS], source_of(values))
+    first = NumberCells(values.iloc[:_HEAD_ROWS], source)
     if not (first.is_number.any() or first.is_typed.any()):
         return np.full(len(values), np.nan)
-    column, numbers = NumberCells(values, source_of(values)), np.empty(len(values))
+    column, numbers = NumberCells(values, source), np.empty(len(values))
     likely = column.file_mark or column.separator_mark or "."
     mark = max(likely, OTHER_MARK[likely], key=lambda each: column.proves(each).sum())
     numbers[column.is_typed] = column.typed

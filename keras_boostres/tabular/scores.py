@@ -46,6 +46,7 @@ def score_predictions(
         exposure: The rows' exposures, to which `y` and `predicted` are proportional.
     """
     y, predicted = np.asarray(y, float), np.asarray(predicted, float)
+    check_weights(weights, len(y))
     if objective.num_classes:
         return {"rows": len(y), **_score_classes(y[:, 0].astype(int), predicted, weights)}
     rates, rate_weights = _as_rates(y, weights, exposure)
@@ -83,6 +84,17 @@ def mean_ndcg(scores: np.ndarray, grades: Any, queries: Any, at: int) -> float:
     for lists, labels, weights in batches.as_numpy_iterator():
         ndcg.update_state(labels, lists[..., 0], weights)
     return float(ndcg.result())
+
+
+def check_weights(weights: Any, rows: int) -> np.ndarray:
+    """Return a valid weight for each row, which is 1 if `weights` is None."""
+    weights = np.ones(rows) if weights is None else np.asarray(weights, float)
+    if weights.shape != (rows,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+        raise ValueError(
+            f"The {rows} rows need a finite, non-negative weight each, and not all may be 0. "
+            f"Received weights of shape {weights.shape}, from {weights.min()} to {weights.max()}."
+        )
+    return weights
 
 
 def _score_classes(y: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Scores:
@@ -163,34 +175,3 @@ def _as_rates(
 def _has_loss_of(objective: Objective, kind: type[Objective]) -> bool:
     """Return whether the objective is a `kind` whose loss no subclass has replaced."""
     return type(objective).value is kind.value
-
-
-def summarise(
-    y: np.ndarray, predicted: np.ndarray, is_classifier: bool, weights: np.ndarray | None = None
-) -> dict[str, float]:
-    """`y` is `(rows, targets)` numbers; a classifier's predictions are its probabilities."""
-    if not is_classifier:
-        return {
-            "rows": len(y),
-            "rmse": metrics.root_mean_squared_error(y, predicted, sample_weight=weights),
-            "mae": metrics.mean_absolute_error(y, predicted, sample_weight=weights),
-            "r2": metrics.r2_score(y, predicted, sample_weight=weights) if len(y) > 1 else np.nan,
-        }
-    y, classes = y[:, 0].astype(int), predicted.shape[1]
-    predicted = predicted.astype(float) / predicted.sum(axis=1, keepdims=True, dtype=float)
-    results = {
-        "rows": len(y),
-        "accuracy": metrics.accuracy_score(y, predicted.argmax(axis=1), sample_weight=weights),
-        "log_loss": metrics.log_loss(y, predicted, labels=range(classes), sample_weight=weights),
-    }
-    if classes == len(set(y)) == 2:
-        results["auc"] = metrics.roc_auc_score(y, predicted[:, 1], sample_weight=weights)
-    return results
-
-
-def constant_like(
-    y: np.ndarray, predicted: np.ndarray, is_classifier: bool, weights: np.ndarray | None = None
-) -> np.ndarray:
-    """For every row, the mean of `y` or the frequencies of its classes."""
-    values = y == np.arange(predicted.shape[1]) if is_classifier else y
-    return np.broadcast_to(np.average(values, 0, weights), predicted.shape)

@@ -14,7 +14,9 @@ from sklearn.model_selection import train_test_split
 
 from keras_boostres._checks import check_choice
 from keras_boostres._typing import PathLike
-from keras_boostres.tabular.scoring import scores
+from keras_boostres.data.frames import as_table
+from keras_boostres.tabular.files.predicting import score_chunks
+from keras_boostres.tabular.fitted import Labelled
 from keras_boostres.tabular.task import planned_steps
 from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone, search_folder
 
@@ -22,7 +24,7 @@ _SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
 
 
 def search(
-    estimator: Any, x: pd.DataFrame, y: Any, *, tuner: str, trials: int, folder: PathLike
+    estimator: Any, x: Any, y: Any, *, tuner: str, trials: int, folder: PathLike
 ) -> tuple[dict[str, Any], str, float]:
     """The best `model_options` on a fifth of the rows, and the name and value of their score.
 
@@ -31,6 +33,8 @@ def search(
     check_choice("model", estimator.model, ["resnet_dt", "grownet"])
     metric, seed = "log_loss" if is_classifier(estimator) else "rmse", estimator.random_state
     oracle = _oracle(tuner, keras_tuner.Objective(metric, "min"), trials, seed or _SEED_FOR_ZERO)
+    table = as_table(x)
+    x = table.frame
     x_train, x_held, y_train, y_held = train_test_split(
         x, y, test_size=0.2, random_state=seed, stratify=y if is_classifier(estimator) else None
     )
@@ -41,6 +45,7 @@ def search(
     digest = hashlib.sha256(content + repr(settings).encode()).hexdigest()[:16]
     hypermodel, name = _EstimatorHyperModel(estimator), f"{estimator.model}-{tuner}-{digest}"
     runner = _Runner(oracle, hypermodel, search_folder(folder), name)
+    x_train, x_held = (table._replace(frame=frame) for frame in (x_train, x_held))
     runner.search((x_train, y_train), (x_held, y_held))
     best = runner.oracle.get_best_trials()[0]
     if best.score is None:
@@ -97,4 +102,4 @@ class _Runner(BaseTuner):
             steps = estimator.max_steps or planned_steps(len(train[1]))
             estimator.max_steps = math.ceil(steps * epochs / self.oracle.max_epochs)
         with failing_alone(self.oracle):
-            return scores(estimator.fit(*train), [held_out])
+            return score_chunks(estimator.fit(*train).table_, [Labelled(*held_out)])

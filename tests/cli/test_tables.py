@@ -7,7 +7,7 @@ import pytest
 
 import keras_boostres as kb
 from keras_boostres.data import table_files
-from keras_boostres.tabular import labelled_file
+from keras_boostres.tabular.files import labelled, training
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(6), "kind": RNG.choice(["a", "b"], 300)})
@@ -69,10 +69,10 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
 
 
 def test_a_long_sorted_file_without_a_header_is_streamed(boostres, monkeypatch):
-    monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(labelled, "SAMPLE_ROWS", 100)
     monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
     streamed = []
-    monkeypatch.setattr(kb.BoostResClassifier, "_learn_from", lambda _, r, __: streamed.append(r))
+    monkeypatch.setattr(training, "learn_rows", lambda same, rows, _: streamed.append(rows) or same)
     table = TABLE.sort_values("Sold")
     table.iloc[-1, -1] = "rare"
     table.to_csv("bare.tsv", sep="\t", header=False, index=False)
@@ -104,7 +104,7 @@ def test_the_whole_target_decides_the_task_and_keeps_its_format(boostres, monkey
     train = "train costs.csv --target Sold --model dndf --max-steps 1"
     assert "--encoding" in boostres(train)
     assert "regression" in boostres(f"{train} --encoding cp1252")
-    assert labelled_file.labels_for(kb.load("model.keras"), pd.Series(["2.000"])) == [2000]
+    assert kb.load("model.keras").table_.targets.number_format.read(pd.Series(["2.000"])) == [2000]
 
 
 def test_an_unwritable_out_is_found_before_the_fit(boostres, monkeypatch):
@@ -164,7 +164,7 @@ def test_validation_by_time_or_on_a_second_table(boostres):
 
 
 def test_a_long_files_statistics_count_each_row_once(boostres, monkeypatch):
-    monkeypatch.setattr(labelled_file, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(labelled, "SAMPLE_ROWS", 200)
     TABLE.assign(kind=[f"k{n % 32}" for n in range(300)]).to_csv("long.csv", index=False)
     boostres(f"train long.csv --target Sold {TREES}")
     assert kb.load("model.keras").table_.target_encoder.means.table.values[:, 0].sum() == 300

@@ -8,15 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keras_boostres.data.frames import Table
 from keras_boostres.data.table_files import Percentage, read_chunks, write_chunks
 
 CLEAN = 'name,size,kind\n"Ng, A",1.5,x\nBo,,y\nCy,3,x\n'
 RAGGED = CLEAN + "Di,4\nEd\nFay,6\nGus,7,y\n"
 
 
-def read(tmp_path, content, **options):
+def read_table(tmp_path, content, **options):
     (tmp_path / "a.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return pd.concat(read_chunks(tmp_path / "a.csv", **options), ignore_index=True)
+    return Table.joined(list(read_chunks(tmp_path / "a.csv", **options)))
+
+
+def read(tmp_path, content, **options):
+    return read_table(tmp_path, content, **options).frame.reset_index(drop=True)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_a_file_that_leaves_off_empty_cells_is_filled_up(tmp_path):
     ],
 )
 def test_numbers_that_leave_no_doubt_show_a_files_decimal_mark(cells, mark, tmp_path):
-    assert read(tmp_path, f"a;b\n{cells}\n").attrs["source"][1] == mark
+    assert read_table(tmp_path, f"a;b\n{cells}\n").source.decimal_mark == mark
 
 
 def test_a_workbook_keeps_its_types_and_marks_its_percentages(tmp_path):
@@ -99,7 +104,7 @@ def test_a_workbook_keeps_its_types_and_marks_its_percentages(tmp_path):
         book.active.append(row)
     book.active["A2"].number_format, book.active["B2"].number_format = "0.0%", '0"%"'
     book.save(tmp_path / "a.xlsx")
-    cells = next(read_chunks(tmp_path / "a.xlsx")).loc[2].tolist()
+    cells = next(read_chunks(tmp_path / "a.xlsx")).frame.loc[2].tolist()
     assert [*map(type, cells), *cells] == [Percentage, int, bool, str, 0.5, 50, True, ""]
 
 
@@ -129,7 +134,7 @@ def test_encodings_archives_and_workbooks(tmp_path):
     table.to_csv(tmp_path / "a.csv.gz", index=False)
     table.to_excel(tmp_path / "a.xlsx", index=False, startrow=2, startcol=1)
     for name in ("a.csv.gz", "a.xlsx"):
-        assert next(read_chunks(tmp_path / name)).reset_index(drop=True).equals(table)
+        assert next(read_chunks(tmp_path / name)).frame.reset_index(drop=True).equals(table)
 
 
 CELLS = st.sampled_from(["", "NA", "1", "2,5", "a;b", 'say "hi"', "two\nlines", "é"])
@@ -149,5 +154,5 @@ def test_rows_out_equal_rows_in_from_a_pipe(rows, separator, end, header):
     with open(reading), open(writing, "w", encoding="utf-8", newline="") as pipe:  # noqa: PTH123
         pipe.write(text.getvalue() + end)
         pipe.close()
-        table = pd.concat(read_chunks(f"/dev/fd/{reading}", header=header))
-    assert table.to_numpy().tolist() == rows
+        (table,) = read_chunks(f"/dev/fd/{reading}", header=header)
+    assert table.frame.to_numpy().tolist() == rows

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
 from keras_boostres import inspection
-from keras_boostres.inspection.effects import column_effect
+from keras_boostres.inspection.columns import partial_dependence
 
 
 @pytest.fixture
@@ -106,7 +106,9 @@ def test_a_columns_effect_is_its_partial_dependence():
         expected = {
             label: fitted.predict(table.assign(**{name: v})).mean() for label, v in values.items()
         }
-        assert column_effect(fitted, table, name)[0].to_dict() == pytest.approx(expected, abs=1e-5)
+        assert partial_dependence(fitted.table_, table, name)[0].to_dict() == pytest.approx(
+            expected, abs=1e-5
+        )
 
 
 def test_a_rankers_report_needs_and_uses_queries(tmp_path):

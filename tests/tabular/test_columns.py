@@ -31,8 +31,7 @@ def series(values):
 def fitted(values, source=IN_MEMORY, *, categorical=False):
     """Return the column of these values, as it is after saving and loading."""
     table = series(values).to_frame("a")
-    table.attrs = {"source": source}
-    encoder = ColumnEncoder.fit(table, {"a": ()} if categorical else {}, False)
+    encoder = ColumnEncoder.fit(table, {"a": ()} if categorical else {}, False, source=source)
     return ColumnEncoder.from_dict(json.loads(json.dumps(encoder.to_dict()))).columns[0]
 
 

@@ -9,7 +9,7 @@ import scipy.sparse
 
 from keras_boostres.data import table_files
 from keras_boostres.data.frames import as_table, check_cells, find_columns
-from keras_boostres.tabular.labelled_file import LabelledFile
+from keras_boostres.tabular.files.labelled import LabelledFile
 from keras_boostres.tabular.odd_rows import checked_chunks, refuse_totals
 
 RNG = np.random.default_rng(0)
@@ -33,7 +33,7 @@ def with_rows(table, rows):
 
 def checked(table, path, **options):
     table.to_csv(path / "a.csv", index=False, **options)
-    return pd.concat(checked_chunks(table_files.read_chunks(path / "a.csv")))
+    return list(checked_chunks(table_files.read_chunks(path / "a.csv")))
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_totals_and_units_are_refused_by_line(table, message, options, tmp_path,
 def test_a_table_in_memory_is_checked_for_totals_too():
     table = SHOPS.astype({"shop": "category", "staff": "Int64"})
     table = table.assign(day=pd.Timestamp("2024"), is_open=True, empty=None)
-    refuse_totals(table.assign(doubling=2 ** np.arange(30)))
+    refuse_totals(as_table(table.assign(doubling=2 ** np.arange(30))))
     with pytest.raises(ValueError, match=r"row 31.*totals"):
-        refuse_totals(with_rows(NAMED, {30: [None, *SUMS]}).set_index("shop"))
+        refuse_totals(as_table(with_rows(NAMED, {30: [None, *SUMS]}).set_index("shop")))
 
 
 def test_ordinary_rows_are_not_taken_for_totals():
@@ -67,7 +67,7 @@ def test_ordinary_rows_are_not_taken_for_totals():
     for rows in rng.integers(1, 20, 40):
         table = SHOPS.sample(rows, replace=True, random_state=rng)
         table = table.assign(rare=rng.poisson(0.3, rows), skewed=rng.lognormal(0, 1, rows))
-        assert len(next(checked_chunks([table]))) == rows
+        assert len(next(checked_chunks([as_table(table)])).frame) == rows
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,11 @@ def test_a_few_whole_numbers_are_classes_only_if_that_is_plain(
             file.looks_continuous()
     else:
         assert file.looks_continuous() == is_continuous
+
+
+def test_an_unlabelled_row_of_dashes_is_skipped_and_a_labelled_one_is_data(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,y\n,-,\n1,2,+\n-,-,-\n3,4,+\n")
+    assert LabelledFile(tmp_path / "a.csv", "y").whole().target.tolist() == ["+", "-", "+"]
 
 
 def test_long_integers_beside_nulls_keep_every_digit(tmp_path):

@@ -15,7 +15,6 @@ from keras_boostres.data.frames import (
     check_width,
     find_column,
     find_columns,
-    source_of,
 )
 from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
 from keras_boostres.tabular.columns.number import hash_numbers
@@ -71,7 +70,6 @@ class ColumnEncoder:
             exposure: The column that predictions are proportional to.
             source: What the table's file says of its cells.
         """
-        source = source_of(table)
         check_width(table.shape[1])
         encoder = cls([], training_rows=len(table))
         for name, values in table.items():
@@ -164,7 +162,6 @@ class ColumnEncoder:
             warn: Whether to warn of columns that have far more gaps than in training.
             source: What the table's file says of its cells.
         """
-        source = source_of(table)
         starts = self.first_features
         slots = {c.name: slot for slot, c in self.key_slots.items() if c.name in keyed}
         num_keys = sum(column.num_keys for column in self.columns) if keyed else 0
@@ -249,7 +246,6 @@ class ColumnEncoder:
         Returns:
             The feature and the code of each new category.
         """
-        source = source_of(table)
         starts, columns = self.first_features, self.feature_columns
         labels = find_columns(list(starts), table.columns.tolist())
         unseen = [

@@ -13,8 +13,18 @@ from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres.stages import count_stages, truncate
 
 
-class Scored:
-    """Labelled rows under a model's objective: its own, or else log loss or squared error."""
+class LabelledRows:
+    """Rows as a model takes them, and the objective by which its scores on them are judged.
+
+    The objective is the model's own or, if it has none, the log loss or the squared error.
+
+    Attributes:
+        model: The Keras model, which for an estimator is the one inside it.
+        x: That model's inputs.
+        y: Its `(rows, targets)` labels, for a unit of exposure.
+        exposure: What `subjects.exposure` gives.
+        weights: The exposures, scaled to a mean of 1.
+    """
 
     def __init__(self, subject: Any, x: Any, y: Any) -> None:
         self.model = subjects.keras_model(subject)
@@ -29,25 +39,29 @@ class Scored:
         self.objective.check_labels(self.y)
 
     def scores(self, stages: Iterable[int] | None = None) -> np.ndarray:
-        """`(stages, rows, outputs)`."""
+        """Return the `(stages, rows, outputs)` raw scores after these stages, or after each."""
         stages = range(1, count_stages(self.model) + 1) if stages is None else stages
         return np.stack([raw_scores(truncate(self.model, stage), self.x) for stage in stages])
 
     def constant(self) -> np.ndarray:
-        """The `(rows, outputs)` scores of the best constant."""
+        """Return the `(rows, outputs)` scores of the best constant."""
         return np.tile(self.objective.baseline(self.y, self.weights), (len(self.y), 1))
 
     def losses(self, score: np.ndarray) -> np.ndarray:
+        """Return each row's weighted loss at these raw scores."""
         return _on_arrays(self.objective.value, self.y, score) * self.weights
 
     def gradients(self, score: np.ndarray) -> np.ndarray:
+        """Return the derivatives of `losses` by the raw scores."""
         return _on_arrays(self.objective.gradient, self.y, score) * self.weights[:, None]
 
     def predictions(self, score: np.ndarray) -> np.ndarray:
+        """Return the probabilities or predictions that these raw scores stand for."""
         return _on_arrays(self.objective.link, score)
 
 
 def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    """Return a model's scores before its link function, which for a classifier are logits."""
     scores = in_chunks(model.scores if hasattr(model, "scores") else model, x).astype(float)
     if is_classifier(model) and not hasattr(model, "scores"):
         scores = np.log(scores + 1e-12)
