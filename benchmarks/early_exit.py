@@ -28,19 +28,19 @@ def timed(function, *args, **kwargs):
 
 def make_exits(model, data, held_out):
     """Return a model for each limit, and the time of the first. The second reuses its passes."""
-    passes, survey = [], conversion.survey
+    passes, collect = [], conversion.collect_outputs
 
     def remembered(*args):
-        passes.append(survey(*args))
+        passes.append(collect(*args))
         return passes[-1]
 
     def make(limit):
         options = {"validation_data": held_out, "max_disagreement": limit, "verbose": 0}
         return kb.early_exit(model, data=data, **options)
 
-    with mock.patch.object(conversion, "survey", remembered):
+    with mock.patch.object(conversion, "collect_outputs", remembered):
         first, seconds = timed(make, LIMITS[0])
-    with mock.patch.object(conversion, "survey", side_effect=passes):
+    with mock.patch.object(conversion, "collect_outputs", side_effect=passes):
         return {LIMITS[0]: first, LIMITS[1]: make(LIMITS[1])}, seconds
 
 
@@ -54,7 +54,7 @@ def measure(name, data, cache):
         return keras.tree.map_structure(lambda values: values[start : start + count], x)
 
     # A row that never stops shows what is gained, or lost, by anything but stopping.
-    scheduler, few = fast[LIMITS[0]].scheduler, [part(i, BATCH) for i in range(0, 128, BATCH)]
+    scheduler, few = fast[LIMITS[0]].scheduler(), [part(i, BATCH) for i in range(0, 128, BATCH)]
     scheduler.run(few[:1], np.inf)
     model.predict_on_batch(few[0])
     otherwise = statistics.median(
@@ -63,7 +63,7 @@ def measure(name, data, cache):
     )
 
     models = {"model": model, **fast}
-    fast[LIMITS[1]].scheduler.run(few[:1], np.inf)
+    fast[LIMITS[1]].scheduler().run(few[:1], np.inf)
     model.predict(part(0, BATCH + 1), BATCH, verbose=0)
     rounds = [
         {key: timed(each.predict, part(start), BATCH, verbose=0) for key, each in models.items()}

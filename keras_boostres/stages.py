@@ -1,4 +1,4 @@
-"""A boosted model, stopped early."""
+"""The stages of a boosted model: counting them, predicting at each, and cutting a model short."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -20,26 +20,34 @@ from keras_boostres.layers.residual import thetas_of
 
 @runtime_checkable
 class Staged(Protocol):
-    """A model or layer that is a sequence of stages, of which every prefix is a model."""
+    """A model or layer that is a sequence of stages, and still predicts without the later ones."""
 
-    def count_stages(self) -> int: ...
+    def count_stages(self) -> int:
+        """Return the number of stages in use."""
 
-    def truncated(self, stages: int) -> keras.Layer: ...
+    def truncated(self, stages: int) -> keras.Layer:
+        """Return a model or layer that has only the first `stages` stages."""
 
-    def stage_rates(self) -> Rates: ...
+    def stage_rates(self) -> Rates:
+        """Return the learned shrinkages or boost rates of the stages."""
 
 
 def as_staged(part: keras.Layer) -> Staged:
+    """Return `part` if it is `Staged`, and otherwise a view that finds stages in its graph."""
     return part if isinstance(part, Staged) else _StagedGraph(part)
 
 
 def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -> np.ndarray:
-    """`(stages, rows, outputs)`: what `truncate` predicts at each stage, the last as `predict`.
+    """Return what a boosted model predicts after each of its stages.
 
     Args:
-        model: A boosted model, or a fitted estimator; a classifier gives its probabilities.
-        x: Its inputs.
-        stages: Only these stages, counted from 1. Each costs one pass of its truncated model.
+        model: A boosted model, or a fitted estimator. A classifier gives its probabilities.
+        x: The rows to predict.
+        stages: The stages to predict at, counted from 1. Defaults to all. Each costs one pass
+            through the model that `kb.truncate` gives for it.
+
+    Returns:
+        An array of shape `(stages, rows, outputs)`. At the last stage it equals `predict`.
 
     Example:
         >>> model = kb.zoo.resnet_dt_shared(4, 3, num_trees=2)
@@ -54,24 +62,42 @@ def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -
 
 
 def truncate(model: Any, stages: int) -> Any:
-    """A smaller, faster, uncompiled model, or estimator, that stops after `stages` stages.
+    """Return a smaller and faster model, or estimator, that stops after its first stages.
 
     Shared-head models, GrowNet and imported boosters were trained to predict at every stage. Other
-    residual networks were not: their later branches are just left out, and the head reads the
-    rest. The result may share layers with `model`. At full depth it is compared with `model` on
-    the same rows, and a difference raises a `ValueError`.
+    residual networks were not, so they lose more: their later branches are simply left out, and the
+    head reads the rest. The result is not compiled, and may share layers with `model`.
+
+    Args:
+        model: A boosted model, an early-exit model or a fitted estimator.
+        stages: How many stages to keep. If that is all of them, the result is run on the same rows
+            as `model`, and a difference raises a `ValueError`.
+
+    Example:
+        >>> model = kb.zoo.resnet_dt_shared(4, 3, num_trees=3)
+        >>> kb.inspection.count_stages(kb.truncate(model, 2))
+        2
     """
     check_integer("stages", stages, 1, count_stages(model))
     shorter = as_staged(subjects.keras_model(model)).truncated(int(stages))
     if stages == count_stages(model):
-        _check_whole(subjects.keras_model(model), shorter)
+        _check_full_depth(subjects.keras_model(model), shorter)
     return subjects.with_keras_model(model, shorter)
 
 
 def count_stages(model: Any) -> int:
-    """The residual modules, learners, trees of a forest, or rounds of imported trees in use.
+    """Return the number of stages that a boosted model uses.
 
-    An estimator has those of its longest network, and each keeps the same fraction of every member.
+    A stage is a residual block, a GrowNet's learner, a tree of a neural forest, or a round of
+    imported trees. An estimator has as many as its longest network, and each of its stages keeps
+    the same fraction of every member.
+
+    Args:
+        model: A boosted model, or a fitted estimator.
+
+    Example:
+        >>> kb.inspection.count_stages(kb.zoo.dndf(4, 3, num_trees=2))
+        2
     """
     stages = as_staged(subjects.keras_model(model)).count_stages()
     if not stages:
@@ -81,7 +107,7 @@ def count_stages(model: Any) -> int:
     return stages
 
 
-def _check_whole(model: keras.Model, truncated: keras.Model) -> None:
+def _check_full_depth(model: keras.Model, truncated: keras.Model) -> None:
     inputs = symbolic_inputs(model)
     whole: Any = getattr(model, "without_exits", model)
     check_equivalent(
@@ -95,7 +121,7 @@ def _check_whole(model: keras.Model, truncated: keras.Model) -> None:
 
 @dataclasses.dataclass
 class _StagedGraph:
-    """Any other model: its stages are its forest's, its residual additions, or a nested model's."""
+    """Takes a model's stages from a forest in it, its residual additions, or a nested model."""
 
     model: Any
 
@@ -118,6 +144,7 @@ class _StagedGraph:
         return len(residuals.residual_branches(cast(keras.Model, self.model))[1])
 
     def _staged_part(self) -> Any:
+        """Return the layer that holds the stages, or None if the model's own additions do."""
         parts = self.model.layers if graph_of(self.model) else []
         forests = [p for p in parts if not isinstance(p, keras.Model) and isinstance(p, Staged)]
         if forest := next((each for each in forests if each.count_stages()), None):

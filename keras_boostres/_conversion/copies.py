@@ -1,4 +1,4 @@
-"""Copies of layers and models."""
+"""Copies layers and models whole, including all that their configs leave out."""
 
 import collections
 import dataclasses
@@ -29,13 +29,13 @@ def copied(layer: Layer, *, in_float32: bool = False) -> Layer:
 
     Args:
         layer: Any layer. It needs no `get_config`, and is left unchanged.
-        in_float32: Let the copy hold and compute in float32 what `layer` does in half precision.
+        in_float32: Whether the copy uses float32 wherever `layer` uses half precision.
     """
     return (_WideningCopier() if in_float32 else Copier())(layer)
 
 
 def rewired(model: Layer, call: Callable[..., Any]) -> Layer:
-    """Return a model around the same layers, with `call(operation, ...)` for each of its nodes."""
+    """Return a new graph of the same layers, made by `call(operation, ...)` for each node."""
     return _Rewirer(model, call)(model)
 
 
@@ -47,10 +47,10 @@ def rebuilt(layer: Layer, **changes: Any) -> Layer:
 
 
 def guard_saving(model: keras.Model) -> None:
-    """Let a model that was made of another's inner layers refuse to write a file that cannot load.
+    """Make `model.save` raise an error where it would write a file that cannot be loaded.
 
-    A layer that is only ever built by its owner, as those of KerasHub's ViT are, may have a config
-    that its own constructor rejects.
+    This is for a model that is made of another's inner layers. A layer that is only ever built by
+    its owner, as those of KerasHub's ViT are, may have a config that its own constructor rejects.
     """
     model.get_config = types.MethodType(_config_that_loads, model)
 
@@ -64,8 +64,8 @@ class Copier:
     """
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[Any, Any]] = {}  # (original, copy), which keeps ids unique
-        self._tensors: dict[int, Any] = {}  # the symbolic ones of the graph that is being copied
+        self._copies: dict[int, tuple[Any, Any]] = {}  # by id; keeping the original keeps it unique
+        self._tensors: dict[int, Any] = {}  # the copies of the current graph's symbolic tensors
 
     def __call__(self, value: Any) -> Any:
         """Return the copy of a layer, of a variable, or of anything that holds them."""
@@ -76,10 +76,10 @@ class Copier:
         if isinstance(value, keras.Variable):
             return self._variable(value)
         if isinstance(value, keras.layers.InputLayer):
-            return self.note(value, rebuilt(value, dtype=self.dtype_for(value.dtype)))
+            return self._remember(value, rebuilt(value, dtype=self.dtype_for(value.dtype)))
         if isinstance(value, internals.Functional):
             return self._graph(value)
-        if isinstance(value, _HOLDERS) or _is_record(value):
+        if isinstance(value, _HOLDERS) or _is_dataclass_instance(value):
             return self._object(value)
         if isinstance(value, list | dict | set | tuple):
             return self._container(value)
@@ -93,7 +93,7 @@ class Copier:
             return type(value)(value.name, self(value.ref))
         return value
 
-    def note(self, original: Any, copy: Any) -> Any:
+    def _remember(self, original: Any, copy: Any) -> Any:
         """Let `copy` stand for `original` from now on, and return it."""
         self._copies[id(original)] = (original, copy)
         return copy
@@ -112,7 +112,7 @@ class Copier:
 
     def _object(self, original: Any) -> Any:
         base: Any = types.SimpleNamespace if isinstance(original, types.SimpleNamespace) else object
-        copy = self.note(original, base.__new__(type(original)))
+        copy = self._remember(original, base.__new__(type(original)))
         state = internals.lasting_state(original)
         vars(copy).update({name: self(value) for name, value in state.items()})
         internals.finish_copy(copy)
@@ -130,12 +130,12 @@ class Copier:
             if all(new is old for new, old in zip(items, original, strict=True)):
                 return original
             return kind(*items) if hasattr(kind, "_fields") else kind(items)
-        copy = self.note(original, kind.__new__(kind))
+        copy = self._remember(original, kind.__new__(kind))
         # The methods of the base classes go around Keras's tracking, which is copied as it stands.
         if isinstance(original, list):
             list.extend(copy, map(self, original))
         elif isinstance(original, set):
-            # Keras notes what a layer tracks in sets of ids.
+            # Keras keeps what a layer tracks in sets of ids.
             ids = {each for each in original if type(each) is int and each in self._copies}
             set.update(copy, map(self, set(original) - ids))
             set.update(copy, (id(self._copies[each][1]) for each in ids))
@@ -150,7 +150,7 @@ class Copier:
         return copy
 
     def _function(self, original: types.FunctionType) -> types.FunctionType:
-        """A function may reach a layer, as that of a Lambda does to tie two weights."""
+        """Copy a function if it refers to a layer or variable, as a Lambda's may to tie weights."""
 
         def is_state(value: Any) -> bool:
             owner = value.__self__ if isinstance(value, types.MethodType) else value
@@ -161,7 +161,7 @@ class Copier:
         held = [is_state(_content(cell)) for cell in cells]
         if not (names or any(held) or any(map(is_state, original.__defaults__ or ()))):
             return original
-        self.note(original, original)  # in case it leads back to itself
+        self._remember(original, original)  # in case it leads back to itself
         scope = original.__globals__
         copy = types.FunctionType(
             original.__code__,
@@ -175,16 +175,16 @@ class Copier:
         )
         copy.__kwdefaults__ = original.__kwdefaults__
         vars(copy).update(self(vars(original)))
-        return self.note(original, copy)
+        return self._remember(original, copy)
 
     def _graph(self, original: keras.Model) -> keras.Model:
-        """Call the copied operations on new inputs, since Keras knows its nodes by their ids."""
+        """Copy a functional model, by calling the copies of its operations on new inputs."""
         kind = type(original)
         # A class that builds its own graph would load a saved copy without the changes.
         is_unsaveable = self.changes(original) and not internals.is_saved_as_a_graph(kind)
         if is_unsaveable and not _has_own_behaviour(kind):
             kind, is_unsaveable = internals.Functional, False
-        copy = self.note(original, keras.Layer.__new__(kind))
+        copy = self._remember(original, keras.Layer.__new__(kind))
         call, outer, self._tensors = self.caller_for(original), self._tensors, {}
         for tensor in original.inputs:
             self._tensors[id(tensor)] = self(internals.producer_of(tensor).operation).output
@@ -206,7 +206,7 @@ class Copier:
 
 
 class _Rewirer(Copier):
-    """Copies one model's graph, and shares all that is in it."""
+    """Copies one model's graph, and shares its layers and variables with the copy."""
 
     def __init__(self, model: keras.Layer, call: Callable[..., Any]) -> None:
         super().__init__()
@@ -226,6 +226,8 @@ class _Rewirer(Copier):
 
 
 class _WideningCopier(Copier):
+    """Copies in float32 whatever is in half precision."""
+
     def dtype_for(self, dtype: str) -> str:
         return "float32" if dtype in _HALF_PRECISION else dtype
 
@@ -233,7 +235,7 @@ class _WideningCopier(Copier):
         if isinstance(value, keras.DTypePolicy) and value.compute_dtype in _HALF_PRECISION:
             mode = value.quantization_mode
             return keras.dtype_policies.get(f"{mode}_from_float32" if mode else "float32")
-        # Casts, and layers that note their dtype, hold its name.
+        # Casts, and some layers, hold their dtype as a string.
         return self.dtype_for(value) if isinstance(value, str) else super().__call__(value)
 
 
@@ -263,9 +265,9 @@ def _config_that_loads(model: keras.Model) -> dict[str, Any]:
     return type(model).get_config(model)
 
 
-def _is_record(value: Any) -> bool:
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return is_record and hasattr(value, "__dict__")
+def _is_dataclass_instance(value: Any) -> bool:
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_instance and hasattr(value, "__dict__")
 
 
 def _content(cell: types.CellType) -> Any:

@@ -1,4 +1,8 @@
-"""Finds the places in a model where a row could stop."""
+"""Lays a model out as one flat graph, and finds the places in it where a row could stop.
+
+Blocks often lie inside a layer, such as an encoder. Such a layer is "opened": its `call` is run on
+symbolic tensors, and the nodes that this makes take its place in the graph.
+"""
 
 import collections
 import dataclasses
@@ -18,13 +22,13 @@ from keras_boostres._backend.keras_internals import (
 )
 from keras_boostres._conversion.copies import guard_saving
 from keras_boostres._typing import Tensor
-from keras_boostres.exits.layers import WithMask
+from keras_boostres.exits.layers import BlockSummary, WithMask
 from keras_boostres.graphs.replay import (
     Recorder,
     calls_between,
-    fits,
-    flattening,
+    flattening_caller,
     has_graph,
+    is_mask_for,
     mask_arguments,
     name_uniquely,
     needed_calls,
@@ -34,9 +38,9 @@ from keras_boostres.graphs.replay import (
     symbolic_tensors,
 )
 from keras_boostres.graphs.residuals import (
-    ResidualFinder,
     after_activation,
     count_kernels,
+    residual_additions,
 )
 from keras_boostres.layers.shared_head import ReadOut
 
@@ -59,8 +63,8 @@ class FlatGraph:
     Attributes:
         inputs: Symbolic inputs, arranged as the model takes them.
         output: The model's one output.
-        recorder: Holds the nodes, and takes those that exits add.
-        openings: The calls that have been laid open, each after those inside it.
+        recorder: The list of nodes, which grows as exits are added.
+        openings: The calls that have been opened, each listed after those inside it.
         ends: The main output of each call of a layer, nested models included, by the layer's id.
     """
 
@@ -74,8 +78,8 @@ class FlatGraph:
     def calls(self) -> list[Call]:
         return self.recorder.calls
 
-    def including(self, tensors: Any) -> list[Call]:
-        """Return the nodes, with those added that lead on to `tensors`."""
+    def calls_for(self, tensors: Any) -> list[Call]:
+        """Add the nodes that lead to `tensors`, such as those of exits, and return all nodes."""
         self.recorder.include(tensors)
         return self.calls
 
@@ -87,7 +91,7 @@ class FlatGraph:
         closing, calls = collections.defaultdict(list), []
         for call, inside in filter(lambda opening: opening.inside, self.openings):
             closing[id(inside[-1])].append(call)
-        for call in self.including(output):
+        for call in self.calls_for(output):
             calls += [call, *closing[id(call)]]
         output = run_calls(needed_calls(calls, output), [], output)
         name_uniquely(self.inputs, output)
@@ -104,12 +108,12 @@ class FlatGraph:
         return tensors
 
     def padding_masks(self) -> dict[int, Tensor]:
-        """As `padding.padding_masks`. A mask that an opened layer was given holds inside it."""
+        """Return each sequence's mask, by its id. An opened layer's mask holds inside it too."""
         given: dict[int, Tensor] = {}
         for call, inside in self.openings:
             outputs = [x for each in inside for x in each.outputs]
             for mask in mask_arguments(call):
-                given = {id(x): mask for x in outputs if fits(mask, x)} | given
+                given = {id(x): mask for x in outputs if is_mask_for(mask, x)} | given
         return padding_masks(self.calls, given)
 
 
@@ -137,10 +141,10 @@ def flat_graph(model: keras.Model, opens: Callable[[keras.Layer], bool]) -> Flat
         openings.append(Opening(call, recorder.calls[first:]))
         return outputs
 
-    def note_end(operation: Any, outputs: Any) -> None:
+    def record_end(operation: Any, outputs: Any) -> None:
         ends[id(operation)] += symbolic_tensors(outputs)[:1]
 
-    visit = flattening(record, training=False, watch=note_end)
+    visit = flattening_caller(record, training=False, watch=record_end)
     with warnings.catch_warnings():  # Keras has said it all before, when the model was built
         warnings.simplefilter("ignore")
         outputs = symbolic_tensors(visit(model, recorder.inputs))
@@ -150,6 +154,22 @@ def flat_graph(model: keras.Model, opens: Callable[[keras.Layer], bool]) -> Flat
             f"Received outputs of the shapes {[x.shape for x in outputs]}."
         )
     return FlatGraph(recorder.inputs, outputs[0], recorder, openings, ends)
+
+
+def with_summaries(
+    model: keras.Model, opened: Sequence[str], ends: Sequence[Address]
+) -> tuple[FlatGraph, list[Tensor], list[Tensor]]:
+    """Return the model's graph, the output of each block but the last, and their summaries.
+
+    `opened` and `ends` are what `find_blocks` returned.
+    """
+    graph = flat_graph(model, opens=lambda layer: call_name(layer) in opened)
+    tensors, masks = graph.addresses(), graph.padding_masks()
+    blocks = [tensors[end] for end in ends[:-1]]
+    if found := shared_head_of(graph):  # its earlier read-outs would be computed for nothing
+        head, features, read_out = found
+        graph.output = read_out.link(head(features[-1:])[:, 0])
+    return graph, blocks, [BlockSummary()(x, mask=masks.get(id(x))) for x in blocks]
 
 
 def shared_head_of(graph: FlatGraph) -> tuple[Any, list[Tensor], ReadOut] | None:
@@ -177,7 +197,7 @@ def _symbolic_call(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def find_blocks(
-    model: keras.Model, blocks: Sequence[keras.Layer] | None = None, *, enter: bool = True
+    model: keras.Model, blocks: Sequence[keras.Layer] | None = None, *, after_attention: bool = True
 ) -> tuple[list[str], list[Address]]:
     """Return the calls to open, and where each block's exit lies, in the order of depth.
 
@@ -185,23 +205,25 @@ def find_blocks(
         model: A functional classifier.
         blocks: Layers of `model`, at any depth. By default, the residual additions and the layers
             of a kind that repeats.
-        enter: Move the exit of a transformer block on, to after the next block's attention. That
-            takes a third of a block's time, and adds most of what an exit can read from it.
+        after_attention: Whether the exit of a transformer block moves to just after the next
+            block's attention. Attention takes about a third of a block's time, and adds most of
+            what an exit can read from that block.
     """
     named = set(map(id, blocks or []))
 
     def opens(layer: keras.Layer) -> bool:
-        if enter and _is_transformer_block(layer):
+        if after_attention and _is_transformer_block(layer):
             return True
         if blocks is None:
             return _holds_repeated_blocks(layer)
         return any(id(inner) in named for inner in layers_within(layer)[1:])
 
     graph = flat_graph(model, opens)
-    sums, entered = _residual_sums(graph), _outermost_transformer_blocks(graph)
+    sums = [total for _, total in residual_additions(graph.calls)]
+    transformers = _outermost_transformer_blocks(graph)
     if blocks is None:
-        inner = {id(x) for each in entered for call in each.inside for x in call.outputs}
-        inner -= {id(each.call.outputs[0]) for each in entered}
+        inner = {id(x) for each in transformers for call in each.inside for x in call.outputs}
+        inner -= {id(each.call.outputs[0]) for each in transformers}
         ends = [x for x in sums + _ends_of_repeated_layers(graph, model) if id(x) not in inner]
     elif hidden := [block.name for block in blocks if not graph.ends[id(block)]]:
         raise ValueError(
@@ -212,7 +234,7 @@ def find_blocks(
         ends = [end for block in blocks for end in graph.ends[id(block)]]
 
     ends = [x for x in after_activation(ends, graph.calls) if _can_be_pooled(x)]
-    moved = _after_next_attention(entered, sums, graph)
+    moved = _after_next_attention(transformers, sums, graph)
     wanted = {id(moved.get(id(end), end)) for end in ends}
     addresses = [address for address, x in graph.addresses().items() if id(x) in wanted]
     if len(addresses) < 2:
@@ -222,15 +244,6 @@ def find_blocks(
             "layers after which a row may stop, as in `blocks=[model.get_layer('block1'), ...]`."
         )
     return sorted({call_name(each.call.operation) for each in graph.openings}), addresses
-
-
-def _residual_sums(graph: FlatGraph) -> list[Tensor]:
-    finder, sums = ResidualFinder(), []
-    for operation, (args, kwargs), outputs in graph.calls:
-        if finder.skip_and_branch(operation, *args, **kwargs):
-            sums.append(outputs[0])
-        finder.note(operation, (args, kwargs), outputs)
-    return sums
 
 
 def _ends_of_repeated_layers(graph: FlatGraph, model: keras.Model) -> list[Tensor]:
@@ -251,7 +264,7 @@ def _outermost_transformer_blocks(graph: FlatGraph) -> list[Opening]:
 def _after_next_attention(
     blocks: list[Opening], sums: list[Tensor], graph: FlatGraph
 ) -> dict[int, Tensor]:
-    """Return the first sum in each block that has more to do after it, by the id of its input."""
+    """Return the sum that follows each transformer block's attention, by the id of its input."""
     is_sum, moved = set(map(id, sums)), {}
     for call, inside in blocks:
         own = [x for each in inside for x in each.outputs if id(x) in is_sum][:1]
@@ -268,7 +281,7 @@ def _is_transformer_block(layer: keras.Layer) -> bool:
 
 
 def _is_on_the_trunk(end: Tensor, graph: FlatGraph) -> bool:
-    """Whether the block's input reaches the output only through it, which a branch's does not."""
+    """Return whether the layer that ends here is no branch: nothing later reads its input."""
     opened = (each.call for each in reversed(graph.openings) if each.call.outputs[0] is end)
     features = symbolic_tensors(next(opened, producer_of(end)).arguments)[0]
     after = calls_between([graph.inputs, end], graph.output)

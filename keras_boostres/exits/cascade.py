@@ -1,4 +1,8 @@
-"""A flat graph cut into stages, so that each runs only on the rows that have not yet stopped."""
+"""Cuts a flat graph into stages, and runs each only on the rows that have not yet stopped.
+
+`Cascade.run` does that inside one graph, for a direct call or an export. `Scheduler` compiles the
+stages apart, for `predict`, which lets it keep the later stages' batches full.
+"""
 
 import collections
 import dataclasses
@@ -13,10 +17,19 @@ from keras import ops
 from keras_boostres._backend.keras_internals import Call, mask_of, with_mask
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Tensor
-from keras_boostres.graphs.replay import ids_of, in_order, needed_calls, run_calls, symbolic_tensors
+from keras_boostres.graphs.folding import fold_norms
+from keras_boostres.graphs.replay import (
+    ids_of,
+    needed_calls,
+    ordered_inputs,
+    run_calls,
+    symbolic_tensors,
+)
 
 # What a stage hands to the next: each tensor by its position, and its Keras mask if it has one.
 State = dict[str, Tensor]
+Arrays = dict[str, np.ndarray]
+CompiledStage = Callable[[State], tuple[list[np.ndarray], Arrays]]
 
 
 @dataclasses.dataclass
@@ -25,8 +38,8 @@ class Stage:
 
     Attributes:
         taken: The symbolic tensors of the state that it starts from.
-        calls: Its nodes.
-        results: What it computes. An exit's are its answer and its score.
+        calls: The nodes that it runs.
+        results: The symbolic tensors that it returns. For an exit, they are its answer and score.
         carried: The symbolic tensors that later stages need.
     """
 
@@ -47,11 +60,11 @@ class Stage:
 
 @dataclasses.dataclass
 class Cascade:
-    """Stages in order. Each but the last ends in an exit, and the last in the model's output.
+    """A sequence of stages, which each end in an exit but for the last, which ends the model.
 
     Attributes:
         inputs: The model's symbolic inputs.
-        stages: The stages.
+        stages: The stages, in the order in which they run.
         numbers: The block, counted from 1, at which each stage ends.
     """
 
@@ -66,8 +79,14 @@ class Cascade:
         calls: Sequence[Call],
         results: Sequence[list[Tensor]],
         numbers: Sequence[int],
+        *,
+        follow_training: bool = False,
     ) -> Self:
-        """Give each stage the nodes that its `results` need and that no earlier stage has run."""
+        """Give each stage the nodes that its `results` need and that no earlier stage has run.
+
+        Convolutions are first folded by `fold_norms`, which describes `follow_training`.
+        """
+        calls = fold_norms(calls, results, follow_training=follow_training)
         known, segments = symbolic_tensors(inputs), []
         for wanted in results:
             segments.append(needed_calls(calls, wanted, ids_of(known)))
@@ -85,16 +104,9 @@ class Cascade:
             taken = carried
         return cls(inputs, stages, list(numbers))
 
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """Those of its layers, which include folded convolutions that no model holds."""
-        layers = (call.operation for stage in self.stages for call in stage.calls)
-        found = (v for layer in layers for v in getattr(layer, "variables", []))
-        return list({id(variable): variable for variable in found}.values())
-
     def start(self, inputs: Any) -> State:
         """Return the first stage's state, with the dtypes and ranks that the model's graph has."""
-        pairs = zip(in_order(inputs, self.inputs), symbolic_tensors(self.inputs), strict=True)
+        pairs = zip(ordered_inputs(inputs, self.inputs), symbolic_tensors(self.inputs), strict=True)
         return {f"{i}": _as_input(value, symbolic) for i, (value, symbolic) in enumerate(pairs)}
 
     def run_through(self, inputs: Any) -> list[list[Tensor]]:
@@ -122,23 +134,23 @@ class Cascade:
             return answer
         stops, count = score[0] > threshold, ops.shape(answer)[0]
 
-        def go_on() -> Tensor:
+        def run_remaining_rows() -> Tensor:
             left = ops.cast(ops.nonzero(ops.logical_not(stops))[0], "int32")
-            if has_feature_maps(state):
-                left = ops.tile(
-                    left, [ops.where(ops.equal(ops.size(left), 1), ops.minimum(count, 2), 1)]
-                )
+            if _has_feature_maps(state):
+                copies = ops.where(ops.equal(ops.size(left), 1), ops.minimum(count, 2), 1)
+                left = ops.tile(left, [copies])
             rows = {name: gather(value, left) for name, value in state.items()}
             later = self.run_from(index + 1, rows, threshold)
             return ops.scatter_update(ops.copy(answer), left[:, None], later)
 
-        return ops.cond(ops.all(stops), lambda: answer, go_on)
+        return ops.cond(ops.all(stops), lambda: answer, run_remaining_rows)
 
 
-def has_feature_maps(state: State) -> bool:
-    """Whether a row that is left alone in its batch should run twice over.
+def _has_feature_maps(state: State) -> bool:
+    """Return whether the state holds images, of which a lone one is run as a batch of two.
 
-    Under oneDNN, TensorFlow 2.22 takes hundreds of times as long to convolve one image as two.
+    Under oneDNN, a batch of one is very slow in any convolution whose kernel is still a variable.
+    `graphs/folding.py` has the reason.
     """
     return any(len(value.shape) >= 4 for value in state.values())
 
@@ -160,29 +172,24 @@ def _has_rows(symbolic: Tensor) -> bool:
     return symbolic.shape[:1] == (None,)
 
 
-Arrays = dict[str, np.ndarray]
-CompiledStage = Callable[[State], tuple[list[np.ndarray], Arrays]]
-
-
 class Scheduler:
-    """Rows that pass an exit wait until they fill a batch for the next stage.
+    """Runs compiled stages. Rows that pass an exit wait until they fill a batch for the next.
 
     Each stage is compiled once on TensorFlow. On JAX it is compiled for each size of batch, so the
     last rows are padded to a power of two.
 
     Args:
-        cascade: What to run.
-        variables: Those of the model, which the stages may read beside the cascade's own.
+        cascade: The stages to run.
+        variables: All the variables that the stages may read.
     """
 
     def __init__(self, cascade: Cascade, variables: Sequence[keras.Variable]) -> None:
         self.cascade = cascade
-        variables = list({id(v): v for v in [*variables, *cascade.variables]}.values())
-        self.stages = [_compiled(stage, variables) for stage in cascade.stages]
+        self.stages = [_compiled(stage, list(variables)) for stage in cascade.stages]
         self._whole: dict[float, CompiledStage] = {}  # all stages as one, by threshold
 
     def predict(self, batches: Iterable[Any], threshold: float) -> np.ndarray:
-        """Return each row's answer. Single rows have nothing to pool, so they take one graph."""
+        """Return each row's answer. Batches of one row need no queues, so they take one graph."""
         batches = iter(batches)
         first = list(itertools.islice(batches, 1))
         batches, stage = itertools.chain(first, batches), self.cascade.stages[0]
@@ -213,7 +220,7 @@ class Scheduler:
             queue.append(_select((rows, state), ~stops) if stops.any() else (rows, state))
             if sum(len(waiting) for waiting, _ in queue) >= size:
                 joined = _join(queue)
-                queue[:] = [_select(joined, slice(size, None))] * (len(joined[0]) > size)
+                queue[:] = [_select(joined, slice(size, None))] if len(joined[0]) > size else []
                 advance(index + 1, *_select(joined, slice(size)))
 
         for batch in batches:
@@ -224,10 +231,10 @@ class Scheduler:
             total += count
         if not total:
             raise ValueError("There are no rows to predict.")
-        for index, waiting in enumerate(queues):
+        for index, waiting in enumerate(queues):  # the rows that never filled a batch
             for queue in filter(None, waiting.values()):
                 rows, state = _join(queue)
-                is_alone = len(rows) == 1 < size and has_feature_maps(state)
+                is_alone = len(rows) == 1 < size and _has_feature_maps(state)
                 advance(index, *(_select((rows, state), [0, 0]) if is_alone else (rows, state)))
         rows, answers, numbers = map(np.concatenate, zip(*finished, strict=True))
         order = np.unique(rows, return_index=True)[1]

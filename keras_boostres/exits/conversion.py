@@ -1,46 +1,31 @@
-"""`kb.early_exit`: from a trained classifier and unlabelled rows to a faster classifier."""
+"""`kb.early_exit`, which turns a trained classifier and unlabelled rows into a faster one."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_boostres._backend.keras_internals import graph_of, layers_within
-from keras_boostres._checks import check_number
 from keras_boostres._conversion import equivalence
 from keras_boostres._conversion.copies import Copier
 from keras_boostres._outputs import is_classifier
-from keras_boostres.exits import calibration as guarantee
-from keras_boostres.exits.blocks import Address, find_blocks
-from keras_boostres.exits.calibration import (
-    Guarantee,
-    activation_of,
-    classes_of,
-    logits_of,
-    mistakes_of,
-)
+from keras_boostres.exits.blocks import Address, find_blocks, with_summaries
+from keras_boostres.exits.calibration import CONFIDENCES, Limit, classes_of
 from keras_boostres.exits.cascade import Cascade, Scheduler
-from keras_boostres.exits.fitting import Costs, FittedExit
-from keras_boostres.exits.layers import Exit
-from keras_boostres.exits.models import EarlyExit, FittedEarlyExit, summarised
-from keras_boostres.exits.survey import Batches, Survey, survey
-from keras_boostres.graphs.folding import fold_norms
+from keras_boostres.exits.fitting import MIN_FITTING_ROWS, fit_exits
+from keras_boostres.exits.models import EarlyExit, FittedEarlyExit
+from keras_boostres.exits.rows import Batches, StageOutputs, collect_outputs
 from keras_boostres.graphs.replay import (
     has_graph,
     has_text_preprocessor,
     new_inputs,
     with_preprocessing,
 )
+from keras_boostres.layers.image_input import share_class_names
 
-DEFAULT_CONFIDENCE, DEFAULT_DISAGREEMENT, DEFAULT_ACCURACY_LOSS = 0.95, 0.01, 0.005
-FEWEST_FITTING_ROWS = 100
-CALIBRATION_SHARE = 0.4
-# Both lists of thresholds fall from one that no row passes, and are fixed before any row is seen.
-LOG_ODDS = np.r_[1e30, np.geomspace(100, 16, 20), np.linspace(15, -5, 1001)]
-CONFIDENCES = np.r_[1, 1 - np.geomspace(1e-6, 0.005, 60)[:-1], np.arange(199, 0, -1) / 200]
+DEFAULT_CONFIDENCE = 0.95
+CALIBRATION_SHARE = 0.4  # of `data`, when there is no `validation_data`
 _REGRESSION_LOSSES = ("mse", "mae", "mape", "mean", "huber", "log_cosh", "poisson")
 
 
@@ -62,33 +47,39 @@ def early_exit(
     then set one threshold, so that with 95% confidence at most `max_disagreement` of rows like them
     get another class than the model gives. Exits that cost more time than they save are dropped. A
     row that does not stop gets the model's own answer, and no answer depends on the rest of its
-    batch. The threshold follows Jazbec and others, "Fast yet Safe" (2024).
-
-    The result predicts, evaluates, saves and exports. Its `exit_stages(x)` gives the block at which
-    each row stops, `report(x)` measures it, and `kb.truncate` cuts it to a fixed depth.
+    batch.
 
     Args:
         model: A classifier with one output: a softmax, sigmoids or logits. It is left unchanged.
-        confidence: Without `data`, the model must have a shared head, whose read-outs are the
-            exits and whose weights the result shares. A row stops where a class is likelier than
-            this. Defaults to 0.95, unless `validation_data` is there to choose it on.
+        confidence: This is for a model with a shared head, whose read-outs serve as exits when
+            there is no `data`. A row stops at the first read-out that gives a class a higher
+            probability than this. Defaults to 0.95, unless `validation_data` is there to choose it.
         data: Unlabelled rows: arrays, a dict or list of them, or a dataset of batches. A limit of
             1% needs 399 rows, and a few thousand give more speed.
         max_disagreement: The share of rows that may change class. Defaults to 0.01 with `data`.
         validation_data: Rows to set the threshold on, in place of a part of `data`. With
             `max_accuracy_loss` they need labels, as `(x, y)` or in a dataset.
-        max_accuracy_loss: In place of `max_disagreement`, the share of rows that may lose a right
-            answer: 0.005 is half a point. That is the default without `data`.
+        max_accuracy_loss: The share of rows that may lose a right answer, as a limit in place of
+            `max_disagreement`. Without `data` it defaults to 0.005, which is half a point.
         blocks: The layers, or their names, after which a row may stop. By default these are the
             residual additions and the layers of a kind that repeats.
-        batch_size: Rows a batch, for arrays. Exits are timed at this size, 32 by default.
+        batch_size: The number of rows in a batch, for arrays. Exits are timed at this size.
+            Defaults to 32.
         verbose: 0 hides the progress bar.
 
+    Returns:
+        A Keras model that predicts, evaluates, saves and exports. Its `exit_stages(x)` gives the
+        block at which each row stops, its `report(x)` measures the gain, and `kb.truncate` cuts it
+        to a fixed depth.
+
     Example:
-        >>> x = np.random.normal(size=(1000, 4))
-        >>> fast = kb.early_exit(kb.zoo.resnet_dt(4, 2, num_trees=3), data=x, verbose=0)
-        >>> fast.predict(x, verbose=0).shape
-        (1000, 2)
+        ```py
+        fast = kb.early_exit(model, data=unlabelled_rows, max_disagreement=0.01)
+        probabilities = fast.predict(new_rows)
+        fast.report(new_rows)
+        ```
+
+    Reference: Jazbec and others, "Fast yet Safe: Early-Exiting with Risk Control", 2024.
     """
     if not isinstance(model, keras.Model):
         raise ValueError(f"early_exit takes a Keras model. Received: {type(model).__name__}.")
@@ -100,86 +91,38 @@ def early_exit(
     if data is None and (blocks is not None or (has_limit and validation_data is None)):
         raise ValueError("`blocks` and the limits need `data`: some unlabelled rows.")
     if data is None and validation_data is None:
-        fast = EarlyExit(model, DEFAULT_CONFIDENCE if confidence is None else confidence)
-        _check_against(model, fast.cascade)
-        return fast
+        return _with_shared_head(model, DEFAULT_CONFIDENCE if confidence is None else confidence)
 
-    limit = _Limit.of(max_disagreement, max_accuracy_loss, has_data=data is not None)
-    if limit.uses_labels and validation_data is None:
-        raise ValueError("`max_accuracy_loss` needs labelled rows in `validation_data`.")
-    held_out = None if validation_data is None else _batches(validation_data, model, batch_size)
-    if held_out is not None:
+    limit = Limit.from_arguments(max_disagreement, max_accuracy_loss, has_data=data is not None)
+    held_out = None
+    if validation_data is not None:
+        held_out = Batches.from_data(validation_data, model, batch_size)
         limit.check_rows("validation_data", held_out.rows)
-    if data is None:
-        assert held_out is not None
-        return _with_calibrated_confidence(model, held_out, limit, verbose)
-    rows = _batches(data, model, batch_size)
+        if data is None:
+            return _with_calibrated_confidence(model, held_out, limit, verbose)
+    elif limit.uses_labels:
+        raise ValueError("`max_accuracy_loss` needs labelled rows in `validation_data`.")
+    rows = Batches.from_data(data, model, batch_size)
     return _with_fitted_exits(model, blocks, rows, held_out, limit, verbose)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Limit:
-    """The share of mistakes that is allowed, and whether labels say what a mistake is."""
-
-    share: float
-    uses_labels: bool
-
-    @classmethod
-    def of(cls, disagreement: float | None, loss: float | None, has_data: bool) -> "_Limit":
-        if disagreement is not None and loss is not None:
-            raise ValueError("Pass `max_disagreement` or `max_accuracy_loss`, but not both.")
-        if loss is not None or (disagreement is None and not has_data):
-            limit = cls(DEFAULT_ACCURACY_LOSS if loss is None else loss, True)
-        else:
-            limit = cls(DEFAULT_DISAGREEMENT if disagreement is None else disagreement, False)
-        check_number(limit.argument, limit.share, 0, 1)
-        return limit
-
-    @property
-    def argument(self) -> str:
-        return "max_accuracy_loss" if self.uses_labels else "max_disagreement"
-
-    @property
-    def rows_needed(self) -> int:
-        return guarantee.rows_needed(self.share)
-
-    def check_rows(self, name: str, rows: int | None, to_fit: int = 0) -> None:
-        if rows is not None and rows < self.rows_needed + to_fit:
-            parts = f": {self.rows_needed:,} to calibrate on and {to_fit} to fit exits on"
-            raise ValueError(
-                f"To guarantee {self.argument}={self.share}, `{name}` needs at least "
-                f"{self.rows_needed + to_fit:,} rows{parts if to_fit else ''}. It has {rows:,}. "
-                "Pass more rows, or a larger limit."
-            )
-
-    def calibrate(
-        self, scores: np.ndarray, classes: np.ndarray, final: np.ndarray, labels: Any, grid: Any
-    ) -> tuple[float, dict[str, Any]]:
-        """Return the lowest threshold in `grid` that keeps the limit, and its guarantee."""
-        if self.uses_labels and labels is None:
-            raise ValueError(
-                "`max_accuracy_loss` needs labels in `validation_data`. Without labels, pass "
-                "`max_disagreement`."
-            )
-        is_mistake = mistakes_of(classes, final, labels if self.uses_labels else None)
-        allowed = guarantee.mistakes_allowed(len(scores), self.share)
-        threshold = guarantee.lowest_threshold(scores, is_mistake, grid, allowed)
-        mistakes = guarantee.count_mistakes(scores, is_mistake, threshold)
-        return threshold, vars(Guarantee(self.share, len(scores), mistakes, self.uses_labels))
+def _with_shared_head(model: keras.Model, confidence: float) -> EarlyExit:
+    fast = EarlyExit(model, confidence)
+    _check_against(model, fast.cascade())
+    return fast
 
 
 def _with_calibrated_confidence(
-    model: keras.Model, held_out: Batches, limit: _Limit, verbose: int
+    model: keras.Model, held_out: Batches, limit: Limit, verbose: int
 ) -> EarlyExit:
-    fast = EarlyExit(model, 1.0)
-    _check_against(model, fast.cascade)
-    seen = survey(fast.scheduler, held_out.with_progress("Calibrating", verbose), limit.rows_needed)
+    fast = _with_shared_head(model, 1.0)
+    batches = held_out.with_progress("Calibrating", verbose)
+    seen = collect_outputs(fast.scheduler(), batches, limit.rows_needed)
     limit.check_rows("validation_data", len(seen))
     answers, scores = seen.exits()
     classes, final = (classes_of(each, fast.activation) for each in (answers, seen.outputs))
-    fast.confidence, fast.guarantee = limit.calibrate(
-        scores, classes, final, seen.labels, CONFIDENCES
-    )
+    fast.confidence, guarantee = limit.calibrate(scores, classes, final, seen.labels, CONFIDENCES)
+    fast.guarantee = vars(guarantee)
     return fast
 
 
@@ -188,122 +131,77 @@ def _with_fitted_exits(
     blocks: Sequence[keras.Layer | str] | None,
     data: Batches,
     held_out: Batches | None,
-    limit: _Limit,
+    limit: Limit,
     verbose: int,
 ) -> FittedEarlyExit:
     _check_is_classifier(source)
     _check_fitting_rows(data.rows, limit, held_out is None)
     model, named = _snapshot(source, blocks, data)
     try:
-        opened, ends, scheduler = _laid_out(model, named, data, enter=True)
-    except equivalence.ConversionError:  # a block computes something else when it is laid open
-        opened, ends, scheduler = _laid_out(model, named, data, enter=False)
+        opened, ends, scheduler = _block_stages(model, named, data, after_attention=True)
+    except equivalence.ConversionError:  # a transformer block computes otherwise when it is opened
+        opened, ends, scheduler = _block_stages(model, named, data, after_attention=False)
 
-    most = 3 * limit.rows_needed
-    seen = survey(scheduler, data.with_progress("Reading each block's output", verbose), most)
-    _check_fitting_rows(len(seen), limit, held_out is None)
-    if held_out is None:
-        share = min(round(CALIBRATION_SHARE * len(seen)), len(seen) - FEWEST_FITTING_ROWS)
-        split = max(share, limit.rows_needed)
-        fitting, calibration = seen[split:], seen[:split]
-    else:
-        batches = held_out.with_progress("Reading the calibration rows", verbose)
-        fitting, calibration = seen, survey(scheduler, batches, most)
-        limit.check_rows("validation_data", len(calibration))
-
-    exits, kept, threshold, promise = _fit_and_calibrate(fitting, calibration, limit)
+    fitting, calibration = _fitting_and_calibration_rows(scheduler, data, held_out, limit, verbose)
+    exits, kept, threshold, guarantee = fit_exits(fitting, calibration, limit)
     if not kept:
         warnings.warn(
             f"No exit of {source.name!r} saves more time than it costs at {limit.argument}="
             f"{limit.share}, so no row stops early. More rows or a larger limit may help.",
             stacklevel=3,
         )
-    return FittedEarlyExit(
-        model, opened, ends, exits, kept, threshold, promise, name=f"{source.name}_early_exit"
-    )
+    name = f"{source.name}_early_exit"
+    fast = FittedEarlyExit(model, opened, ends, exits, kept, threshold, vars(guarantee), name=name)
+    fast.prepare()
+    return fast
 
 
-def _fit_and_calibrate(
-    fitting: Survey, calibration: Survey, limit: _Limit
-) -> tuple[list[Exit], list[int], float, dict[str, Any]]:
-    """Return the exits, the positions of those that pay, the threshold and its guarantee."""
-    activation = activation_of(np.r_[fitting.outputs, calibration.outputs])
-    targets = logits_of(fitting.outputs, activation)
-    fitted = [FittedExit.fit(x, targets, activation) for x in _summaries(fitting)]
-
-    def decisions(logits: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        pairs = list(zip(fitted, logits, strict=True))
-        scores = np.stack([exit.scores(z) for exit, z in pairs], axis=1)
-        return scores, np.stack([exit.classes(z) for exit, z in pairs], axis=1)
-
-    # The exits are chosen before the calibration rows are looked at, or the bound would not hold.
-    costs = measured_costs(fitting)
-    scores, classes = decisions([exit.held_out for exit in fitted])
-    differs = mistakes_of(classes, classes_of(fitting.outputs, activation), None)
-    rate = (guarantee.mistakes_allowed(len(calibration), limit.share) + 1) / len(calibration)
-    likely = guarantee.lowest_threshold(scores, differs, LOG_ODDS, rate * len(fitting))
-    kept = costs.paying_exits(scores, likely)
-
-    logits = [exit.logits(x) for exit, x in zip(fitted, _summaries(calibration), strict=True)]
-    new_scores, classes = decisions(logits)
-    final = classes_of(calibration.outputs, activation)
-    threshold, promise = limit.calibrate(
-        new_scores[:, kept], classes[:, kept], final, calibration.labels, LOG_ODDS
-    )
-    if costs.mean_time(new_scores, threshold, kept) >= costs.mean_time(new_scores, threshold, []):
-        kept, promise = [], promise | {"mistakes": 0}
-
-    # Sharpening changes no class, so it may use every row.
-    taken = np.array([*kept, -1])[
-        guarantee.exits_taken(np.r_[scores, new_scores][:, kept], threshold)
-    ]
-    targets = np.r_[targets, logits_of(calibration.outputs, activation)]
-    layers = []
-    for index, exit in enumerate(fitted):
-        stops, seen = taken == index, np.r_[exit.held_out, logits[index]]
-        layers.append(exit.as_layer(seen[stops], targets[stops], f"exit_{index + 1}"))
-    return layers, kept, threshold, promise
+def _fitting_and_calibration_rows(
+    scheduler: Scheduler, data: Batches, held_out: Batches | None, limit: Limit, verbose: int
+) -> tuple[StageOutputs, StageOutputs]:
+    """Run the rows through every block. Without `held_out`, a part of `data` calibrates."""
+    min_kept = 3 * limit.rows_needed  # so that sampling never leaves too few to calibrate on
+    batches = data.with_progress("Reading each block's output", verbose)
+    seen = collect_outputs(scheduler, batches, min_kept)
+    _check_fitting_rows(len(seen), limit, held_out is None)
+    if held_out is None:
+        share = min(round(CALIBRATION_SHARE * len(seen)), len(seen) - MIN_FITTING_ROWS)
+        split = max(share, limit.rows_needed)
+        return seen[split:], seen[:split]
+    batches = held_out.with_progress("Reading the calibration rows", verbose)
+    calibration = collect_outputs(scheduler, batches, min_kept)
+    limit.check_rows("validation_data", len(calibration))
+    return seen, calibration
 
 
-def _laid_out(
-    model: keras.Model, blocks: list[keras.Layer] | None, data: Batches, enter: bool
+def _block_stages(
+    model: keras.Model, blocks: list[keras.Layer] | None, data: Batches, after_attention: bool
 ) -> tuple[list[str], list[Address], Scheduler]:
-    """Return what `find_blocks` does, and checked stages for a survey of those blocks.
+    """Return what `find_blocks` does, and stages that have been checked against the model.
 
-    The stages take turns, a block and then its summary, so that each is timed alone.
+    The stages alternate between a block and its summary, so that each is timed alone.
     """
-    opened, ends = find_blocks(model, blocks, enter=enter)
-    graph, outputs, summaries = summarised(model, opened, ends)
-    results = [[x] for pair in zip(outputs, summaries, strict=True) for x in pair] + [
-        [graph.output]
-    ]
-    calls = fold_norms(graph.including(results), results)
-    cascade = Cascade.cut(graph.inputs, calls, results, range(len(results)))
+    opened, ends = find_blocks(model, blocks, after_attention=after_attention)
+    graph, outputs, summaries = with_summaries(model, opened, ends)
+    results = [[x] for pair in zip(outputs, summaries, strict=True) for x in pair]
+    results.append([graph.output])
+    cascade = Cascade.cut(graph.inputs, graph.calls_for(results), results, range(len(results)))
     for stage in cascade.stages[:-1:2]:
         stage.results = []  # a block's whole output is too large to keep
     _check_against(model, cascade, data.first_rows())
     return opened, ends, Scheduler(cascade, model.variables)
 
 
-def _summaries(seen: Survey) -> list[np.ndarray]:
-    return [summary for (summary,) in seen.results[1::2]]
-
-
-def measured_costs(seen: Survey) -> Costs:
-    """Return the costs. A block's time includes that of starting a stage, as an exit's does."""
-    blocks, exits = seen.seconds[::2], seen.seconds[1::2]
-    return Costs(np.maximum(blocks - exits.min(), blocks / 2), exits)
-
-
 def _snapshot(
     source: keras.Model, blocks: Sequence[keras.Layer | str] | None, data: Batches
 ) -> tuple[keras.Model, list[keras.Layer] | None]:
-    """Return a functional copy, which later training cannot change, and its own `blocks`."""
+    """Return a functional copy, which later training cannot change, and the copy's `blocks`."""
     copier = Copier()
     model = copier(source if has_text_preprocessor(source) else with_preprocessing(source))
     if not has_graph(model):  # it has a `call` of its own
         inputs = new_inputs(model) if graph_of(model) else data.symbolic_inputs()
         model = keras.Model(inputs, model(inputs), name=model.name)
+    share_class_names(source, model)
     if blocks is None:
         return model, None
     layers, named = layers_within(source), []
@@ -318,26 +216,17 @@ def _snapshot(
     return model, named
 
 
-def _batches(data: Any, model: keras.Model, batch_size: int | None) -> Batches:
-    """A pair is `(x, y)`, unless the model takes all of its arrays as inputs."""
-    is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
-    takes_two = len(graph.inputs) == 2 if (graph := graph_of(model)) else isinstance(data, list)
-    if is_pair and (not takes_two or isinstance(data[0], dict | list | tuple)):
-        return Batches(data[0], model, batch_size, np.asarray(data[1]))
-    return Batches(data, model, batch_size)
-
-
-def _check_fitting_rows(rows: int | None, limit: _Limit, also_calibrates: bool) -> None:
+def _check_fitting_rows(rows: int | None, limit: Limit, also_calibrates: bool) -> None:
     if also_calibrates:
-        limit.check_rows("data", rows, FEWEST_FITTING_ROWS)
-    elif rows is not None and rows < FEWEST_FITTING_ROWS:
+        limit.check_rows("data", rows, MIN_FITTING_ROWS)
+    elif rows is not None and rows < MIN_FITTING_ROWS:
         raise ValueError(
-            f"`data` needs at least {FEWEST_FITTING_ROWS} rows to fit exits on. It has {rows}."
+            f"`data` needs at least {MIN_FITTING_ROWS} rows to fit exits on. It has {rows}."
         )
 
 
 def _check_is_classifier(model: keras.Model) -> None:
-    """A regression's output looks like a logit, so only its loss can give it away."""
+    """Refuse a regressor. Its output looks like a logit, so only its loss can tell."""
     loss = getattr(model, "loss", None)
     name = getattr(loss, "name", getattr(loss, "__name__", str(loss))).lower()
     is_sigmoid = getattr(model.layers[-1], "activation", None) is keras.activations.sigmoid
@@ -348,7 +237,7 @@ def _check_is_classifier(model: keras.Model) -> None:
 
 
 def _check_against(model: keras.Model, cascade: Cascade, sample: Any = None) -> None:
-    """Require the cascade to give the model's own answer to a row that does not stop."""
+    """Raise an error unless the last stage gives the model's own answers."""
     inputs = keras.tree.flatten(cascade.inputs)
     if sample is not None:
         rows = map(keras.ops.convert_to_numpy, cascade.start(sample).values())

@@ -40,7 +40,7 @@ class BlockSummary(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Similarities(keras.layers.Layer):
-    """Gives each row's Gaussian similarity to some landmarks, on which a linear exit can bend.
+    """Gives each row's Gaussian similarity to some landmarks, as a kernel regression needs.
 
     Computes `exp(-mean((z - landmark) ** 2) / 4)`, where `z = (features - centre) * scale`. A row
     that is unlike all the data is near no landmark, so an exit gives it about the mean logits.
@@ -73,15 +73,15 @@ class Similarities(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Exit(keras.layers.Layer):
-    """Predicts a model's output from a `BlockSummary`, and how likely it is to have the class.
+    """Predicts a model's output from a `BlockSummary`, and scores how far to trust that.
 
     Computes `logits = similarities(features) @ kernel + bias`. The answer is
     `activation(sharpness * logits)`, and the score is `slope * margin(logits) + offset`, the
-    log-odds that the whole model would give the same class. Rows that stop are clearer than others,
-    which `sharpness` allows for.
+    log-odds that the whole model would give the same class. `sharpness` is an inverse
+    temperature, which is fitted on the rows that stop here.
 
     Args:
-        units: The model's outputs.
+        units: The number of the model's outputs.
         activation: "softmax", "log_softmax", "sigmoid" or "linear", as the model has it.
         landmarks: The number of `Similarities`.
 
@@ -114,7 +114,7 @@ class Exit(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class WithMask(keras.layers.Layer):
-    """Gives its input a mask, as the layer whose `call` has been laid open would have done."""
+    """Gives its input a mask, as an opened layer would have done."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
@@ -142,7 +142,7 @@ class FirstInput(keras.layers.Layer):
 
 
 def has_binary_units(units: int, activation: str) -> bool:
-    """Whether each unit is a yes or a no of its own, and not one of the classes to choose from."""
+    """Return whether each unit is its own yes or no, and not one of several classes."""
     return units == 1 or activation == "sigmoid"
 
 

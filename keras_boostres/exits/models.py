@@ -15,17 +15,15 @@ from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.exits.blocks import (
     Address,
-    FlatGraph,
-    call_name,
     flat_graph,
     shared_head_of,
+    with_summaries,
 )
 from keras_boostres.exits.cascade import Cascade, Scheduler
-from keras_boostres.exits.layers import BlockSummary, Exit, FirstInput, has_binary_units
+from keras_boostres.exits.layers import Exit, FirstInput, has_binary_units
 from keras_boostres.exits.report import Report, report_on
-from keras_boostres.exits.survey import Batches, preprocessed
-from keras_boostres.graphs.folding import fold_norms
-from keras_boostres.graphs.replay import calls_between, ids_of, symbolic_inputs
+from keras_boostres.exits.rows import Batches, preprocessed
+from keras_boostres.graphs.replay import calls_between, ids_of, new_inputs
 from keras_boostres.layers.image_input import class_names_of, share_class_names
 from keras_boostres.models.base import ConfiguredModel
 from keras_boostres.stages import as_staged
@@ -36,12 +34,13 @@ class EarlyExitModel(ConfiguredModel):
 
     Attributes:
         model: The whole model.
+        activation: The name of the activation that the answers have passed through.
         guarantee: The fields of a `Guarantee`, if the threshold was calibrated.
     """
 
     model: keras.Model
     threshold: float
-    activation: str  # that of the answers
+    activation: str
     guarantee: dict[str, Any] | None
 
     def __init__(self, **kwargs: Any) -> None:
@@ -49,18 +48,34 @@ class EarlyExitModel(ConfiguredModel):
         self.supports_jit = keras.backend.backend() == "jax"  # elsewhere the batch shrinks
         self.autocast = False
         take_inputs_as_given(self)  # each input has a dtype of its own
+        self._cascade: Cascade | None = None
+        self._when_loaded = AfterLoading(self.prepare)
+        self.built = True
 
     def lay_out(self) -> Cascade:
-        """Return the cascade, from the layers and weights as they are now."""
+        """Return a new cascade, from the layers and weights as they are now."""
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Lay the cascade out, as must be done again whenever weights are loaded."""
-        self.cascade, self.predict_function = self.lay_out(), None
+        """Lay the cascade out anew, as a change of weights requires: it may hold constants."""
+        self._cascade, self.predict_function = self.lay_out(), None
+
+    # Keras reads every property as it loads a file, before the weights are there. So the next two
+    # are methods.
+    def cascade(self) -> Cascade:
+        """Return the stages, which are laid out on first use."""
+        self._cascade = self._cascade or self.lay_out()
+        return self._cascade
+
+    def scheduler(self) -> Scheduler:
+        """Return the compiled stages. They are kept where Keras keeps, and resets, its own."""
+        if getattr(self, "predict_function", None) is None:
+            self.predict_function = Scheduler(self.cascade(), self.variables)
+        return self.predict_function
 
     @property
     def input(self) -> Any:
-        return self.cascade.inputs
+        return new_inputs(self.model)
 
     @property
     def input_shape(self) -> Shape:
@@ -73,28 +88,14 @@ class EarlyExitModel(ConfiguredModel):
 
     @property
     def class_names(self) -> tuple[Any, ...] | None:
+        """The name of each output, if the whole model has any."""
         return class_names_of(self.model)
 
-    @property
-    def scheduler(self) -> Scheduler:
-        """The compiled stages. They are kept where Keras keeps and resets its own `predict`."""
-        if getattr(self, "predict_function", None) is None:
-            self.predict_function = Scheduler(self.cascade, self.variables)
-        return self.predict_function
-
-    def build(self, input_shape: Shape) -> None:
-        self.prepare()
-
-    def build_unless_loading(self) -> None:
-        """While a file loads, Keras builds a Sequential model late, and this one after it."""
-        if self.model.built or not isinstance(self.model, keras.Sequential):
-            self.build(keras.tree.map_structure(lambda x: x.shape, symbolic_inputs(self.model)))
-
     def call(self, inputs: Any) -> Tensor:
-        return self.cascade.run(inputs, self.threshold)
+        return self.cascade().run(inputs, self.threshold)
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
-        (output,) = self.cascade.stages[-1].results
+        (output,) = self.cascade().stages[-1].results
         return keras.KerasTensor(output.shape, output.dtype)
 
     def predict(
@@ -105,7 +106,7 @@ class EarlyExitModel(ConfiguredModel):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> np.ndarray:
-        """As `keras.Model.predict`. Rows that pass an exit are pooled into full batches again."""
+        """Predict as any Keras model does. Rows that go on are pooled into full batches."""
         batches = Batches(x, self.model, batch_size)
         hooks = keras.callbacks.CallbackList(
             callbacks,
@@ -116,24 +117,29 @@ class EarlyExitModel(ConfiguredModel):
             steps=steps or batches.count,
         )
 
-        def announced() -> Any:
+        def with_callbacks() -> Any:
             for step, (inputs, _) in enumerate(itertools.islice(batches, steps)):
                 hooks.on_predict_batch_begin(step)
                 yield inputs
                 hooks.on_predict_batch_end(step)
 
         hooks.on_predict_begin()
-        answers = self.scheduler.predict(announced(), self.threshold)
+        answers = self.scheduler().predict(with_callbacks(), self.threshold)
         hooks.on_predict_end()
         return answers
 
     def predict_on_batch(self, x: Any) -> np.ndarray:
-        return self.scheduler.predict([preprocessed(x, self.model)], self.threshold)
+        return self.scheduler().predict([preprocessed(x, self.model)], self.threshold)
 
     def exit_stages(self, x: Any, batch_size: int | None = None) -> np.ndarray:
-        """Return the block, counted from 1, at which each row stops."""
+        """Return the block, counted from 1, at which each row stops.
+
+        Args:
+            x: Rows, in any form that `predict` takes.
+            batch_size: The number of rows in a batch, for arrays. Defaults to 32.
+        """
         batches = (inputs for inputs, _ in Batches(x, self.model, batch_size))
-        return self.scheduler.run(batches, self.threshold)[1]
+        return self.scheduler().run(batches, self.threshold)[1]
 
     def report(self, x: Any, *, batch_size: int | None = None, verbose: int = 1) -> Report:
         """Show the exits, the rows that take each, the guarantee, and the measured times.
@@ -143,7 +149,7 @@ class EarlyExitModel(ConfiguredModel):
 
         Args:
             x: Rows that the exits were not made from, in any form that `predict` takes.
-            batch_size: Rows a batch, for arrays. Defaults to 32.
+            batch_size: The number of rows in a batch, for arrays. Defaults to 32.
             verbose: 0 prints nothing.
         """
         return report_on(self, Batches(x, self.model, batch_size), verbose)
@@ -154,7 +160,7 @@ class EarlyExitModel(ConfiguredModel):
         )
 
     def count_stages(self) -> int:
-        return self.cascade.numbers[-1]
+        return self.cascade().numbers[-1]
 
     def stage_rates(self) -> Rates:
         return as_staged(self.model).stage_rates()
@@ -168,7 +174,6 @@ class EarlyExit(EarlyExitModel):
     """
 
     config_names = ("model", "confidence", "guarantee")
-    _follows_training = True
 
     def __init__(
         self,
@@ -180,7 +185,7 @@ class EarlyExit(EarlyExitModel):
         super().__init__(**kwargs)
         check_number("confidence", confidence, 0, 1, ends="[]")
         self.model, self.confidence, self.guarantee = model, confidence, guarantee
-        self.build_unless_loading()
+        self._follows_training = True
 
     @property
     def threshold(self) -> float:  # type: ignore[override]
@@ -207,11 +212,11 @@ class EarlyExit(EarlyExitModel):
             is_binary = has_binary_units(logits.shape[1], self.activation)
             chances = ops.softmax(ops.pad(logits, [(0, 0), (1, 0)]) if is_binary else logits)
             results.append([read_out.link(logits), ops.max(chances, axis=1)])
-        results[-1].pop()
-        calls = fold_norms(
-            graph.including(results), results, follow_training=self._follows_training
+        results[-1].pop()  # every row stops at the last read-out, so it needs no score
+        calls, numbers = graph.calls_for(results), range(1, len(results) + 1)
+        return Cascade.cut(
+            graph.inputs, calls, results, numbers, follow_training=self._follows_training
         )
-        return Cascade.cut(graph.inputs, calls, results, range(1, len(results) + 1))
 
     def with_norms_folded(self) -> "EarlyExit":
         """Return a twin for an export, whose convolutions are folded once and for all."""
@@ -230,9 +235,9 @@ class FittedEarlyExit(EarlyExitModel):
 
     Args:
         model: A functional classifier, whose weights will not change.
-        opened: The `call` methods that have blocks inside them.
+        opened: The names of the `call` methods that have blocks inside them.
         ends: Where each block ends.
-        exits: One for each block but the last.
+        exits: An `Exit` layer for each block but the last.
         kept: The positions of the exits that save time. The others serve `kb.truncate` alone.
         threshold: The log-odds of agreement above which a row stops.
         guarantee: The fields of the `Guarantee` that the threshold has.
@@ -253,34 +258,31 @@ class FittedEarlyExit(EarlyExitModel):
     ) -> None:
         super().__init__(**kwargs)
         self.exits = list(exits)
-        self.model = model  # as the last layer, which is where `kb.export` reads what outputs mean
+        self.model = model  # last, because `kb.export` reads what outputs mean from the last layer
         self.opened, self.ends, self.kept = list(opened), list(ends), list(kept)
         self.threshold, self.guarantee = threshold, guarantee
         self.activation = self.exits[0].activation
-        self._when_loaded = AfterLoading(self.prepare)
-        self.build_unless_loading()
 
     def set_weights(self, weights: Any) -> None:
         super().set_weights(weights)
         self.prepare()
 
     def lay_out(self) -> Cascade:
-        graph, _, summaries = summarised(self.model, self.opened, self.ends)
+        graph, _, summaries = with_summaries(self.model, self.opened, self.ends)
         results = []
         for index in self.kept:
             answer, score = self.exits[index](summaries[index])
             results.append([ops.cast(answer, graph.output.dtype), score])
         results.append([graph.output])
         numbers = [*(index + 1 for index in self.kept), len(self.ends)]
-        calls = fold_norms(graph.including(results), results)
-        return Cascade.cut(graph.inputs, calls, results, numbers)
+        return Cascade.cut(graph.inputs, graph.calls_for(results), results, numbers)
 
     def truncated(self, stages: int) -> keras.Model:
         """Return an ordinary functional model that ends in the exit after this many blocks."""
         model = copied(self.model)  # since its layers may be renamed
         if stages == len(self.ends):
             return model
-        graph, _, summaries = summarised(model, self.opened, self.ends)
+        graph, _, summaries = with_summaries(model, self.opened, self.ends)
         exit, name = self.exits[stages - 1], LOGITS if gives_logits(model) else "exit"
         head = keras.layers.Dense(exit.units, exit.activation, dtype="float32", name=name)
         features = copied(exit.similarities)(summaries[stages - 1])
@@ -292,16 +294,3 @@ class FittedEarlyExit(EarlyExitModel):
         shorter = graph.model_up_to(output, model.name)
         share_class_names(model, shorter)
         return shorter
-
-
-def summarised(
-    model: keras.Model, opened: Sequence[str], ends: Sequence[Address]
-) -> tuple[FlatGraph, list[Tensor], list[Tensor]]:
-    """Return the model's graph, and the output and its `BlockSummary` for each early block."""
-    graph = flat_graph(model, opens=lambda layer: call_name(layer) in opened)
-    tensors, masks = graph.addresses(), graph.padding_masks()
-    blocks = [tensors[end] for end in ends[:-1]]
-    if found := shared_head_of(graph):  # whose earlier read-outs would be computed for nothing
-        head, features, read_out = found
-        graph.output = read_out.link(head(features[-1:])[:, 0])
-    return graph, blocks, [BlockSummary()(x, mask=masks.get(id(x))) for x in blocks]

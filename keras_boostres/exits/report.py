@@ -1,4 +1,4 @@
-"""What an early-exit model does on some rows: its exits, its guarantee and its speed."""
+"""Measures an early-exit model on some rows, and shows its exits, guarantee and speed."""
 
 import base64
 import dataclasses
@@ -24,7 +24,7 @@ from keras_boostres.exits.calibration import (
     mistakes_of,
 )
 from keras_boostres.exits.fitting import Costs
-from keras_boostres.exits.survey import Batches, survey
+from keras_boostres.exits.rows import Batches, collect_outputs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,11 +39,11 @@ class Report:
     """The result of `report`, which prints as text and renders in a notebook.
 
     Attributes:
-        exits: For each exit, by its block: the rows that stop there and how many change class. The
-            last line is the whole model.
+        exits: A table with a line for each exit, which counts the rows that stop there and those of
+            them that change class. Its last line is the end of the whole model.
         guarantee: What calibration showed, if the threshold came from it.
         model_seconds: The model's measured time for a row.
-        seconds: The same with early exit.
+        seconds: The measured time for a row with early exit.
         batch_size: The size of the timed batches.
         curve: The disagreement and the speed-up at other thresholds. Those speed-ups are estimated
             from each stage's time, and scaled to agree with the measured one.
@@ -104,12 +104,12 @@ class Report:
         if len(self.exits) == 1:
             yield "No exit saves more time than it costs, so no row stops early."
         yield f"Disagreement: {self.disagreement:.2%} of these {self.exits['rows'].sum():,} rows."
-        if promise := self.guarantee:
-            mistake = "lose a right answer" if promise.uses_labels else "change class"
+        if guarantee := self.guarantee:
+            mistake = "lose a right answer" if guarantee.uses_labels else "change class"
             yield (
-                f"Guarantee: with {CONFIDENCE_LEVEL:.0%} confidence, at most {promise.limit:.2%} "
-                f"{mistake} ({promise.mistakes} of {promise.rows:,} calibration rows did, a bound "
-                f"of {promise.bound:.2%})."
+                f"Guarantee: with {CONFIDENCE_LEVEL:.0%} confidence, at most {guarantee.limit:.2%} "
+                f"{mistake} ({guarantee.mistakes} of {guarantee.rows:,} calibration rows did, a bound "
+                f"of {guarantee.bound:.2%})."
             )
         else:
             yield "Guarantee: none, since the threshold was not calibrated."
@@ -121,48 +121,56 @@ class Report:
 
 def report_on(fast: "EarlyExitModel", batches: Batches, verbose: int) -> Report:
     """Run the rows through every stage, time a sample of the batches, and print the result."""
+    cascade, scheduler = fast.cascade(), fast.scheduler()
     rng, timed = np.random.default_rng(0), list[tuple[float, Any]]()
 
     def sampled() -> Iterator[tuple[Any, None]]:
+        """Yield every batch, and keep a random few in `timed`."""
         for inputs, _ in batches.with_progress("Comparing with the model", verbose):
             timed[:] = sorted([*timed, (rng.random(), inputs)], key=lambda pair: pair[0])
             del timed[_TIMED_BATCHES:]
             yield inputs, None
 
-    seen = survey(fast.scheduler, sampled(), least_rows=sys.maxsize)
+    seen = collect_outputs(scheduler, sampled(), min_kept=sys.maxsize)
     answers, scores = seen.exits()
     classes, final = (classes_of(each, fast.activation) for each in (answers, seen.outputs))
     differs = mistakes_of(classes, final, None)
-    taken, stages = exits_taken(scores, fast.threshold), len(fast.cascade.numbers)
+    taken, stages = exits_taken(scores, fast.threshold), len(cascade.numbers)
     changed = np.column_stack([differs, np.zeros(len(seen))])[np.arange(len(seen)), taken]
     exits = pd.DataFrame(
         {"rows": np.bincount(taken, None, stages), "changed": np.bincount(taken, changed, stages)},
-        pd.Index(fast.cascade.numbers, name="block"),
+        pd.Index(cascade.numbers, name="block"),
         dtype=int,
     )
 
     sample = [inputs for _, inputs in timed]
-    sizes = [len(fast.cascade.start(inputs)["0"]) for inputs in sample]
+    sizes = [len(cascade.start(inputs)["0"]) for inputs in sample]
     model_seconds, seconds = _median_seconds(
         lambda: [keras.Model.predict_on_batch(fast.model, inputs) for inputs in sample],
-        lambda: fast.scheduler.predict(sample, fast.threshold),
+        lambda: scheduler.predict(sample, fast.threshold),
     ) / sum(sizes)
 
-    costs, every = Costs(seen.seconds, np.zeros(stages - 1)), list(range(stages - 1))
-    scale = costs.mean_time(scores, fast.threshold, every) * model_seconds / seconds
-    thresholds = np.unique(np.r_[scores.ravel(), fast.threshold])[::-1]
-    points = [
-        (count_mistakes(scores, differs, t) / len(seen), scale / costs.mean_time(scores, t, every))
-        for t in thresholds[:: max(1, len(thresholds) // 300)]
-    ]
-    curve = pd.DataFrame(points, columns=["disagreement", "speedup"])
+    curve = _curve(seen.seconds, scores, differs, fast.threshold, model_seconds / seconds)
     curve = curve[curve["disagreement"] <= max(0.05, 2 * changed.mean())]
 
-    promise = Guarantee(**fast.guarantee) if fast.guarantee else None
-    report = Report(exits, promise, model_seconds, seconds, max(sizes), curve)
+    guarantee = Guarantee(**fast.guarantee) if fast.guarantee else None
+    report = Report(exits, guarantee, model_seconds, seconds, max(sizes), curve)
     if verbose and not is_in_notebook():
         print(report)
     return report
+
+
+def _curve(
+    seconds: np.ndarray, scores: np.ndarray, differs: np.ndarray, threshold: float, speedup: float
+) -> pd.DataFrame:
+    """Estimate other thresholds' speed-ups from the one measured at `threshold`."""
+    costs, every = Costs(seconds, np.zeros(len(seconds) - 1)), list(range(len(seconds) - 1))
+    scale = costs.mean_time(scores, threshold, every) * speedup
+    thresholds = np.unique(np.r_[scores.ravel(), threshold])[::-1]
+    thresholds = thresholds[:: max(1, len(thresholds) // 300)]
+    disagreements = [count_mistakes(scores, differs, t) / len(scores) for t in thresholds]
+    speedups = [scale / costs.mean_time(scores, t, every) for t in thresholds]
+    return pd.DataFrame({"disagreement": disagreements, "speedup": speedups})
 
 
 def _median_seconds(*functions: Callable[[], Any]) -> np.ndarray:

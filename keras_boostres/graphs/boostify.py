@@ -1,4 +1,4 @@
-"""Shrinkage and a shared head for a user's own ResNet."""
+"""`kb.boostify`, which adds shrinkage and a shared head to a user's own ResNet."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,7 @@ from keras_boostres.graphs.replay import (
 )
 from keras_boostres.graphs.residuals import ResidualFinder, after_activation, count_kernels
 from keras_boostres.layers import SharedHead, ShrinkageAdd
+from keras_boostres.layers.image_input import share_class_names
 from keras_boostres.layers.shared_head import (
     Adapter,
     ModuleWeights,
@@ -41,30 +42,39 @@ def boostify(
     module_weights: ModuleWeights = "rising",
     distillation: float = 0.0,
 ) -> keras.Model:
-    """A copy of a functional ResNet with a `ShrinkageAdd` at every residual addition.
+    """Return a copy of a functional ResNet with a `ShrinkageAdd` at every residual addition.
 
-    The copy has the same weights and every theta at 0, so it predicts the same until it is
-    trained. An addition is residual when its two inputs, of one shape, fork from one tensor and
-    one of them, the skip, has met fewer kernels since. Other additions stay as they are. Nested
-    functional models are searched too, but not the inside of a layer's `call`. The copy is whole:
-    it keeps masks, lookup tables, tied and frozen weights, penalties, constraints and quantisation.
-    A KerasHub image classifier's preprocessing becomes part of it. Before the copy is returned,
-    both models run on the same rows, and a difference raises a `ValueError`.
+    The copy has the same weights and every theta at 0, so it predicts the same until it is trained.
+    Before it is returned, both models are run on the same rows to confirm that.
+
+    An addition is residual when its two inputs have one shape and fork from one tensor, and one of
+    them, the skip, has passed through fewer kernels since. Other additions stay as they are. Nested
+    functional models are searched too, but the inside of a layer's `call` is not.
+
+    The copy keeps masks, lookup tables, tied and frozen weights, penalties, constraints and
+    quantisation. A KerasHub image classifier's preprocessing becomes part of it.
 
     Args:
         model: A functional or Sequential model. It is left unchanged.
         theta_bounds: The interval that each theta stays in. Defaults to `(0, 1)`.
-        shared_head: Let the model's last Dense layer also read every earlier residual block,
-            through a small adapter, and apply the compiled loss to each read-out. If `model` is
-            frozen, `fit` trains the adapters alone. A model that ends in a `SharedHead` keeps that
-            layer, and gains the loss and the stages.
+        shared_head: Whether the model's last Dense layer also reads every earlier residual block,
+            through a small adapter, with the compiled loss applied to each read-out. If `model` is
+            frozen, `fit` then trains the adapters alone. A model that ends in a `SharedHead` keeps
+            that layer, and gains the loss and the stages.
         module_weights: With `shared_head`, the blocks' loss weights, as in `kb.zoo.resnet`.
-        distillation: With `shared_head`, the part of each earlier read-out's loss that comes from
+        distillation: With `shared_head`, the share of each earlier read-out's loss that comes from
             the last one's prediction, and not from the labels.
 
+    Raises:
+        ValueError: If the model has no residual addition, or the copy predicts differently.
+
     Example:
-        >>> kb.boostify(kb.zoo.resnet20()).count_params()
-        274451
+        >>> x = keras.Input((4,))
+        >>> model = keras.Model(x, x + keras.layers.Dense(4)(x))
+        >>> kb.boostify(model).count_params() - model.count_params()  # one theta
+        1
+
+    Reference: Siu, "Residual Networks Behave Like Boosting Algorithms", 2019.
     """
     if graph_of(model) is None:
         raise ValueError(
@@ -74,12 +84,12 @@ def boostify(
     if not shared_head and (distillation or str(module_weights) != "rising"):
         raise ValueError("`module_weights` and `distillation` need shared_head=True.")
     source = with_preprocessing(model)
-    copier = BoostingCopier(source, theta_bounds)
+    copier = _BoostingCopier(source, theta_bounds)
     boosted = copier(source)
     if shared_head:
-        boosted = with_shared_head(boosted, module_weights, distillation)
+        boosted = _with_shared_head(boosted, module_weights, distillation)
     elif not copier.additions:
-        raise no_residuals(model)
+        raise _no_residuals_error(model)
     if len(source.outputs[0].shape) > len(boosted.outputs[0].shape):  # it ends in a SharedHead
         source = keras.Model(symbolic_inputs(source), source.outputs[0][:, -1])
     advice = "A layer or a `call` of your own may use something that Keras does not track."
@@ -87,11 +97,11 @@ def boostify(
     return boosted
 
 
-class BoostingCopier(Copier):
-    """Boosts a model's graph and those nested in it. The theta of a frozen block is frozen.
+class _BoostingCopier(Copier):
+    """Copies a model, with a `ShrinkageAdd` in place of each residual addition.
 
-    A graph that a layer keeps to itself is copied as it is, since that layer's config would not
-    record a change.
+    Nested models are changed too, and the theta of a frozen block is frozen. A graph that is only
+    an attribute of some layer is copied as it is, since that layer's config would lose the change.
     """
 
     def __init__(self, model: keras.Model, theta_bounds: Sequence[float] | None) -> None:
@@ -113,14 +123,16 @@ class BoostingCopier(Copier):
             if sides and not isinstance(operation, ShrinkageAdd) and "float" in sides[0].dtype:
                 self.additions += 1
                 # One Add layer may serve several blocks; each needs a theta and a name of its own.
-                return finder.call(self._like(operation, sides, names.take(operation.name)), sides)
+                return finder.call(
+                    self._shrinkage_like(operation, sides, names.take(operation.name)), sides
+                )
             if count_kernels(operation):
                 self._is_in_frozen_block = not operation.trainable_weights
             return finder.call(operation, *args, **kwargs)
 
         return call
 
-    def _like(self, addition: Any, sides: list[Tensor], name: str) -> ShrinkageAdd:
+    def _shrinkage_like(self, addition: Any, sides: list[Tensor], name: str) -> ShrinkageAdd:
         """Return a `ShrinkageAdd` with the dtype and the masking of an `Add` layer or of `+`."""
         if isinstance(addition, keras.Layer):
             options = {
@@ -146,18 +158,21 @@ def _graphs_with_additions(layer: Any) -> list[keras.Model]:
     return [graph, *nested] if nested or any(map(is_addition, graph.operations)) else []
 
 
-def with_shared_head(
+def _with_shared_head(
     model: keras.Model, module_weights: ModuleWeights, distillation: float
 ) -> keras.Model:
-    """Return a flat model around the layers of `model`, which is a boosted copy and is used up."""
-    if not model.trainable:  # the result is trainable, for its adapters
+    """Return a flat model with a shared head. It takes over the layers of `model`, a copy."""
+    # The result must be trainable for the sake of its adapters, so each layer is frozen by itself.
+    if not model.trainable:
         model.trainable = False
     inputs = new_inputs(model)
     outputs = replay(model, inputs)
     if not isinstance(outputs, keras.KerasTensor):
         raise ValueError(f"For a shared head, {model.name!r} must have one output.")
 
-    if isinstance(read_out := producer_of(outputs).operation, ReadOut):  # it has one already
+    if isinstance(
+        read_out := producer_of(outputs).operation, ReadOut
+    ):  # the head is shared already
         read_out.distillation = distillation or read_out.distillation
         if isinstance(model, SharedHeadModel):
             return model
@@ -173,12 +188,11 @@ def with_shared_head(
 
     name_uniquely(inputs, outputs)
     shared = SharedHeadModel(inputs, outputs, name=model.name)
-    if "class_names" in vars(model):
-        shared.class_names = model.class_names
+    share_class_names(model, shared)
     return shared
 
 
-def no_residuals(model: keras.Model) -> ValueError:
+def _no_residuals_error(model: keras.Model) -> ValueError:
     return ValueError(
         f"{model.name!r} has no residual addition left to boost: no `Add` or `+` whose two inputs "
         "fork from one tensor, one through more kernels than the other. Additions inside a layer's "
@@ -195,7 +209,7 @@ def _read_every_block(
     calls = calls_between(inputs, features)
     sums = [call.outputs[0] for call in calls if isinstance(call.operation, ShrinkageAdd)]
     if not sums:
-        raise no_residuals(model)
+        raise _no_residuals_error(model)
     masks, adapted = padding_masks(calls), []
     for number, block in enumerate(after_activation(sums[:-1], calls), 1):
         adapter = Adapter(features.shape[-1], dtype="float32", name=f"adapter_{number}")
@@ -203,7 +217,7 @@ def _read_every_block(
 
     link = _activation_of(dense)
     if activation != "linear" or link not in ("softmax", "sigmoid"):
-        link = "linear"  # whatever the layer ends in stays in it
+        link = "linear"  # the Dense layer keeps its own activation
     shared = SharedClassifier(dense, link, dtype="float32", name=dense.name)
     return shared([*adapted, features]), activation if link == "linear" else link
 
@@ -228,6 +242,7 @@ def _head_of(model: keras.Model, outputs: Tensor) -> tuple[Call, str]:
 
 
 def _activation_of(layer: keras.Layer) -> str:
+    """Return the name of the activation that a layer applies."""
     if isinstance(layer, keras.layers.Softmax):
         return "softmax"
     name = keras.activations.serialize(getattr(layer, "activation", keras.activations.linear))

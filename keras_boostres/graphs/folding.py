@@ -1,7 +1,14 @@
-"""For inference, a convolution and the batch normalisation after it as one convolution."""
+"""Prepares convolutions for inference, which is what exports and early exit run.
 
+A convolution and the batch normalisation after it become one convolution, which saves passes over
+the whole feature map. On TensorFlow its weights also become constants. Under oneDNN, a kernel that
+is a variable takes another code path for a batch of exactly one image, and on processors without
+AVX-512 that path is hundreds of times slower.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -13,15 +20,15 @@ from keras_boostres._typing import Tensor
 from keras_boostres.graphs.replay import (
     Recorder,
     has_graph,
+    ids_of,
     new_inputs,
     readers_of,
     replay,
     run_calls,
-    symbolic_tensors,
 )
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 
-# Exactly these classes, since a subclass may compute anything.
+# Only these exact classes are folded, since a subclass may compute anything.
 _CONVOLUTIONS = (
     layers.Conv1D,
     layers.Conv2D,
@@ -35,12 +42,14 @@ _NORMS = (layers.BatchNormalization, FusedBatchNorm)
 
 
 class FoldedModel(keras.Layer):
-    """Computes what a model does in inference, and holds only the weights that this takes."""
+    """Computes what a model does in inference, and holds only the variables that this takes."""
 
     def __init__(self, inputs: Any, calls: list[Call], outputs: Any, name: str) -> None:
         super().__init__(name=name, autocast=False)
-        self.parts = list({id(c.operation): c.operation for c in calls if _is_layer(c)}.values())
-        self._run = functools.partial(_run, inputs, calls, outputs)  # which Keras does not look in
+        operations = {id(call.operation): call.operation for call in calls}.values()
+        self.parts = [each for each in operations if isinstance(each, keras.Layer)]
+        # Keras would track all the layers of an attribute, but it does not look into a function.
+        self._run = functools.partial(_run, inputs, calls, outputs)
         self.built = True
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
@@ -48,73 +57,88 @@ class FoldedModel(keras.Layer):
 
 
 def with_norms_folded(model: keras.Model) -> keras.Layer:
-    """Return a layer that predicts as `model` does now, or `model` if there is nothing to fold."""
-    if hasattr(model, "with_norms_folded"):  # it has no graph, and knows its own layers
+    """Return a layer that predicts as `model` does now, or `model` if it has no convolution."""
+    if hasattr(model, "with_norms_folded"):  # an early-exit model folds its own stages
         return model.with_norms_folded()
-    if not has_graph(model) or not _has_norms(model):
+    if not has_graph(model) or not _has_convolutions(model):
         return model
     inputs = new_inputs(model)
     outputs = replay(model, inputs, recorder := Recorder(inputs), training=False)
-    calls = fold_norms(recorder.calls, outputs)
-    is_shorter = len(calls) < len(recorder.calls)
-    return FoldedModel(inputs, calls, outputs, model.name) if is_shorter else model
+    return FoldedModel(inputs, fold_norms(recorder.calls, outputs), outputs, model.name)
 
 
 def fold_norms(calls: Sequence[Call], outputs: Any, *, follow_training: bool = False) -> list[Call]:
-    """Make one call of each such pair, which saves passes over the whole feature map.
+    """Return `calls` with each convolution prepared for inference.
 
     Args:
         calls: A flat graph.
         outputs: The symbolic tensors that must still be computed.
-        follow_training: Fold the layers' current weights in every call, and not once and for all.
+        follow_training: Whether every call reads the layers' current weights. Otherwise the weights
+            must not change afterwards.
     """
-    readers, kept = readers_of(calls), set(map(id, symbolic_tensors(outputs)))
-    make = functools.cache(_following if follow_training else _frozen)  # layers may be shared
+    readers, kept = readers_of(calls), ids_of(outputs)
+    # JAX would compile constants again for each size of batch, and PyTorch would copy them.
+    as_constants = keras.backend.backend() == "tensorflow" and not follow_training
+    prepare = functools.cache(_InferenceConvolution)  # a layer may be called several times
     folded, absorbed = [], set()
     for call in calls:
         after = readers[id(call.outputs[0])]
         if len(after) == 1 and id(call.outputs[0]) not in kept and _can_fold(call, after[0]):
-            both = make(call.operation, after[0].operation)
+            both = prepare(call.operation, after[0].operation, as_constants)
             folded.append(Call(both, call.arguments, after[0].outputs))
             absorbed.add(id(after[0]))
+        elif as_constants and _is_convolution(call.operation):
+            folded.append(call._replace(operation=prepare(call.operation, None, as_constants)))
         elif id(call) not in absorbed:
             folded.append(call)
     return folded
 
 
+def _is_convolution(layer: Any) -> bool:
+    """Return whether it is a stock convolution in float32. Half precision would round otherwise."""
+    return type(layer) in _CONVOLUTIONS and layer.dtype_policy.name == "float32"
+
+
 def _can_fold(first: Call, second: Call) -> bool:
     convolution, norm = first.operation, second.operation
     return (
-        type(convolution) in _CONVOLUTIONS
+        _is_convolution(convolution)
         and type(norm) in _NORMS
         and convolution.activation is keras.activations.linear
         and convolution.data_format == "channels_last"
         and norm.axis in (-1, convolution.rank + 1)
         and not second.arguments[1].get("training")
-        # Half precision would round differently.
-        and convolution.dtype_policy.name == norm.dtype_policy.name == "float32"
+        and norm.dtype_policy.name == "float32"
     )
 
 
-def _frozen(convolution: Any, norm: Any) -> keras.Layer:
-    both = _with_bias(convolution)
-    for variable, value in zip(both.weights, _folded_weights(convolution, norm), strict=True):
-        variable.assign(value)
-    return both
+@dataclasses.dataclass
+class _InferenceConvolution:
+    """Computes a convolution, and then `norm` unless that is None, in one call of `layer`."""
 
+    convolution: Any
+    norm: Any
+    as_constants: bool
 
-def _following(convolution: Any, norm: Any) -> Callable[[Tensor], Tensor]:
-    both = _with_bias(convolution)
+    def __post_init__(self) -> None:
+        self.layer = self.convolution if self.norm is None else _with_bias(self.convolution)
+        self.constants = (
+            list(map(ops.convert_to_numpy, self._weights())) if self.as_constants else []
+        )
 
-    def call(inputs: Tensor) -> Tensor:
-        weights = zip(both.weights, _folded_weights(convolution, norm), strict=True)
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        weights = zip(self.layer.weights, self.constants or self._weights(), strict=True)
         with keras.StatelessScope(list(weights), initialize_variables=False):
-            return both(inputs)
+            return self.layer(*args, **kwargs)
 
-    return call
+    def _weights(self) -> list[Tensor]:
+        if self.norm is None:
+            return self.convolution.weights
+        return _folded_weights(self.convolution, self.norm)
 
 
 def _with_bias(convolution: Any) -> keras.Layer:
+    """Return a new convolution of the same shape, which has a bias."""
     blank = {name: "zeros" for name in convolution.get_config() if name.endswith("_initializer")}
     without_lora = {"lora_rank": None} if getattr(convolution, "lora_rank", None) else {}
     layer = rebuilt(convolution, use_bias=True, **blank, **without_lora)
@@ -133,13 +157,9 @@ def _folded_weights(convolution: Any, norm: Any) -> list[Tensor]:
     return [convolution.kernel * scale, bias]
 
 
-def _has_norms(model: Any) -> bool:
-    inner = graph_of(model)
-    return type(model) in _NORMS or (inner is not None and any(map(_has_norms, inner.operations)))
-
-
-def _is_layer(call: Call) -> bool:
-    return isinstance(call.operation, keras.Layer)
+def _has_convolutions(model: Any) -> bool:
+    graph = graph_of(model)
+    return any(map(_has_convolutions, graph.operations)) if graph else _is_convolution(model)
 
 
 def _run(inputs: Any, calls: list[Call], outputs: Any, values: Any) -> Any:

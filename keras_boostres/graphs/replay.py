@@ -1,4 +1,8 @@
-"""Calls a functional model's operations again, as one graph with no models nested in it."""
+"""Reads a functional model as a flat list of calls, and runs those calls again.
+
+A `Call` is one node of a graph: an operation, its arguments and its symbolic outputs. Symbolic
+tensors overload `==`, so sets and dictionaries hold their ids.
+"""
 
 import collections
 import inspect
@@ -22,8 +26,23 @@ from keras_boostres.models import GrowNet
 from keras_boostres.models.grownet.features import stem_inputs
 
 
+def symbolic_tensors(structure: Any) -> list[Tensor]:
+    """Return the symbolic tensors in a nested structure."""
+    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
+
+
+def ids_of(structure: Any) -> set[int]:
+    """Return the ids of the symbolic tensors in a nested structure."""
+    return set(map(id, symbolic_tensors(structure)))
+
+
+def is_addition(operation: Any) -> bool:
+    """Return whether this is an `Add` layer, or the private operation behind `x + y`."""
+    return type(operation).__name__ == "Add" and type(operation).__module__.startswith("keras.")
+
+
 def has_graph(model: Any) -> bool:
-    """Whether a model computes its graph alone: it is functional, with no `call` of its own."""
+    """Return whether a model is functional or Sequential, and has no `call` of its own."""
     is_stock = type(model).call in (Functional.call, keras.Sequential.call)
     return is_stock and graph_of(model) is not None
 
@@ -50,41 +69,44 @@ def new_inputs(model: keras.Model) -> Any:
     )
 
 
-def just_call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_as_is(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
     return operation(*args, **kwargs)
 
 
 def replay(
     model: keras.Model,
     inputs: Any,
-    call: Callable[..., Any] = just_call,
+    call: Callable[..., Any] = _call_as_is,
     training: bool | None = None,
     watch: Callable[[Any, Any], None] | None = None,
 ) -> Any:
-    """Return the outputs, with `call(operation, *args, **kwargs)` for each operation.
+    """Run a model's graph on new inputs, and return its outputs.
 
     Args:
-        model: A functional or built Sequential model. Those nested in it are replayed in place.
+        model: A functional or built Sequential model. The models nested in it are inlined.
         inputs: Symbolic inputs.
-        call: Calls an operation.
-        training: If given, each layer that takes this argument gets it.
-        watch: Is shown each operation or nested model, and its outputs.
+        call: It is called as `call(operation, *args, **kwargs)` for each node, and returns the
+            node's outputs.
+        training: If it is given, it is passed to each layer that takes this argument.
+        watch: It is called with each operation or nested model, and the outputs that it gave.
     """
     graph = graph_of(model)
-    known = zip(graph.inputs, in_order(inputs, graph.input), strict=True)
-    outputs = run_calls(calls_of(graph), known, graph.output, flattening(call, training, watch))
+    known = zip(graph.inputs, ordered_inputs(inputs, graph.input), strict=True)
+    outputs = run_calls(
+        calls_of(graph), known, graph.output, flattening_caller(call, training, watch)
+    )
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
 
-def flattening(
+def flattening_caller(
     call: Callable[..., Any], training: bool | None, watch: Callable[[Any, Any], None] | None
 ) -> Callable[..., Any]:
-    """Return what `replay` does with each node."""
+    """Return a function that inlines a nested model, and gives any other node to `call`."""
 
     def visit(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A node that was built with `training=True` keeps that, as Keras has it.
         mode = kwargs.get("training") or training
-        if is_transparent(operation, args, kwargs):
+        if _can_be_inlined(operation, args, kwargs):
             mode = kwargs.get("training") if mode is None else mode
             outputs = replay(operation, args[0] if args else kwargs["inputs"], call, mode, watch)
         else:
@@ -98,7 +120,7 @@ def flattening(
     return visit
 
 
-def in_order(values: Any, inputs: Any) -> list[Any]:
+def ordered_inputs(values: Any, inputs: Any) -> list[Any]:
     """List a model's arguments in the order of its symbolic `inputs`. A dict is matched by name."""
     flat = keras.tree.flatten(inputs)
     is_plain_dict = isinstance(inputs, dict) and len(inputs) == len(flat)
@@ -116,24 +138,26 @@ def in_order(values: Any, inputs: Any) -> list[Any]:
     return listed
 
 
-def is_transparent(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call of a nested model does no more than run its graph."""
+def _can_be_inlined(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether `operation` is a nested model, and this call only runs its graph."""
     if not has_graph(operation) or operation.activity_regularizer:
         return False
     inputs = symbolic_tensors(args[0] if args else kwargs["inputs"])
     masks = symbolic_tensors([args[1:], kwargs.get("mask")])
     has_own_masks = all(any(mask is mask_of(x) for x in inputs) for mask in masks)
     own_inputs = graph_of(operation).inputs
-    return has_own_masks and sorted(map(_kind, inputs)) == sorted(map(_kind, own_inputs))
+    return has_own_masks and sorted(map(_rank_and_dtype, inputs)) == sorted(
+        map(_rank_and_dtype, own_inputs)
+    )
 
 
 def run_calls(
     calls: Iterable[Call],
     known: Iterable[tuple[Tensor, Tensor]],
     wanted: Any,
-    call: Callable[..., Any] = just_call,
+    call: Callable[..., Any] = _call_as_is,
 ) -> Any:
-    """Return the values of the symbolic tensors in `wanted`, from `(symbolic, value)` pairs."""
+    """Run `calls` from the `(symbolic, value)` pairs in `known`, and evaluate `wanted`."""
     values = {id(symbolic): value for symbolic, value in known}
 
     def value_of(x: Any) -> Any:
@@ -147,9 +171,10 @@ def run_calls(
 
 
 def calls_between(inputs: Any, outputs: Any, known: set[int] | None = None) -> list[Call]:
-    """Return the nodes that lead from some symbolic tensors to others, each after what it reads.
+    """Return the calls that lead from `inputs` to `outputs`, in an order that can be run.
 
-    `known` holds the ids of more tensors to stop at, and gains those of the nodes' outputs.
+    The search also stops at the tensors whose ids are in `known`, and it adds to that set the ids
+    of all the tensors that it meets.
     """
     known = set() if known is None else known
     known |= ids_of(inputs)
@@ -168,9 +193,9 @@ def calls_between(inputs: Any, outputs: Any, known: set[int] | None = None) -> l
 
 
 def needed_calls(calls: Sequence[Call], wanted: Any, known: Set[int] = frozenset()) -> list[Call]:
-    """Return those of `calls` that `wanted` needs, beside the tensors whose ids are `known`.
+    """Return the calls that it takes to compute `wanted` from the tensors whose ids are `known`.
 
-    Where two calls give one tensor, the later is chosen.
+    Where two calls give one tensor, the later call is chosen.
     """
     needed, chosen = ids_of(wanted) - known, []
     for call in reversed(calls):
@@ -180,15 +205,19 @@ def needed_calls(calls: Sequence[Call], wanted: Any, known: Set[int] = frozenset
     return chosen[::-1]
 
 
-def ids_of(structure: Any) -> set[int]:
-    """Return the ids of its symbolic tensors, which cannot themselves be compared."""
-    return set(map(id, symbolic_tensors(structure)))
+def readers_of(calls: Sequence[Call]) -> dict[int, list[Call]]:
+    """Return the calls that read each symbolic tensor, by its id."""
+    readers = collections.defaultdict(list)
+    for call in calls:
+        for tensor in symbolic_tensors(call.arguments):
+            readers[id(tensor)].append(call)
+    return readers
 
 
 class Recorder:
-    """A `call` for `replay` that lists the new graph's nodes, in the order of the model's own.
+    """Records the calls that `replay` makes, when it is passed as the `call` argument.
 
-    The order matters, since some layers take the mask off their input.
+    It keeps the model's own order, which matters because some layers take the mask off their input.
     """
 
     def __init__(self, inputs: Any) -> None:
@@ -199,9 +228,22 @@ class Recorder:
         return self.include(operation(*args, **kwargs))
 
     def include(self, outputs: Any) -> Any:
-        """List whatever nodes `outputs` need, such as those that compute masks, and return them."""
+        """Record all the calls behind `outputs`, even those for masks, and return `outputs`."""
         self.calls += calls_between(self.inputs, outputs, self.known)
         return outputs
+
+
+class UniqueNames:
+    """Makes names unique, by adding a number to any that has been taken before."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def take(self, name: str) -> str:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        free = next(each for each in itertools.chain([name], numbered) if each not in self._taken)
+        self._taken.add(free)
+        return free
 
 
 def name_uniquely(inputs: Any, outputs: Any) -> None:
@@ -216,60 +258,19 @@ def name_uniquely(inputs: Any, outputs: Any) -> None:
 
 
 def _takes_training(operation: Any) -> bool:
-    """Some layers take it in `call`, and refuse it in `compute_output_spec`."""
+    """Return whether `training` can be passed. Some layers refuse it in `compute_output_spec`."""
     symbolic = inspect.signature(operation.compute_output_spec).parameters.values()
     is_accepted = any(each.name == "training" or each.kind is each.VAR_KEYWORD for each in symbolic)
     return is_accepted and "training" in inspect.signature(operation.call).parameters
 
 
-def _kind(tensor: Tensor) -> tuple[int, str]:
-    """A nested model adjusts its inputs' rank and dtype, though its layers cast floats anyway."""
+def _rank_and_dtype(tensor: Tensor) -> tuple[int, str]:
+    """Return what a nested model would adjust in an input. Layers cast floats themselves."""
     return len(tensor.shape), "float" if "float" in tensor.dtype else tensor.dtype
 
 
-def padding_masks(
-    calls: Sequence[Call], known: Mapping[int, Tensor] | None = None
-) -> dict[int, Tensor]:
-    """Return the symbolic `(batch, length)` mask of each sequence that has one, by its id.
-
-    The mask is one that is `known`; or one that the sequence's layer was given, as a transformer
-    is given `padding_mask`; or the one that Keras carries; or that of an earlier sequence, since
-    `x + y` drops Keras's.
-    """
-    masks = dict(known or {})
-    for call in calls:
-        inputs = symbolic_tensors(call.arguments)
-        earlier = [masks.get(id(x), mask_of(x)) for x in inputs if len(x.shape) == 3]
-        keeps_length = is_addition(call.operation) or getattr(
-            call.operation, "supports_masking", False
-        )
-        for output in (each for each in call.outputs if len(each.shape) == 3):
-            inherited = earlier if keeps_length or output.shape[1] is not None else []
-            candidates = [*mask_arguments(call), mask_of(output), *inherited]
-            for mask in (each for each in candidates if fits(each, output)):
-                masks.setdefault(id(output), mask)
-    return masks
-
-
-def fits(mask: Any, sequence: Tensor) -> bool:
-    """Whether `mask` has one value for each position of a `(batch, length, channels)` tensor."""
-    is_symbolic = isinstance(mask, keras.KerasTensor)
-    return is_symbolic and len(sequence.shape) == 3 and mask.shape[1:] == sequence.shape[1:2]
-
-
-def mask_arguments(call: Call) -> list[Any]:
-    """Return the arguments of a layer's call whose names end in "mask"."""
-    if not isinstance(call.operation, keras.Layer):
-        return []
-    args, kwargs = call.arguments
-    named = (
-        dict(zip(inspect.signature(call.operation.call).parameters, args, strict=False)) | kwargs
-    )
-    return [value for name, value in named.items() if name.endswith("mask")]
-
-
 def has_text_preprocessor(model: keras.Model) -> bool:
-    """Whether it is a KerasHub task whose preprocessor, such as a tokenizer, fits in no graph."""
+    """Return whether `model` is a KerasHub task whose preprocessor cannot join a graph."""
     preprocessor = getattr(model, "preprocessor", None)
     is_task = isinstance(preprocessor, keras.Layer) and hasattr(model, "backbone")
     has_tokenizer = getattr(preprocessor, "tokenizer", None) is not None
@@ -277,7 +278,11 @@ def has_text_preprocessor(model: keras.Model) -> bool:
 
 
 def with_preprocessing(model: keras.Model) -> keras.Model:
-    """A functional model that takes what `model.predict` takes. It shares the model's layers."""
+    """Return a model that shares the layers of `model`, and takes what its `predict` takes.
+
+    A KerasHub task keeps its preprocessing outside its graph, where only `predict` runs it. Any
+    other model is returned as it is.
+    """
     preprocessor = getattr(model, "preprocessor", None)
     if not isinstance(preprocessor, keras.Layer) or not hasattr(model, "backbone"):
         preprocessor = None
@@ -300,32 +305,42 @@ def with_preprocessing(model: keras.Model) -> keras.Model:
     return keras.Model(inputs, outputs, name=model.name)
 
 
-class UniqueNames:
-    """Hands out each name once, and then with a number."""
+def padding_masks(
+    calls: Sequence[Call], known: Mapping[int, Tensor] | None = None
+) -> dict[int, Tensor]:
+    """Return the symbolic `(batch, length)` mask of each sequence that has one, by its id.
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-
-    def take(self, name: str) -> str:
-        numbered = (f"{name}_{number}" for number in itertools.count(2))
-        free = next(each for each in itertools.chain([name], numbered) if each not in self._taken)
-        self._taken.add(free)
-        return free
-
-
-def is_addition(operation: Any) -> bool:
-    """The layer and the operation behind `x + y` share a name; only the layer is public."""
-    return type(operation).__name__ == "Add" and type(operation).__module__.startswith("keras.")
-
-
-def symbolic_tensors(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in keras.tree.flatten(structure) if isinstance(leaf, keras.KerasTensor)]
-
-
-def readers_of(calls: Sequence[Call]) -> dict[int, list[Call]]:
-    """Return the nodes that read each symbolic tensor, by its id."""
-    readers = collections.defaultdict(list)
+    The first of these that exists is taken: a mask in `known`; one that the sequence's layer was
+    given, as a transformer is given `padding_mask`; the one that Keras carries; and that of an
+    earlier sequence, which is needed because `x + y` drops Keras's mask.
+    """
+    masks = dict(known or {})
     for call in calls:
-        for tensor in symbolic_tensors(call.arguments):
-            readers[id(tensor)].append(call)
-    return readers
+        inputs = symbolic_tensors(call.arguments)
+        earlier = [masks.get(id(x), mask_of(x)) for x in inputs if len(x.shape) == 3]
+        keeps_length = is_addition(call.operation) or getattr(
+            call.operation, "supports_masking", False
+        )
+        for output in (each for each in call.outputs if len(each.shape) == 3):
+            inherited = earlier if keeps_length or output.shape[1] is not None else []
+            candidates = [*mask_arguments(call), mask_of(output), *inherited]
+            for mask in (each for each in candidates if is_mask_for(each, output)):
+                masks.setdefault(id(output), mask)
+    return masks
+
+
+def is_mask_for(mask: Any, sequence: Tensor) -> bool:
+    """Return whether `mask` has a value for each position of `(batch, length, channels)`."""
+    is_symbolic = isinstance(mask, keras.KerasTensor)
+    return is_symbolic and len(sequence.shape) == 3 and mask.shape[1:] == sequence.shape[1:2]
+
+
+def mask_arguments(call: Call) -> list[Any]:
+    """Return the arguments of a layer's call whose names end in "mask"."""
+    if not isinstance(call.operation, keras.Layer):
+        return []
+    args, kwargs = call.arguments
+    named = (
+        dict(zip(inspect.signature(call.operation.call).parameters, args, strict=False)) | kwargs
+    )
+    return [value for name, value in named.items() if name.endswith("mask")]

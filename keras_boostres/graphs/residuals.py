@@ -1,4 +1,4 @@
-"""Finds the residual additions of a functional graph, node by node."""
+"""Finds the residual additions of a functional graph, and cuts the graph at them."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from keras_boostres._typing import Tensor
 from keras_boostres.graphs.replay import is_addition, new_inputs, readers_of, symbolic_tensors
 from keras_boostres.layers import ShrinkageAdd
 
-_FINISHES = (
+# A layer of these kinds that follows an addition is the last layer of that block.
+_BLOCK_ENDINGS = (
     keras.layers.Activation,
     keras.layers.ReLU,
     keras.layers.LeakyReLU,
@@ -21,25 +22,31 @@ _FINISHES = (
 
 
 class ResidualFinder:
-    """Ask `skip_and_branch` about each node in order, and then `note` it, or `call` it anew."""
+    """Tells which additions of a graph are residual, as it is shown the nodes in order.
+
+    For each node, ask `skip_and_branch` first. Then pass the node to `record`, or to `call` if you
+    are building a new graph.
+    """
 
     def __init__(self) -> None:
-        self._kernels: list[int] = []  # how many each call holds
-        # Tensors are kept, so that their ids stay unique.
+        self._kernels: list[int] = []  # the number of kernels in each call so far
+        # For each tensor's id, the calls behind it. The tensor is kept so that its id stays unique.
         self._upstream: dict[int, tuple[Tensor, frozenset[int]]] = {}
 
     def call(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call an operation, record the new node, and return its outputs."""
         outputs = operation(*args, **kwargs)
-        self.note(operation, (args, kwargs), outputs)
+        self.record(operation, (args, kwargs), outputs)
         return outputs
 
-    def note(self, operation: Any, arguments: Any, outputs: Any) -> None:
+    def record(self, operation: Any, arguments: Any, outputs: Any) -> None:
+        """Remember which calls lie behind a node's outputs."""
         upstream = frozenset().union(*map(self._calls_behind, symbolic_tensors(arguments)))
         calls = upstream | {self._new_call(count_kernels(operation))}
         self._upstream |= {id(tensor): (tensor, calls) for tensor in symbolic_tensors(outputs)}
 
     def skip_and_branch(self, operation: Any, /, *args: Any, **kwargs: Any) -> list[Tensor] | None:
-        """The two sides of a residual addition, or None if `operation` is not one."""
+        """Return the skip and the branch of a residual addition, or None for any other node."""
         sides = symbolic_tensors([args, kwargs])
         if isinstance(operation, ShrinkageAdd):
             return sides
@@ -73,8 +80,8 @@ def after_activation(sums: Sequence[Tensor], calls: Sequence[Call]) -> list[Tens
 
     def end_of(tensor: Tensor) -> Tensor:
         after = readers[id(tensor)]
-        is_finish = len(after) == 1 and isinstance(after[0].operation, _FINISHES)
-        return end_of(after[0].outputs[0]) if is_finish else tensor
+        is_ending = len(after) == 1 and isinstance(after[0].operation, _BLOCK_ENDINGS)
+        return end_of(after[0].outputs[0]) if is_ending else tensor
 
     return [end_of(tensor) for tensor in sums]
 
@@ -91,7 +98,7 @@ def with_layer(model: keras.Model, old: keras.Layer, new: keras.Layer) -> keras.
         return (new if operation is old else operation)(*args, **kwargs)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Inside another model")  # as it was before
+        warnings.filterwarnings("ignore", "Inside another model")  # the user has seen it already
         if isinstance(model, keras.Sequential):
             layers = [new if layer is old else layer for layer in model.layers]
             return keras.Sequential([new_inputs(model), *layers], model.trainable, model.name)
@@ -99,7 +106,7 @@ def with_layer(model: keras.Model, old: keras.Layer, new: keras.Layer) -> keras.
 
 
 def first_branches(model: keras.Model, stages: int) -> keras.Model:
-    """Return the model with only its first residual additions."""
+    """Return the model without the branches of its residual additions after `stages`."""
     finder, additions = ResidualFinder(), 0
 
     def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,11 +120,16 @@ def first_branches(model: keras.Model, stages: int) -> keras.Model:
     return rewired(model, call)
 
 
+def residual_additions(calls: Sequence[Call]) -> list[tuple[Tensor, Tensor]]:
+    """Return the branch and the sum of each residual addition among `calls`."""
+    finder, additions = ResidualFinder(), []
+    for operation, (args, kwargs), outputs in calls:
+        if sides := finder.skip_and_branch(operation, *args, **kwargs):
+            additions.append((sides[1], outputs[0]))
+        finder.record(operation, (args, kwargs), outputs)
+    return additions
+
+
 def residual_branches(model: keras.Model) -> tuple[Any, list[Tensor]]:
     """Return the model's input, and the branch that each residual addition computes from it."""
-    finder, branches = ResidualFinder(), []
-    for operation, (args, kwargs), outputs in calls_of(model):
-        if sides := finder.skip_and_branch(operation, *args, **kwargs):
-            branches.append(sides[1])
-        finder.note(operation, (args, kwargs), outputs)
-    return model.input, branches
+    return model.input, [branch for branch, _ in residual_additions(calls_of(model))]

@@ -24,7 +24,8 @@ class ImageRecord:
         white: The value that is white in files of floats or 32-bit integers.
         size: The `(height, width)` that the layer resizes its inputs to, if any.
         class_names: The name of each output.
-        heads: Digests of the output kernels that `class_names` are true of. Empty means any.
+        heads: Digests of the output kernels that `class_names` describe. If there are none, the
+            names hold for any kernel.
     """
 
     crop: float | None = None
@@ -103,9 +104,13 @@ def image_record(model: keras.Model) -> ImageRecord:
 
 
 def class_names_of(model: keras.Model) -> tuple[Any, ...] | None:
-    """Return the model's class names, unless its head has changed since they were recorded."""
-    if (assigned := vars(model).get("class_names")) is not None:  # on a model of the user's own
-        return tuple(assigned)
+    """Return the model's `class_names` attribute, or else the names in its record."""
+    names = getattr(model, "class_names", None)
+    return recorded_names(model) if names is None else tuple(names)
+
+
+def recorded_names(model: keras.Model) -> tuple[Any, ...] | None:
+    """Return the class names in the model's record, unless its head has changed since."""
     record = image_record(model)
     if record.class_names is None or (record.heads and _head_digest(model) not in record.heads):
         return None
@@ -120,7 +125,9 @@ def record_class_names(model: keras.Model, class_names: Sequence[Any] | None) ->
 
 
 def share_class_names(source: keras.Model, derived: keras.Model) -> None:
-    """Record that `derived`, which has another head, predicts the classes of `source`."""
+    """Give `derived`, which may have another head, the class names of `source`."""
+    if "class_names" in vars(source):  # the user has set them on a model of their own
+        derived.class_names = source.class_names
     record = image_record(derived)
     if record.heads and class_names_of(source) is not None:
         record.heads = sorted({*record.heads, _head_digest(derived)})

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_boostres.layers.image_input import class_names_of, image_record, record_class_names
+from keras_boostres.layers.image_input import image_record, record_class_names, recorded_names
 from keras_boostres.models.shared_head_model import SharedHeadModel
 
 
@@ -23,7 +23,7 @@ class ImageModel(keras.Model):
     @property
     def class_names(self) -> tuple[Any, ...] | None:
         """The name of each output, if they are known. They can be assigned."""
-        return class_names_of(self)
+        return recorded_names(self)
 
     @class_names.setter
     def class_names(self, names: Sequence[Any] | None) -> None:

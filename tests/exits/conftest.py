@@ -1,6 +1,9 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
+from keras_boostres.exits.cascade import Cascade
 from keras_boostres.exits.fitting import Costs
 
 
@@ -13,5 +16,12 @@ def exits_that_cost_little():
         return Costs(np.ones(len(exits) + 1), exits)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_boostres.exits.conversion.measured_costs", costs)
+        patch.setattr("keras_boostres.exits.fitting.measured_costs", costs)
         yield
+
+
+@pytest.fixture
+def layouts():
+    """Counts how often a model is cut into stages."""
+    with mock.patch.object(Cascade, "cut", wraps=Cascade.cut) as cut:
+        yield cut

@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from families import FIXTURES, IMAGES
 from keras import layers, ops
 
 import keras_boostres as kb
-from keras_boostres.exits import survey
 from keras_boostres.exits.blocks import find_blocks
 from keras_boostres.exits.fitting import Costs
+from keras_boostres.layers.image_input import class_names_of
 
 X = np.random.default_rng(0).normal(size=(1500, 4)).astype("float32")
 
@@ -109,15 +110,16 @@ def test_no_answer_depends_on_padding_or_on_the_shapes_of_other_batches(transfor
     np.testing.assert_allclose(actual[40:], np.tile(actual[:40], (2, 1)), atol=1e-5)
 
 
-def test_it_saves_exports_and_truncates(transformer, tmp_path):
+def test_it_saves_exports_and_truncates(transformer, tmp_path, layouts):
     (model, fast), x = transformer, sentences(64, 3)
     expected, own = fast.predict(x, verbose=0), {"Encoder": Encoder, "Block": Block}
     fast.save(tmp_path / "fast.keras")
+    layouts.reset_mock()
     loaded = keras.saving.load_model(tmp_path / "fast.keras", own)
     served = tf.saved_model.load(kb.export(loaded, tmp_path / "1")).signatures["serving_default"]
     answer = served(tokens=tf.constant(x["tokens"]), age=tf.constant(x["age"], "float32"))
     np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-5)
-    assert loaded.guarantee == fast.guarantee
+    assert (loaded.guarantee, layouts.call_count) == (fast.guarantee, 1)
 
     np.testing.assert_allclose(kb.truncate(loaded, 3)(x), model(x), atol=1e-6)
     kb.truncate(loaded, 2).save(tmp_path / "short.keras")
@@ -130,6 +132,25 @@ def test_it_saves_exports_and_truncates(transformer, tmp_path):
     ]
     stops = fast.exit_stages(x) == 2
     assert np.argmax(short(x), 1)[stops].tolist() == expected.argmax(1)[stops].tolist() != []
+
+
+@pytest.mark.parametrize("owner", ["the zoo", "the user"])
+def test_class_names_reach_the_export_and_a_truncated_model(owner, tmp_path):
+    model, x, names = mlp(layers.Dense(3, "softmax"), blocks=2), X[:200], ("a", "b", "c")
+    if owner == "the zoo":
+        model, x = kb.load(FIXTURES / "resnet_named.keras"), IMAGES.repeat(4, 0)
+    else:
+        model.class_names = names
+    fast = made(model, x, max_disagreement=0.05, batch_size=200)
+    if owner == "the zoo":  # Keras saves no attribute of a user's model
+        fast.save(tmp_path / "fast.keras")
+        fast = kb.load(tmp_path / "fast.keras")
+    assert fast.class_names == class_names_of(kb.truncate(fast, 1)) == names
+    served = tf.saved_model.load(kb.export(fast, tmp_path / "1")).signatures["serving_default"]
+    answer = served(tf.constant(x[:8]))
+    assert answer["label"].numpy().astype(str).tolist() == [
+        names[i] for i in np.argmax(fast(x[:8]), 1)
+    ]
 
 
 def test_the_report_counts_what_predict_does(transformer, capsys):
@@ -196,7 +217,9 @@ def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
 
     model, order = Net(), np.argsort(X[:, 0])
     expected = model(X).numpy()
-    monkeypatch.setattr(survey, "MOST_ROWS", 500)  # a sample of sorted rows must still be fair
+    monkeypatch.setattr(
+        "keras_boostres.exits.rows.MAX_ROWS", 500
+    )  # a sample of sorted rows must still be fair
     fast = made(model, tf.data.Dataset.from_tensor_slices((X[order], order)).batch(50))
     model.set_weights([-weight for weight in model.get_weights()])
     assert fast.guarantee["rows"] == 200
@@ -206,7 +229,7 @@ def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
 
 def test_it_says_so_when_no_exit_pays(monkeypatch):
     costs = Costs(np.ones(2), np.full(1, 5.0))
-    monkeypatch.setattr("keras_boostres.exits.conversion.measured_costs", lambda seen: costs)
+    monkeypatch.setattr("keras_boostres.exits.fitting.measured_costs", lambda seen: costs)
     model = mlp(layers.Dense(3, "softmax"), blocks=2)
     with pytest.warns(UserWarning, match="No exit .* saves more time than it costs"):
         fast = made(model, X[:500], validation_data=X[500:], batch_size=500)

@@ -79,14 +79,23 @@ def test_later_blocks_see_only_the_rows_that_are_left(monkeypatch):
     assert seen == [24]
 
 
-def test_it_saves_and_exports(tmp_path):
-    model = kb.load(FIXTURES / "resnet_shared.keras")
-    staged = kb.staged_predict(model, IMAGES)
+def test_it_saves_and_exports_with_its_class_names(tmp_path, layouts):
+    inputs = keras.Input((4,), name="features")
+    first = layers.Dense(4)(inputs)
+    logits = kb.layers.SharedHead(3)([first, layers.Dense(4)(first)])
+    model = kb.boostify(keras.Model(inputs, layers.Softmax()(logits)), shared_head=True)
+    staged = kb.staged_predict(model, X)
     kb.early_exit(model, halfway(staged)).save(tmp_path / "model.keras")
-    served = tf.saved_model.load(kb.export(kb.load(tmp_path / "model.keras"), tmp_path))
-    answer = served.signatures["serving_default"](images=tf.constant(IMAGES))
-    np.testing.assert_allclose(
-        answer["probabilities"], by_hand(staged, halfway(staged))[0], atol=1e-5
+    layouts.reset_mock()
+    loaded = kb.load(tmp_path / "model.keras")
+    loaded.model.class_names = ["a", "b", "c"]
+    served = tf.saved_model.load(kb.export(loaded, tmp_path))
+    assert layouts.call_count == 2  # once to load it, and once with constant weights to export it
+    answer = served.signatures["serving_default"](features=tf.constant(X))
+    expected = by_hand(staged, halfway(staged))[0]
+    np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-5)
+    assert b"".join(answer["label"].numpy()).decode() == "".join(
+        "abc"[i] for i in expected.argmax(1)
     )
 
 

@@ -6,7 +6,7 @@ from scipy import special, stats
 from sklearn.linear_model import Ridge
 
 from keras_boostres.exits import calibration, fitting
-from keras_boostres.exits.conversion import LOG_ODDS
+from keras_boostres.exits.calibration import LOG_ODDS
 
 
 def test_ridge_and_its_leave_one_out_predictions(monkeypatch):

@@ -36,3 +36,18 @@ def test_norms_are_folded_only_where_no_answer_changes():
     assert left == {"after_relu", "other_axis", "subclass", "read_twice", "output"}
     for actual, expected in zip(folded(pixels), model.predict_on_batch(pixels), strict=True):
         np.testing.assert_allclose(keras.ops.convert_to_numpy(actual), expected, atol=1e-5)
+
+
+def test_an_exported_convolution_reads_no_variable():
+    """Under oneDNN, a kernel that is a variable makes a batch of one image very slow."""
+    import tensorflow as tf
+
+    parts = [
+        layers.Conv2D(2, 1),
+        layers.BatchNormalization(),
+        layers.Conv2D(2, 1, activation="relu"),
+    ]
+    folded = with_norms_folded(keras.Sequential([keras.Input((2, 2, 1)), *parts]))
+    traced = tf.function(folded, autograph=False).get_concrete_function(tf.ones((1, 2, 2, 1)))
+    kernels = [op.inputs[1].op.type for op in traced.graph.get_operations() if op.type == "Conv2D"]
+    assert kernels == ["Const", "Const"]

@@ -1,16 +1,16 @@
-"""One pass of the data through the whole model, which keeps each block's pooled output."""
+"""Reads the user's rows in batches, and runs them through every stage of a cascade."""
 
 import dataclasses
 import itertools
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
-from keras_boostres._backend.keras_internals import numpy_batches
+from keras_boostres._backend.keras_internals import graph_of, numpy_batches
 from keras_boostres.exits.cascade import Scheduler
 
 DEFAULT_BATCH_SIZE = 32
@@ -18,13 +18,17 @@ _INFINITE = -1  # the cardinality of a tf.data.Dataset that repeats for ever
 
 
 class Batches:
-    """Yields `(inputs, labels or None)`, one batch at a time.
+    """Yields `(inputs, labels or None)` from any data that `predict` takes.
 
     Args:
         data: Arrays, a dict or list of them, or a dataset of batches.
-        model: The model, for its preprocessor.
-        batch_size: Rows a batch, for arrays.
-        labels: For arrays, their labels.
+        model: The model that the inputs are for. If it has a tokenizer, that is applied.
+        batch_size: The number of rows in a batch, for arrays.
+        labels: The labels, for arrays.
+
+    Attributes:
+        rows: The number of rows, or None for a dataset.
+        count: The number of batches, if it is known.
     """
 
     def __init__(
@@ -41,13 +45,22 @@ class Batches:
         self._model = model
         self._batches, self.count = numpy_batches(data, labels, batch_size or DEFAULT_BATCH_SIZE)
 
+    @classmethod
+    def from_data(cls, data: Any, model: keras.Model, batch_size: int | None) -> Self:
+        """Read a pair as `(x, y)`, unless the model takes both of its arrays as inputs."""
+        is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], str)
+        takes_two = len(graph.inputs) == 2 if (graph := graph_of(model)) else isinstance(data, list)
+        if is_pair and (not takes_two or isinstance(data[0], dict | list | tuple)):
+            return cls(data[0], model, batch_size, np.asarray(data[1]))
+        return cls(data, model, batch_size)
+
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         for batch in self._batches:
             x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
             yield preprocessed(x, self._model), y
 
     def first_rows(self) -> Any:
-        """Return the inputs of the first two rows, which will still be read."""
+        """Return the inputs of the first two rows, without using them up."""
         first = next(self._batches, None)
         if first is None:
             raise ValueError("The data has no rows.")
@@ -69,7 +82,7 @@ class Batches:
         return keras.tree.pack_sequence_as(rows, inputs)
 
     def with_progress(self, title: str, verbose: int) -> Iterator[tuple[Any, Any]]:
-        """Show a bar in a terminal or a notebook, and one line in a log."""
+        """Yield the batches, with a bar in a terminal or a notebook and one line in a log."""
         if self.is_endless:
             raise ValueError("The dataset repeats for ever. Pass `dataset.take(batches)`.")
         is_live = sys.stdout.isatty() or "ipykernel" in sys.modules
@@ -94,18 +107,18 @@ def preprocessed(x: Any, model: keras.Model) -> Any:
 
 
 # More rows than this hardly improve an exit, so a random sample of them is kept.
-MOST_ROWS, MOST_BYTES = 20_000, 2**29
+MAX_ROWS, MAX_BYTES = 20_000, 2**29
 
 
 @dataclasses.dataclass
-class Survey:
+class StageOutputs:
     """What every stage of a cascade gave for some rows, in a random order.
 
     Attributes:
-        results: For each stage, each of its results.
+        results: A list of arrays for each stage, with one entry for each row.
         labels: The rows' labels, if they came with any.
-        seconds: What each stage took for a row. It is infinite where the stage's state does not
-            have one row for each input, so that no row could stop there.
+        seconds: The time that each stage took for a row. It is infinite where a tensor that the
+            stage hands on does not have one row for each input, since no row can stop there.
     """
 
     results: list[list[np.ndarray]]
@@ -115,13 +128,15 @@ class Survey:
     def __len__(self) -> int:
         return len(self.outputs)
 
-    def __getitem__(self, rows: Any) -> "Survey":
+    def __getitem__(self, rows: Any) -> "StageOutputs":
         labels = None if self.labels is None else self.labels[rows]
-        return Survey([[x[rows] for x in stage] for stage in self.results], labels, self.seconds)
+        return StageOutputs(
+            [[x[rows] for x in stage] for stage in self.results], labels, self.seconds
+        )
 
     @property
     def outputs(self) -> np.ndarray:
-        """Those of the whole model."""
+        """The outputs of the whole model."""
         return self.results[-1][0].astype(float)
 
     def exits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -133,13 +148,15 @@ class Survey:
         return answers, scores
 
 
-def survey(scheduler: Scheduler, batches: Iterable[tuple[Any, Any]], least_rows: int = 0) -> Survey:
+def collect_outputs(
+    scheduler: Scheduler, batches: Iterable[tuple[Any, Any]], min_kept: int = 0
+) -> StageOutputs:
     """Run every row through every stage, in memory that does not grow with the data.
 
     Args:
-        scheduler: Has the compiled stages.
+        scheduler: The compiled stages.
         batches: Pairs of inputs and labels, which may be None.
-        least_rows: Keep this many rows if there are as many, whatever room they take.
+        min_kept: The number of rows to keep even if they exceed `MAX_ROWS` or `MAX_BYTES`.
     """
     rng, kept, timings, limit = np.random.default_rng(0), [], [], 0
     for inputs, labels in batches:
@@ -149,7 +166,7 @@ def survey(scheduler: Scheduler, batches: Iterable[tuple[Any, Any]], least_rows:
         # The rows with the smallest random keys are a fair sample, however the data is sorted.
         kept.append((rng.random(rows), results, [] if labels is None else [np.asarray(labels)]))
         row_bytes = sum(x.nbytes for x in keras.tree.flatten(results)) // rows
-        limit = limit or max(least_rows, min(MOST_ROWS, MOST_BYTES // row_bytes))
+        limit = limit or max(min_kept, min(MAX_ROWS, MAX_BYTES // row_bytes))
         if len(kept) % 16 == 0 and sum(len(keys) for keys, *_ in kept) > 1.25 * limit:
             kept = [_smallest_keys(kept, limit)]
     if not kept:
@@ -157,7 +174,7 @@ def survey(scheduler: Scheduler, batches: Iterable[tuple[Any, Any]], least_rows:
     _, results, labels = _smallest_keys(kept, limit)
     # The first batch pays for compiling, and other programs only ever add time.
     typical = np.quantile(timings[1:] or timings, 0.25, axis=0, method="lower")
-    return Survey(results, labels[0] if labels else None, typical)
+    return StageOutputs(results, labels[0] if labels else None, typical)
 
 
 def _run_through(scheduler: Scheduler, inputs: Any) -> tuple[list[list[np.ndarray]], list[float]]:
@@ -166,7 +183,7 @@ def _run_through(scheduler: Scheduler, inputs: Any) -> tuple[list[list[np.ndarra
     for stage in scheduler.stages:
         start = time.perf_counter()
         found, state = stage(state)
-        if found:  # stopping would copy the rows that go on
+        if found:  # an exit would copy the rows that go on, so that is timed too
             state = {name: value.copy() for name, value in state.items()}
         seconds.append((time.perf_counter() - start) / rows)
         if found and any(len(value) != rows for value in [*found, *state.values()]):
