@@ -1,6 +1,7 @@
 """The tf.data pipeline behind `Images.batches`. No Python runs in it."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,22 +17,22 @@ from keras_boostres.data.image_files import ImageFiles
 Loader = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 # The columns of the uniform numbers that each image draws in each pass.
-_CROP, _SHIFT, _CUTOUT, _FLIP, _MIXUP, _ORDER, _DRAWS = (
-    slice(4),
-    slice(4, 6),
-    slice(6, 8),
-    8,
-    9,
-    10,
-    11,
-)
+_CROP, _SHIFT, _CUTOUT = slice(4), slice(4, 6), slice(6, 8)
+_FLIP, _MIXUP, _ORDER = 8, 9, 10
+_DRAWS = 11
 
-_as_written = tf.autograph.experimental.do_not_convert
+_without_autograph = tf.autograph.experimental.do_not_convert
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Which place in a pass's order fills each row of each batch, and with what loss weight."""
+    """How the images of a pass are dealt into batches.
+
+    Attributes:
+        places: For each row of each batch, the position in the pass's order that fills it.
+        weights: Each row's loss weight if the batches are padded, and otherwise None.
+        batch_size: The number of rows in a full batch.
+    """
 
     places: np.ndarray
     weights: np.ndarray | None
@@ -104,12 +105,17 @@ class Pipeline:
             passes = tf.data.Dataset.from_tensors(np.int64(self.epoch))
         steps = math.ceil(len(layout.places) / layout.batch_size)
         batches = (
-            passes.flat_map(_as_written(one_pass))
-            .map(_as_written(loaded), num_parallel_calls=tf.data.AUTOTUNE)
+            passes.flat_map(_without_autograph(one_pass))
+            .map(_without_autograph(loaded), num_parallel_calls=tf.data.AUTOTUNE)
             .batch(layout.batch_size, drop_remainder=is_padded)
-            .map(_as_written(augmented))
-            .apply(tf.data.experimental.assert_cardinality(steps))
         )
+        # One image is too few for batch statistics, and oneDNN can be very slow to convolve it.
+        if steps > 1 and len(layout.places) % layout.batch_size == 1 and layout.batch_size > 2:
+            batches = batches.rebatch(
+                [*[layout.batch_size] * (steps - 2), layout.batch_size - 1, 2]
+            )
+        batches = batches.map(_without_autograph(augmented))
+        batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
         return without_autotune(batches.prefetch(2))
 
     def _augmented(
@@ -133,38 +139,45 @@ def array_loader(pixels: np.ndarray) -> Loader:
     return lambda row, _: tf.gather(tensor, row)
 
 
-def file_loader(files: ImageFiles, *, rounds: bool = True) -> Loader:
-    """Load files as an export does. Without `rounds`, pixels stay in float32, which is quicker."""
-    how = files.preparation
+def file_loader(files: ImageFiles, *, as_uint8: bool = True) -> Loader:
+    """Load files as an export does. Without `as_uint8`, resized pixels are left in float32."""
+    how, sizes = files.preparation, files.plain_jpeg_sizes
     whole = whole_file_loader(files, image_decoding.needed_side(how.size, how.crop))
-
-    if files.plain_jpeg_sizes == {how.size} and how.crop in (None, 1) and how.channels == 3:
+    if (sizes == how.size).all() and how.crop in (None, 1) and how.channels == 3:
         return lambda row, draws: tf.ensure_shape(whole(row, draws), [*how.size, 3])
+    bilinear = sizes.all() and image_decoding.can_skip_antialiasing(sizes, how.size, how.crop)
 
     def load(row: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-        pixels = image_decoding.fitted(whole(row, draws), how.size, how.crop)
+        pixels = image_decoding.fitted(whole(row, draws), how.size, how.crop, bilinear=bilinear)
         pixels = image_decoding.in_channels(pixels, how.channels)
-        return image_decoding.rounded(pixels) if rounds else pixels
+        return image_decoding.rounded(pixels) if as_uint8 else pixels
 
     return load
 
 
 def whole_file_loader(files: ImageFiles, side: int) -> Loader:
-    """Load files uncropped and in RGB, at any size that leaves `side` pixels each way."""
-    paths, sizes = tf.constant(files.paths), files.plain_jpeg_sizes
+    """Load files uncropped and in RGB, at any size that leaves `side` pixels each way.
+
+    The files' headers were read when they were checked, so each file's decoder is chosen now.
+    """
+    short_sides = files.plain_jpeg_sizes.min(axis=1)
+    decoders = [*image_decoding.JPEG_DECODERS, lambda file: image_decoding.decoded(file, side)]
+    numbers = np.where(short_sides, image_decoding.jpeg_decoder_numbers(short_sides, side), -1)
+    used, branch_of_file = np.unique(numbers, return_inverse=True)
+    paths, branch_of_row = tf.constant(files.paths), tf.constant(branch_of_file, tf.int32)
 
     def load(row: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
         file = tf.io.read_file(tf.gather(paths, row))
-        if sizes is None:
-            return image_decoding.decoded(file, side)
-        can_shrink = any(min(size) >= 2 * side for size in sizes)
-        return image_decoding.decoded_jpeg(file, side if can_shrink else None)
+        branches = [functools.partial(decoders[number], file) for number in used]
+        if len(branches) == 1:
+            return branches[0]()
+        return tf.switch_case(tf.gather(branch_of_row, row), branches)
 
     return load
 
 
 def cached_loader(files: ImageFiles, side: int) -> Loader:
-    """As `whole_file_loader`, but decode every file now, and keep the results in memory."""
+    """Return a `whole_file_loader` that decodes every file now, and keeps it in memory."""
     whole = whole_file_loader(files, side)
 
     def serialized(row: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
@@ -187,12 +200,14 @@ def crop_loader(whole: Loader, shape: Sequence[int], min_area: float, *, stretch
     return load
 
 
-def in_order(files: ImageFiles, batch_size: int) -> tf.data.Dataset:
+def unlabelled_dataset(files: ImageFiles, batch_size: int) -> tf.data.Dataset:
     """Return batches of the files' float32 pixels alone. Images of free sizes come one by one."""
     batches = _images(file_loader(files), len(files)).batch(
         1 if None in files.preparation.size else batch_size
     )
-    batches = batches.map(_as_written(lambda pixels: tf.cast(pixels, tf.float32))).prefetch(2)
+    batches = batches.map(_without_autograph(lambda pixels: tf.cast(pixels, tf.float32))).prefetch(
+        2
+    )
     batches.files = files  # keeps any temporary files alive
     return batches
 
@@ -209,7 +224,7 @@ def each_image(load: Loader, files: ImageFiles) -> Iterator[np.ndarray]:
 
 def _images(load: Loader, count: int) -> tf.data.Dataset:
     images = tf.data.Dataset.range(count).map(
-        _as_written(lambda row: load(row, None)), num_parallel_calls=tf.data.AUTOTUNE
+        _without_autograph(lambda row: load(row, None)), num_parallel_calls=tf.data.AUTOTUNE
     )
     return without_autotune(images)
 
@@ -228,7 +243,7 @@ def _shifted(pixels: tf.Tensor, shift: int, draws: tf.Tensor) -> tf.Tensor:
 
 
 def _cut_out(pixels: tf.Tensor, side: int, draws: tf.Tensor) -> tf.Tensor:
-    """The square may hang over the border."""
+    """Fill a square, which may hang over the border, with each image's mean colour."""
     corners = tf.cast(draws * list(pixels.shape[1:3]), tf.int32) - side // 2
     rows, columns = (tf.range(pixels.shape[1 + axis]) - corners[:, axis, None] for axis in (0, 1))
     in_rows, in_columns = ((places >= 0) & (places < side) for places in (rows, columns))

@@ -1,19 +1,30 @@
 """How an encoded image becomes a model's pixels.
 
 Training, `boostres predict` and an export's "serving_encoded" all run these TensorFlow ops, so a
-file means the same to each of them.
+file means the same to each of them. TensorFlow's decoders ignore EXIF orientations and ICC colour
+profiles, and an export can run nothing but ops, so the second half of this file reads both in ops.
 """
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 _LUMA = (0.299, 0.587, 0.114)
 _JPEG_RATIOS = (1, 2, 4, 8)  # the factors by which the decoder can shrink an image as it goes
-# In a result with a shorter side than this, every pixel counts, and a careful filter costs little.
+_exact_jpeg = functools.partial(tf.io.decode_jpeg, channels=3, dct_method="INTEGER_ACCURATE")
+# The decoders for a file that has no pixels to spare, a few, and 2, 4 and 8 times enough each way.
+# The second takes a quarter less time than the first, and is off by a level or two.
+JPEG_DECODERS = [
+    _exact_jpeg,
+    functools.partial(_exact_jpeg, dct_method="INTEGER_FAST", fancy_upscaling=False),
+    *(functools.partial(_exact_jpeg, ratio=ratio) for ratio in _JPEG_RATIOS[1:]),
+]
+# In a result with a shorter side than this, every pixel counts, and antialiasing costs little.
 _SMALL_SIDE = 128
 _ASPECT_RANGE = math.log(4 / 3)
 
@@ -53,32 +64,46 @@ def decoded(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
     """Return uint8 RGB pixels as a viewer shows them. A JPEG may shrink, down to `min_side`."""
     pixels = tf.cond(
         tf.strings.substr(file, 0, 2) == b"\xff\xd8",
-        lambda: decoded_jpeg(file, min_side),
+        lambda: _decoded_jpeg(file, min_side),
         lambda: _on_white(_png_or_webp(file)),
     )
-    return tf.ensure_shape(upright(in_srgb(pixels, file), file), [None, None, 3])
+    return tf.ensure_shape(_upright(_in_srgb(pixels, file), file), [None, None, 3])
 
 
-def decoded_jpeg(file: tf.Tensor, min_side: tf.Tensor | int | None) -> tf.Tensor:
-    """As `decoded`, for a JPEG file that needs no turning and has no colour profile."""
-    decoders = [
-        functools.partial(tf.io.decode_jpeg, file, 3, ratio, dct_method="INTEGER_ACCURATE")
-        for ratio in _JPEG_RATIOS
-    ]
-    if min_side is None:
-        return decoders[0]()
-    spare = tf.reduce_min(tf.image.extract_jpeg_shape(file)[:2]) // min_side
-    return tf.switch_case(tf.reduce_sum(tf.cast(spare >= _JPEG_RATIOS[1:], tf.int32)), decoders)
+def jpeg_decoder_numbers(short_sides: ArrayLike, min_side: tf.Tensor | int) -> tf.Tensor:
+    """Return which of `JPEG_DECODERS` is the quickest that leaves each image `min_side` pixels."""
+    sides = tf.convert_to_tensor(short_sides, tf.int32)[..., None]
+    is_enough = (sides // min_side >= _JPEG_RATIOS) & (sides > min_side)
+    return tf.reduce_sum(tf.cast(is_enough, tf.int32), -1)
 
 
-def fitted(pixels: tf.Tensor, size: Sequence[int | None], crop: float | None) -> tf.Tensor:
-    """Stretch or crop an image to `size`, as `prepared` describes. The result is float32."""
+def can_skip_antialiasing(jpeg_sizes: np.ndarray, size: Sequence[Any], crop: float | None) -> bool:
+    """Return whether `resized` would choose bilinear sampling for JPEG files of all these sizes."""
+    if None in size or min(size) < _SMALL_SIDE:
+        return False
+    numbers = jpeg_decoder_numbers(jpeg_sizes.min(axis=1), needed_side(size, crop))
+    decoded_sizes = np.ceil(jpeg_sizes / np.take([1, *_JPEG_RATIOS], numbers)[:, None])
+    return bool((decoded_sizes / size).min(axis=1).max() * (crop or 1) <= 2)
+
+
+def _decoded_jpeg(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
+    number = jpeg_decoder_numbers(tf.reduce_min(tf.image.extract_jpeg_shape(file)[:2]), min_side)
+    return tf.switch_case(number, [functools.partial(decode, file) for decode in JPEG_DECODERS])
+
+
+def fitted(
+    pixels: tf.Tensor, size: Sequence[int | None], crop: float | None, *, bilinear: bool = False
+) -> tf.Tensor:
+    """Stretch or crop an image to `size`, as `prepared` describes. The result is float32.
+
+    Pass `bilinear` if `can_skip_antialiasing` holds, which saves a test on every image.
+    """
     if None in size:
         sides = [side or tf.shape(pixels)[axis] for axis, side in enumerate(size)]
-        return tf.ensure_shape(_resized_carefully(pixels, sides), [*size, pixels.shape[-1]])
+        return tf.ensure_shape(_antialiased(pixels, sides), [*size, pixels.shape[-1]])
     if crop is not None:
         pixels = _box(pixels, _largest_box(pixels, size) * crop, 0.5)
-    return resized(pixels, size)
+    return tf.image.resize(pixels, size) if bilinear else resized(pixels, size)
 
 
 def randomly_cropped(
@@ -95,19 +120,19 @@ def shrunk(pixels: tf.Tensor, short_side: int) -> tf.Tensor:
     """Return uint8 pixels of the same proportions, with a shorter side of at most `short_side`."""
     sides = _sides(pixels)
     scale = tf.minimum(short_side / tf.reduce_min(sides), 1.0)
-    return rounded(_resized_carefully(pixels, tf.cast(tf.round(sides * scale), tf.int32)))
+    return rounded(_antialiased(pixels, tf.cast(tf.round(sides * scale), tf.int32)))
 
 
 def resized(pixels: tf.Tensor, size: Sequence[int | None]) -> tf.Tensor:
     """Resize to float32 pixels, without aliasing."""
     if min(side or 0 for side in size) < _SMALL_SIDE:
-        result = _resized_carefully(pixels, size)
+        result = _antialiased(pixels, size)
     else:
-        # Bilinear sampling is four times as quick, and skips no pixel until it halves an image.
+        # Bilinear sampling is four times as quick, and skips no pixel in a reduction of up to 2.
         result = tf.cond(
             tf.reduce_any(tf.shape(pixels)[:2] <= 2 * tf.constant(size)),
             lambda: tf.image.resize(pixels, size),
-            lambda: _resized_carefully(pixels, size),
+            lambda: _antialiased(pixels, size),
         )
     return tf.ensure_shape(result, [*size, pixels.shape[-1]])
 
@@ -122,7 +147,7 @@ def rounded(pixels: tf.Tensor) -> tf.Tensor:
     return tf.cast(pixels + 0.5, tf.uint8)
 
 
-def _resized_carefully(pixels: tf.Tensor, size: Sequence[int | None] | tf.Tensor) -> tf.Tensor:
+def _antialiased(pixels: tf.Tensor, size: Sequence[int | None] | tf.Tensor) -> tf.Tensor:
     return tf.cond(
         tf.reduce_all(tf.shape(pixels)[:2] == size),
         lambda: tf.cast(pixels, tf.float32),
@@ -212,7 +237,7 @@ class _Bytes:
         return tf.cast((self.integers(offsets, 4) + 2**31) % 2**32 - 2**31, tf.float32) / 2**16
 
 
-def upright(pixels: tf.Tensor, file: tf.Tensor) -> tf.Tensor:
+def _upright(pixels: tf.Tensor, file: tf.Tensor) -> tf.Tensor:
     """Turn and mirror a file's pixels as its EXIF orientation says."""
     pattern = rf"^\C*?(?:{_BEFORE_EXIF})({_TIFF_HEADER})"
 
@@ -225,7 +250,7 @@ def upright(pixels: tf.Tensor, file: tf.Tensor) -> tf.Tensor:
     return tf.cond(_matches(file, pattern), turned, lambda: pixels)
 
 
-def in_srgb(pixels: tf.Tensor, file: tf.Tensor) -> tf.Tensor:
+def _in_srgb(pixels: tf.Tensor, file: tf.Tensor) -> tf.Tensor:
     """Convert from an RGB profile of primaries and a curve, such as Display P3 or Adobe RGB."""
     plain, compressed = rf"^\C*?(?:{_BEFORE_PROFILE})", rf"^\C*?{_BEFORE_COMPRESSED_PROFILE}"
 

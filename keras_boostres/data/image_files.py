@@ -1,4 +1,4 @@
-"""Checks images once, and leaves each in a file that TensorFlow can decode."""
+"""Checks each image once, and makes sure that it lies in a file that TensorFlow can decode."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,6 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -69,15 +68,20 @@ class Scratch:
 
 @dataclasses.dataclass(frozen=True)
 class ImageFiles:
-    """Local JPEG, PNG and WebP files, with a digest of each image's original bytes.
+    """Local JPEG, PNG and WebP files that have been checked.
 
-    If all are JPEG files that need no turning and have no colour profile, `plain_jpeg_sizes` holds
-    each `(height, width)` among them, and a pipeline leaves out the steps that none of them needs.
+    Attributes:
+        paths: Each file's path, as bytes.
+        digests: A hash of each image's original bytes.
+        plain_jpeg_sizes: The `(height, width)` of each JPEG file that needs no turning and has no
+            colour profile, and zeros for any other file. A pipeline decodes those files directly.
+        preparation: How the files become pixels.
+        scratch: Keeps any temporary files alive.
     """
 
     paths: np.ndarray
     digests: np.ndarray
-    plain_jpeg_sizes: frozenset[tuple[int, int]] | None
+    plain_jpeg_sizes: np.ndarray
     preparation: Preparation
     scratch: Scratch
 
@@ -85,7 +89,8 @@ class ImageFiles:
         return len(self.paths)
 
     def __getitem__(self, rows: np.ndarray) -> "ImageFiles":
-        return dataclasses.replace(self, paths=self.paths[rows], digests=self.digests[rows])
+        arrays = (self.paths[rows], self.digests[rows], self.plain_jpeg_sizes[rows])
+        return ImageFiles(*arrays, self.preparation, self.scratch)
 
 
 def checked_files(
@@ -95,20 +100,19 @@ def checked_files(
 
     Args:
         sources: Image files. Those that `scratch` wrote are named by their number in a message.
-        preparation: The result has it too, with whatever was None inferred from the images.
+        preparation: How the files are to become pixels. What is None is inferred from the images.
         scratch: Where the copies go.
         one_size: Whether the images must all have one size, if `preparation` names none.
     """
     needs_size = one_size and None in preparation.size
-    paths, digests, sizes, foreign, whites = [], [], [], [], []
-    plain_sizes: set[Any] = set()
+    paths, digests, sizes, plain_sizes, to_convert, whites = [], [], [], [], [], []
     for row, path in enumerate(sources):
         content = path.read_bytes()
         name = f"image {path.name}" if scratch.has_written(path) else str(path)
         with _opened(content, name) as image:
-            plain_sizes.add(image.size[::-1] if _is_plain_jpeg(image) else None)
+            plain_sizes.append(image.size[::-1] if _is_plain_jpeg(image) else (0, 0))
             if not _is_native(image):
-                foreign.append(row)
+                to_convert.append(row)
                 image.load()
                 whites += [_white(image)] if image.mode in ("I", "F") else []
             elif image.format == "PNG":
@@ -127,14 +131,14 @@ def checked_files(
         digests.append(hashlib.sha256(content).digest()[:16])
 
     white = preparation.white or max(whites, default=None)
-    for row in foreign:
+    for row in to_convert:
         with _opened(paths[row].read_bytes(), str(paths[row])) as image:
             paths[row] = scratch.write(_as_png(image, white))
     size = sizes[0] if needs_size else preparation.size
     return ImageFiles(
         np.array([os.fsencode(path.absolute()) for path in paths], object),
         np.array(digests, "S16"),
-        None if None in plain_sizes else frozenset(plain_sizes),
+        np.array(plain_sizes, "int32"),
         dataclasses.replace(preparation, size=tuple(size), white=white),
         scratch,
     )
@@ -171,7 +175,7 @@ def _upright_size(content: bytes, name: str) -> tuple[int, int]:
 
 
 def _white(image: Image.Image) -> int:
-    """White is 1 in floats and 65,535 in integers, unless the values show it to be more."""
+    """Return the value of white: 1 in floats and 65,535 in integers, unless pixels exceed it."""
     peak = np.nan_to_num(np.asarray(image, float), posinf=0).max()
     whites = _WHITES if image.mode == "F" else _WHITES[2:]
     return next((white for white in whites if peak <= 1.5 * white), whites[-1])
@@ -187,7 +191,7 @@ def _as_png(image: Image.Image, white: float | None) -> bytes:
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     colours = image if image.mode in ("L", "CMYK") else image.convert("RGB")
     if profile := image.info.get("icc_profile"):
-        with contextlib.suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is unfit
+        with contextlib.suppress(ImageCms.PyCMSError):  # viewers too ignore a damaged profile
             srgb = ImageCms.createProfile("sRGB")
             colours = (
                 ImageCms.profileToProfile(colours, io.BytesIO(profile), srgb, outputMode="RGB")

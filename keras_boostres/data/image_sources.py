@@ -1,4 +1,4 @@
-"""Images from Parquet files, class folders, tensorflow-datasets and scikit-learn."""
+"""Finds labelled images in class folders, Parquet files, tensorflow-datasets and scikit-learn."""
 
 import collections
 import dataclasses
@@ -17,12 +17,24 @@ import pyarrow.parquet
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from keras_boostres._backend import require_tensorflow
 from keras_boostres._io import paths
 from keras_boostres._typing import PathLike
 from keras_boostres.data.image_files import ImageFiles, Preparation, Scratch, checked_files
 from keras_boostres.data.images import Images
 
 _PARQUET_ROWS_AT_ONCE = 64
+_SPLIT_WORDS = {
+    "train": "train(ing)?",
+    "validation": "val(id(ation)?)?|dev(el(opment)?)?|eval(uation)?|h[oe]ld[ _-]?out",
+    "test": "test(ing)?",
+}
+_NO_CLASS = re.compile(
+    r"(un|no[ _-]?)(label+(ed|s)?|sorted|classified)|(to[ _-]?)?pred(ict)?", re.I
+)
+_HIDDEN = (".", "__MACOSX", "@eaDir")
+# Files that often lie beside photographs, and that nobody takes for one.
+_SIDECAR = re.compile(r".*\.(aae|csv|db|ini|jsonl?|md|parquet|txt|xml|xmp|ya?ml)|licen[cs]e", re.I)
 
 
 def read_images(
@@ -38,7 +50,7 @@ def read_images(
         source: A Parquet file, or a folder of them, with `image` (encoded bytes) and `label`
             columns; a folder of class folders; "digits", which ships with scikit-learn; or the
             name of a tensorflow-datasets set, which is downloaded unless it is in `data_dir`.
-        size: `(height, width)` to resize to. Needed when sizes differ.
+        size: The `(height, width)` to resize to. It is needed when the images' sizes differ.
         crop: None stretches each image to `size`. 1 keeps its proportions, and takes the largest
             central box of that shape; 0.95 takes that share of the box's sides.
         data_dir: Where tensorflow-datasets keeps its sets.
@@ -60,14 +72,15 @@ def read_images(
 def read_splits(
     source: PathLike, preparation: Preparation, data_dir: PathLike | None = None
 ) -> dict[str, Images]:
-    """As `read_images`. A data set that is known to be grey has one channel."""
+    """Do what `read_images` does. A data set that is known to be grey gets one channel."""
     if source == "digits":
         return _digits(preparation)
     scratch = Scratch()
     class_names: list[str] | None
-    if root := _local(source, scratch):
+    if paths.is_remote(source) or Path(source).expanduser().exists():
+        root = scratch.local_copy(source if paths.is_remote(source) else Path(source).expanduser())
         table = _parquet_table(root, scratch)
-        table = folder_table(root) if table is None else _without_withheld(table)
+        table = _folder_table(root) if table is None else _without_unlabelled(table)
         if table.empty:
             raise ValueError(f"{source} holds neither Parquet files nor class folders with images.")
         labels, class_names = _number_classes(table)
@@ -87,7 +100,7 @@ def unlabelled_files(
     scratch, names, files = Scratch(), [], []
     for source in sources:
         root = scratch.local_copy(source)
-        for file in (image_files(root) or _parquet_files(root)) if root.is_dir() else [root]:
+        for file in (_image_files(root) or _parquet_files(root)) if root.is_dir() else [root]:
             name = str(paths.join(source, *file.relative_to(root).parts))
             if file.suffix.lower() == ".parquet":
                 rows = _parquet_rows(file, scratch, ["image"])["image"].tolist()
@@ -101,42 +114,35 @@ def unlabelled_files(
     return names, checked_files(files, preparation, scratch, one_size=False)
 
 
-def _local(source: PathLike, scratch: Scratch) -> Path | None:
-    if paths.is_remote(source):
-        return scratch.local_copy(source)
-    path = Path(source).expanduser()
-    return scratch.local_copy(path) if path.exists() else None
-
-
 def _digits(preparation: Preparation) -> dict[str, Images]:
     digits = load_digits()
     pixels: Any = np.round(digits.images * 255 / 16).astype("uint8")
     if None not in preparation.size:
         scratch = Scratch()
-        files = [scratch.write(_tiff(image)) for image in pixels]
+        files = [scratch.write(_as_tiff(image)) for image in pixels]
         pixels = checked_files(files, dataclasses.replace(preparation, channels=1), scratch)
     train, test = Images(pixels, digits.target).split(0.2)
     return {"train": train, "test": test}
 
 
-def _tiff(pixels: np.ndarray) -> bytes:
+def _as_tiff(pixels: np.ndarray) -> bytes:
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
     image.save(content := io.BytesIO(), "tiff")
     return content.getvalue()
 
 
 def _parquet_files(folder: Path) -> list[Path]:
-    return [file for file in visible_files(folder) if file.suffix.lower() == ".parquet"]
+    return [file for file in _visible_files(folder) if file.suffix.lower() == ".parquet"]
 
 
 def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
     """Return the rows of all Parquet files, or None for a folder that has no such images."""
     files = [root] if root.is_file() else _parquet_files(root)
-    if root.is_dir() and not any(file.parent == root or _has_images(file) for file in files):
+    if root.is_dir() and not any(f.parent == root or "image" in _columns_of(f) for f in files):
         return None
     # The nearest name decides: data/test-00000.parquet, or test/00000.parquet.
     names = [reversed(file.relative_to(root).parts or [file.name]) for file in files]
-    splits = [next(filter(None, map(split_named, parts)), None) for parts in names]
+    splits = [next(filter(None, map(_split_named, parts)), None) for parts in names]
     tables = []
     for file, split in zip(files, splits, strict=True):
         table = _parquet_rows(file, scratch, ["image", "label"])
@@ -149,23 +155,20 @@ def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
             table["split"] = split or "train"
         if blanks := _is_blank(table["split"]).sum():
             raise ValueError(f"{blanks} images of {file} have no `split`.")
-        named = {name: split_named(str(name)) or str(name) for name in table["split"].unique()}
+        named = {name: _split_named(str(name)) or str(name) for name in table["split"].unique()}
         tables.append(table.assign(split=table["split"].map(named).astype(str)))
     return pd.concat(tables, ignore_index=True)
 
 
-def _has_images(file: Path) -> bool:
-    return "image" in map(_column_name, pyarrow.parquet.read_schema(file).names)
-
-
-def _column_name(name: str) -> str:
-    return name.strip().lower()
+def _columns_of(file: Path) -> dict[str, str]:
+    """Return a Parquet file's column names, by their lower-case forms."""
+    return {name.strip().lower(): name for name in pyarrow.parquet.read_schema(file).names}
 
 
 def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> pd.DataFrame:
     """Read a few rows at a time, and move each image into a file, where tf.data can reach it."""
     with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        columns = {_column_name(name): name for name in file.schema_arrow.names}
+        columns = _columns_of(path)
         if not set(required) <= set(columns) or not file.metadata.num_rows:
             raise ValueError(
                 f"{path} needs the columns {required} and some rows. "
@@ -181,15 +184,15 @@ def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> pd.DataF
                 images.append(scratch.write(content))
         others = [columns[name] for name in ("label", "label_name", "split") if name in columns]
         table = file.read(others).to_pandas(ignore_metadata=True)
-    return table.rename(columns=_column_name).assign(image=images)
+    return table.rename(columns={own: name for name, own in columns.items()}).assign(image=images)
 
 
 def _is_blank(column: pd.Series) -> pd.Series:
     return column.isna() | (column.astype(str).str.strip() == "")
 
 
-def _without_withheld(table: pd.DataFrame) -> pd.DataFrame:
-    """Sets withhold a label as -1, or leave a whole split's blank. -1 against 1 is two classes."""
+def _without_unlabelled(table: pd.DataFrame) -> pd.DataFrame:
+    """Drop the rows of a blank split, and those labelled -1 unless the classes are -1 and 1."""
     is_blank = _is_blank(table["label"])
     withheld = is_blank.groupby(table["split"]).transform("all")
     if (is_blank & ~withheld).any() or withheld.all():
@@ -204,9 +207,9 @@ def _without_withheld(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _number_classes(table: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
-    """In order of name, or of value if all are numbers: 2 comes before 10."""
+    """Return the rows' class numbers and the names, sorted as numbers if they all are."""
     labels = table["label"]
-    if labels.dtype.kind == "f" and (labels % 1 == 0).all():  # beside blanks that are gone
+    if labels.dtype.kind == "f" and (labels % 1 == 0).all():  # blank cells made them floats
         labels = labels.astype(int)
     numbers = pd.to_numeric(labels, errors="coerce")
     are_numbers = numbers.notna().all() and numbers.nunique() == labels.nunique()
@@ -226,6 +229,7 @@ def _tfds_table(
     name: str, data_dir: PathLike | None, scratch: Scratch
 ) -> tuple[pd.DataFrame, list[str] | None, bool]:
     """Return a set's files, labels and splits; its class names; and whether it is grey."""
+    require_tensorflow(f"There is no file or folder {name!r}, and tensorflow-datasets")
     import tensorflow_datasets as tfds
 
     # Asked for a name that it lacks, such as a mistyped path, tfds would search the network.
@@ -249,52 +253,43 @@ def _tfds_table(
         datasets = load(download=False, decoders={"image": tfds.decode.SkipDecoding()})
 
     # Of several splits of one kind, such as test and test_v2, the shortest name is the main one.
-    splits = {split_named(own): own for own in sorted(datasets, key=len, reverse=True)}
+    splits = {_split_named(own): own for own in sorted(datasets, key=len, reverse=True)}
     splits.pop(None, None)
     if others := sorted(set(datasets) - set(splits.values())):
         warnings.warn(f"Left out the splits {others} of {name!r}.", stacklevel=4)
     rows = [
-        (scratch.write(row["image"] if is_encoded else _tiff(row["image"])), row["label"], split)
+        (scratch.write(row["image"] if is_encoded else _as_tiff(row["image"])), row["label"], split)
         for split, own in splits.items()
         for row in datasets[own].as_numpy_iterator()
     ]
-    table = _without_withheld(pd.DataFrame(rows, columns=["image", "label", "split"]))
+    table = _without_unlabelled(pd.DataFrame(rows, columns=["image", "label", "split"]))
     return table, getattr(info.features["label"], "names", None), image.shape[-1] in (1, 2)
 
 
 def _has_finished_set(folder: PathLike, depth: int) -> bool:
-    """A download fills a folder called `incomplete`, and gives it its version's name when done."""
+    """Return whether a download has finished here. Until then its folder is `incomplete`."""
     names = [name for name in paths.children(folder) if "incomplete" not in name]
     if "dataset_info.json" in names:
         return True
     return depth > 0 and any(_has_finished_set(paths.join(folder, n), depth - 1) for n in names)
 
 
-_SPLIT_WORDS = {
-    "train": "train(ing)?",
-    "validation": "val(id(ation)?)?|dev(el(opment)?)?|eval(uation)?|h[oe]ld[ _-]?out",
-    "test": "test(ing)?",
-}
-_NO_CLASS = re.compile(
-    r"(un|no[ _-]?)(label+(ed|s)?|sorted|classified)|(to[ _-]?)?pred(ict)?", re.I
-)
-_HIDDEN = (".", "__MACOSX", "@eaDir")
-# Files that often lie beside photographs, and that nobody takes for one.
-_SIDECAR = re.compile(r".*\.(aae|csv|db|ini|jsonl?|md|parquet|txt|xml|xmp|ya?ml)|licen[cs]e", re.I)
-
-
-def folder_table(root: Path) -> pd.DataFrame:
+def _folder_table(root: Path) -> pd.DataFrame:
     """Return each image's file, class name and split. A warning names any that has no class."""
-    files = image_files(root)
-    tree = _Tree(root, files)
+    files = _image_files(root)
+    tree = _FolderTree(root, files)
     classes = [(split, f) for split, f in tree.class_folders() if not _NO_CLASS.fullmatch(f.name)]
 
     # Train/Cat and test/cat are one class. A split that has none of training's has no labels.
     trained = [f.name for split, f in classes if split == "train"]
-    names = {_plain(name): name for name in trained} | {name: name for name in trained}
-    labelled = {split for split, f in classes if not trained or _plain(f.name) in names}
+    names = {_normalised(name): name for name in trained} | {name: name for name in trained}
+    labelled = {split for split, f in classes if not trained or _normalised(f.name) in names}
     rows = [
-        (file, names.get(folder.name) or names.get(_plain(folder.name), folder.name), own_split)
+        (
+            file,
+            names.get(folder.name) or names.get(_normalised(folder.name), folder.name),
+            own_split,
+        )
         for split, folder in classes
         if split in labelled
         for own_split, file in tree.files_by_split(folder, split)
@@ -305,20 +300,20 @@ def folder_table(root: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["image", "label", "split"])
 
 
-def split_named(name: str) -> str | None:
-    """Return the split of a name such as Training, seg_test or val2017. A valley has none."""
+def _split_named(name: str) -> str | None:
+    """Return the split that a name such as Training, seg_test or val2017 stands for, if any."""
     for split, word in _SPLIT_WORDS.items():
         if re.search(rf"(?<![a-z])({word})(set|data|images)?(?![a-z])", name.lower()):
             return split
     return None
 
 
-def image_files(folder: Path) -> list[Path]:
+def _image_files(folder: Path) -> list[Path]:
     """Return the images at any depth, with a warning about files of no format that we can read."""
     suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     images: list[Path] = []
     others: list[Path] = []
-    for file in visible_files(folder):
+    for file in _visible_files(folder):
         if not _SIDECAR.fullmatch(file.name):
             is_image = file.suffix.lower() in suffixes or _has_image_header(file)
             (images if is_image else others).append(file)
@@ -331,7 +326,7 @@ def image_files(folder: Path) -> list[Path]:
     return images
 
 
-def visible_files(folder: Path, ancestors: Sequence[Path] = ()) -> Iterator[Path]:
+def _visible_files(folder: Path, ancestors: Sequence[Path] = ()) -> Iterator[Path]:
     """Yield the files that are not hidden, in order, through any links that make no loop."""
     if (real := folder.resolve()) in ancestors:
         return
@@ -339,12 +334,12 @@ def visible_files(folder: Path, ancestors: Sequence[Path] = ()) -> Iterator[Path
         if name.startswith(_HIDDEN):
             continue
         if (child := folder / name).is_dir():
-            yield from visible_files(child, [*ancestors, real])
+            yield from _visible_files(child, [*ancestors, real])
         else:
             yield child
 
 
-class _Tree:
+class _FolderTree:
     """The folders under `root` that hold images, at any depth."""
 
     def __init__(self, root: Path, files: list[Path]) -> None:
@@ -364,7 +359,7 @@ class _Tree:
     def class_folders(self) -> list[tuple[str, Path]]:
         """Return each class's folder in each split."""
         folders = self.children[self._unwrapped(self.root)]
-        splits = {f: split for f in folders if (split := split_named(f.name))}
+        splits = {f: split for f in folders if (split := _split_named(f.name))}
         # "train" may be a class; it is a split when it holds class folders.
         nested = {f: s for f, s in splits.items() if self.children[f] and not self.own_files[f]}
         if "train" in nested.values() or (splits and len(splits) == len(folders)):
@@ -374,18 +369,18 @@ class _Tree:
 
     def files_by_split(self, folder: Path, split: str) -> Iterator[tuple[str, Path]]:
         """Yield a class's files. Its folder may be split in turn, into cat/train and cat/test."""
-        inner = {child: split_named(child.name) for child in self.children[folder]}
+        inner = {child: _split_named(child.name) for child in self.children[folder]}
         has_splits = split == "train" and bool(set(inner.values()) - {None, "train"})
         yield from ((split, file) for file in self.own_files[folder])
         for child, named in inner.items():
             yield from self.files_by_split(child, named if has_splits and named else split)
 
     def _unwrapped(self, folder: Path) -> Path:
-        """An archive often unpacks into one more folder."""
+        """Skip the extra folders that an archive often unpacks into."""
         inner = self.children[folder]
         if len(inner) != 1 or self.own_files[inner[0]]:
             return folder
-        is_split = split_named(inner[0].name) and not split_named(folder.name)
+        is_split = _split_named(inner[0].name) and not _split_named(folder.name)
         return folder if is_split else self._unwrapped(inner[0])
 
 
@@ -397,5 +392,5 @@ def _has_image_header(file: Path) -> bool:
         return False
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold().strip()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import train_test_split
 
+from keras_boostres._backend import require_tensorflow
 from keras_boostres._backend.ops import has_strategy
 from keras_boostres._checks import check_integer, check_number
 from keras_boostres.data.datasets import evenly_shared
@@ -33,9 +34,10 @@ class Images:
     """Images that each have a class. Those from `read_images` stay in their files until needed.
 
     Args:
-        pixels: `(images, height, width, channels)` in 0-255; grey images may omit the last axis.
+        pixels: An array of shape `(images, height, width, channels)`, with values from 0 to 255.
+            Grey images may omit the last axis.
         labels: Each image's class number, from 0.
-        class_names: Defaults to the class numbers.
+        class_names: The name of each class. Defaults to the class numbers.
 
     Example:
         >>> images = kb.data.Images(np.zeros((6, 8, 8)), [0, 1, 0, 1, 0, 1])
@@ -77,6 +79,7 @@ class Images:
     @functools.cached_property
     def pixels(self) -> np.ndarray:
         """All of the images in one array, of up to 8 GiB. Files are decoded on first use."""
+        require_tensorflow("Decoding image files")
         from keras_boostres.data.image_batches import each_image, file_loader
 
         assert self._files is not None
@@ -114,7 +117,12 @@ class Images:
         return digest.hexdigest()
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Images", "Images"]:
-        """Hold out `fraction` of each class: returns (the rest, the held-out images)."""
+        """Hold out a share of each class, and return the rest and the held-out images.
+
+        Args:
+            fraction: The share to hold out, between 0 and 1.
+            seed: Decides which images are held out.
+        """
         check_number("fraction", fraction, 0, 1)
         rest, held_out = map(self._subset, _stratified_rows(self.labels, fraction, seed))
         return rest, held_out
@@ -136,12 +144,13 @@ class Images:
         pad: bool = False,
         drop_remainder: bool = False,
     ) -> "tf.data.Dataset":
-        """A dataset of (float32 pixels, labels) batches, drawn afresh on each pass.
+        """Return a tf.data.Dataset of float32 pixels and labels, drawn afresh on each pass.
 
         Files are decoded in parallel as they are needed, or once if the set takes under 400 MiB.
 
         Args:
-            batch_size: Images a batch; the last batch may be smaller.
+            batch_size: The number of images in a batch. The last may be smaller, and if it would
+                hold one image, it takes a second from the batch before.
             shuffle: Whether to draw a random order.
             random_crop: Resize a random box of each image, with at least this share of the area,
                 and with proportions that are changed by a factor of up to 4/3. Try 0.35.
@@ -152,13 +161,14 @@ class Images:
             mixup: Blend each image, and its label, with another of its batch, in a proportion
                 drawn from Beta(mixup, mixup). It implies `one_hot`.
             one_hot: Give `(images, classes)` labels, for "categorical_crossentropy".
-            seed: Decides all the passes.
-            epoch: Give the one pass of this number every time, as a resumed run needs.
+            seed: Decides the order and the augmentation of every pass.
+            epoch: If it is given, every pass is the pass of that number, as a resumed run needs.
             pad: Give (pixels, labels, weights) of one shape, as a TPU needs. Images that fill up
                 the last batch have weight 0, so compile with `weighted_metrics`. In the scope of
                 several workers, each of them then decodes only its own part of every batch.
             drop_remainder: Leave out a last batch that is smaller, unless it is the only one.
         """
+        require_tensorflow("`Images.batches`")
         import tensorflow as tf
 
         from keras_boostres.data.image_batches import Layout, Pipeline
@@ -216,7 +226,7 @@ class Images:
         is_small = len(self) * math.prod(self.image_shape) <= MAX_CACHE_BYTES
         if self._files is None or self._is_in_memory or is_small:
             return array_loader(self.pixels)
-        return file_loader(self._files, rounds=False)
+        return file_loader(self._files, as_uint8=False)
 
     def _crop_loader(self, size: Sequence[Any], min_area: float) -> "Loader":
         from keras_boostres.data import image_batches

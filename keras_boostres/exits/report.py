@@ -108,8 +108,8 @@ class Report:
             mistake = "lose a right answer" if guarantee.uses_labels else "change class"
             yield (
                 f"Guarantee: with {CONFIDENCE_LEVEL:.0%} confidence, at most {guarantee.limit:.2%} "
-                f"{mistake} ({guarantee.mistakes} of {guarantee.rows:,} calibration rows did, a bound "
-                f"of {guarantee.bound:.2%})."
+                f"{mistake} ({guarantee.mistakes} of {guarantee.rows:,} calibration rows did, "
+                f"a bound of {guarantee.bound:.2%})."
             )
         else:
             yield "Guarantee: none, since the threshold was not calibrated."

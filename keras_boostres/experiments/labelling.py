@@ -42,10 +42,10 @@ def unlabelled_batches(
     The order is random, since folders are sorted by class, and is the same on every pass. For a
     model of free height or width, each batch is one image.
     """
-    from keras_boostres.data.image_batches import in_order
+    from keras_boostres.data.image_batches import unlabelled_dataset
 
     _, files = unlabelled_files([source], preparation_for(model))
-    return in_order(files[np.random.default_rng(0).permutation(len(files))], batch_size)
+    return unlabelled_dataset(files[np.random.default_rng(0).permutation(len(files))], batch_size)
 
 
 def label_images(

@@ -39,6 +39,7 @@ _CONVOLUTIONS = (
     layers.SeparableConv2D,
 )
 _NORMS = (layers.BatchNormalization, FusedBatchNorm)
+_MAX_CONSTANTS = 2**27  # 512 MiB of weights. A whole graph must fit in 2 GiB.
 
 
 class FoldedModel(keras.Layer):
@@ -77,8 +78,10 @@ def fold_norms(calls: Sequence[Call], outputs: Any, *, follow_training: bool = F
             must not change afterwards.
     """
     readers, kept = readers_of(calls), ids_of(outputs)
+    convolutions = [call.operation for call in calls if _is_convolution(call.operation)]
+    is_small = sum(layer.count_params() for layer in convolutions) <= _MAX_CONSTANTS
     # JAX would compile constants again for each size of batch, and PyTorch would copy them.
-    as_constants = keras.backend.backend() == "tensorflow" and not follow_training
+    as_constants = keras.backend.backend() == "tensorflow" and is_small and not follow_training
     prepare = functools.cache(_InferenceConvolution)  # a layer may be called several times
     folded, absorbed = [], set()
     for call in calls:

@@ -1,3 +1,5 @@
+"""Batch normalisation as the zoo's ResNets use it."""
+
 import keras
 from keras import ops
 
@@ -7,11 +9,12 @@ from keras_boostres._typing import Tensor
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class FusedBatchNorm(keras.layers.BatchNormalization):
-    """BatchNormalization of channels-last images, with two changes when TensorFlow trains it.
+    """BatchNormalization of channels-last images, which trains faster on TensorFlow.
 
-    One replica uses TensorFlow's fused kernel, which Keras does not. Several replicas pool their
-    statistics; deciding that here, not in the config, lets the saved model train on any backend.
-    A call with `use_moving_statistics=True` is an inference, even while the model trains.
+    On one replica it uses TensorFlow's fused kernel, which Keras does not. On several, the replicas
+    pool their statistics. That is decided in each call and not in the config, so that a saved model
+    trains on any backend. A call with `use_moving_statistics=True` acts as in inference, even while
+    the model trains.
     """
 
     def call(

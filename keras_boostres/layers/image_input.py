@@ -44,8 +44,8 @@ class ImageInput(keras.layers.Layer):
     `.weights.h5` files, and stays with every model that is rebuilt around the layer.
 
     Args:
-        scale: One factor, or one for each channel.
-        offset: One offset, or one for each channel.
+        scale: A factor for all channels, or one for each.
+        offset: An offset for all channels, or one for each.
         crop: The `crop` that was given to `kb.data.read_images`.
 
     Shapes: `(batch, height, width, channels)` in and out.

@@ -97,12 +97,19 @@ def test_resizing_and_cropping_agree_with_pillow(size, crop, format):
     assert np.abs(prepared(content, size, 3, crop).numpy() - np.asarray(expected, float)).mean() < 1
 
 
-@pytest.mark.parametrize("file_size", [(128, 128), (300, 256)])
-def test_the_shortcuts_for_plain_jpegs_change_no_pixel(file_size, tmp_path):
+@pytest.mark.parametrize(
+    ("file_sizes", "crop"),
+    [([(128, 128)], 1.0), ([(200, 140), (300, 256), (99, 99)], None), ([(2200, 2200)], 0.99)],
+    ids=["no resizing", "several decoders", "antialiased"],
+)
+def test_the_shortcuts_for_plain_jpegs_change_no_pixel(file_sizes, crop, tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (99, 99, 3), "uint8"))
+    files = [encoded(noise.resize(size), "jpeg") for size in file_sizes]
     (tmp_path / "only").mkdir()
-    (tmp_path / "only/a.jpg").write_bytes(content := encoded(SMOOTH.resize(file_size), "jpeg"))
-    images = kb.data.read_images(tmp_path, size=(128, 128), crop=1.0)["train"]
-    np.testing.assert_array_equal(images.pixels[0], prepared(content, (128, 128), crop=1.0))
+    for number, content in enumerate(files):
+        (tmp_path / f"only/{number}.jpg").write_bytes(content)
+    images = kb.data.read_images(tmp_path, size=(128, 128), crop=crop)["train"]
+    np.testing.assert_array_equal(images.pixels, [prepared(x, (128, 128), 3, crop) for x in files])
 
 
 def test_fine_stripes_do_not_alias():

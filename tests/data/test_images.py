@@ -177,6 +177,12 @@ def test_padded_batches_weigh_each_image_once_and_workers_share_them():
     ]
 
 
+def test_no_image_is_left_alone_in_the_last_batch():
+    batches = kb.data.Images(PIXELS[:7], LABELS[:7]).batches(3)
+    assert [len(labels) for _, labels in batches] == [3, 2, 2]
+    np.testing.assert_array_equal(one_pass(batches), PIXELS[:7])
+
+
 def test_float_images_of_one_set_share_a_scale(tmp_path):
     for name, level in {"faint": 1.0, "strong": 200.0}.items():
         (tmp_path / name).mkdir()
