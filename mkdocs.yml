@@ -23,6 +23,7 @@ nav:
       - docs/tables.md
       - docs/columns.md
       - docs/importing-trees.md
+      - docs/leaving-tfdf.md
       - docs/inspection.md
   - Training and serving:
       - docs/tuning.md
@@ -36,10 +37,7 @@ nav:
       - docs/architecture.md
       - CONTRIBUTING.md
 
-not_in_nav: /saved_models/README.md
-
 validation:
-  omitted_files: warn
   unrecognized_links: warn
   anchors: warn
 
