@@ -4,7 +4,6 @@ import threading
 import uuid
 from pathlib import PurePosixPath, PureWindowsPath
 
-import keras
 import pytest
 import tensorflow as tf
 from families import FIXTURES, TABLE
@@ -112,15 +111,24 @@ def test_changes_queue_and_a_strangers_change_is_noticed(tmp_path):
 
 
 def test_of_two_exports_to_one_version_the_later_fails(tmp_path):
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     later = files.staged(tmp_path / "1", overwrite=False)
     later.__enter__().mkdir()
-    kb.export(model, tmp_path)
+    with files.staged(tmp_path / "1", overwrite=False) as earlier:
+        earlier.mkdir()
+        (earlier / "saved_model.pb").touch()
     with pytest.raises(FileExistsError, match="never overwritten"):
         later.__exit__(None, None, None)
     assert (tmp_path / "1" / "saved_model.pb").exists()
 
 
+def test_a_full_disk_in_a_librarys_own_error_is_an_os_error_and_keeps_the_file(tmp_path):
+    (file := tmp_path / "model").write_text("old")
+    with pytest.raises(OSError, match=r"Cannot write .*model: No space left"), files.staged(file):
+        raise tf.errors.ResourceExhaustedError(None, None, "variables; No space left on device")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.slow
 def test_a_full_disk_gives_one_line_and_keeps_the_model(python, tmp_path):
     saved = (FIXTURES / "regressor.keras").read_bytes()
     (tmp_path / "m.keras").write_bytes(saved)

@@ -72,6 +72,7 @@ def test_a_float32_copy_is_compared_with_its_half_precision_original(tmp_path, m
         kb.export(model("mixed_bfloat16", "ones"), tmp_path)
 
 
+@pytest.mark.slow
 def test_an_estimators_export_is_compared_with_its_predictions(tmp_path, monkeypatch):
     monkeypatch.setattr(Number, "encode_tensor", lambda self, values: self.scaled(-values))
     estimator = kb.BoostResRegressor("dndf", max_steps=3).fit(X[:, :1], X[:, 0])
@@ -122,7 +123,7 @@ def test_every_output_has_a_name_of_its_own(tmp_path):
 
 
 class Task(keras.Model):
-    """What export knows a KerasHub classifier by."""
+    """Has the attributes by which `export` recognises a KerasHub classifier."""
 
     backbone = preprocessor = None
     num_classes = 2

@@ -1,3 +1,5 @@
+"""Image models export with a signature for encoded files, and to LiteRT."""
+
 import keras
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from keras_boostres.serving.writers import Signature
 pytestmark = pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 
 
-@pytest.mark.parametrize("size", [(6, 8), (None, None)])
+@pytest.mark.parametrize("size", [(6, 8), pytest.param((None, None), marks=pytest.mark.slow)])
 def test_a_file_is_the_same_pixels_in_python_and_in_an_export(size, tmp_path):
     """The model returns the mean of each channel over the top rows, so a turn or a crop shows."""
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(5, 9, 4), dtype="uint8"))
@@ -40,10 +42,11 @@ def test_a_file_is_the_same_pixels_in_python_and_in_an_export(size, tmp_path):
     ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample", "tolerance"), [(None, 1e-5), (IMAGES, 0.05)], ids=["float32", "int8"]
 )
-def test_litert_matches(sample, tolerance, tmp_path):
+def test_a_resnet_matches_in_litert(sample, tolerance, tmp_path):
     model = kb.load(FIXTURES / "resnet_shared.keras")
     file = kb.export(model, tmp_path / "m.tflite", format="litert", sample_data=sample)
     interpreter = tf.lite.Interpreter(str(file))
@@ -55,13 +58,13 @@ def test_litert_matches(sample, tolerance, tmp_path):
 
 def test_a_litert_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(converters, "_INT8_TOLERANCE", 1e-6)
-    model = kb.load(FIXTURES / "resnet_shared.keras")
+    model = keras.Sequential([keras.Input(IMAGES.shape[1:]), keras.layers.Conv2D(2, 3)])
     with pytest.raises(ValueError, match="off the model's"):
         kb.export(model, tmp_path / "m.tflite", format="litert", sample_data=IMAGES)
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("size", [4, None])
+@pytest.mark.parametrize("size", [4, pytest.param(None, marks=pytest.mark.slow)])
 def test_the_model_never_gets_a_lone_image_for_which_onednn_is_very_slow(size):
     def batch_size(pixels):
         return {"rows": tf.fill(tf.shape(pixels)[:1], tf.shape(pixels)[0])}

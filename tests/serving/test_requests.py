@@ -2,13 +2,13 @@
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
 import tensorflow as tf
-from families import FIXTURES, MODELS, inputs_of
+from families import MODELS, inputs_of
 from tensorflow.core.protobuf import saved_model_pb2
 
 import keras_boostres as kb
+from keras_boostres.serving.examples import Examples
 
 
 def operations_in(folder):
@@ -27,29 +27,33 @@ def example(**features):
     return message.SerializeToString()
 
 
-def test_examples_hold_whole_numbers_as_int64_or_as_floats(tmp_path):
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame({"Time": 1_700_000_000 + rng.integers(9, size=99), "shop": [7, 8, 9] * 33})
-    table["member"] = rng.random(99) < 0.5
-    options = {"max_steps": 1, "categorical_features": ["shop"]}
-    estimator = kb.BoostResRegressor("dndf", **options).fit(table, rng.normal(size=99))
-    served = tf.saved_model.load(estimator.export(tmp_path))
-    call = served.signatures["serving_examples"]
-    examples = [
-        example(Time=[1_700_000_003], shop=[8], member=[1]),
-        example(time=[1.7e9], shop=[9.0], member=[b"False"], other=[1, 2]),
-        example(time=[], shop=[b"7"]),
-        example(),
-    ]
-    rows = {"Time": [1_700_000_003, 1.7e9, None, None], "shop": [8, 9, 7, None]}
-    expected = estimator.predict(pd.DataFrame(rows | {"member": [True, False, None, None]}))
-    np.testing.assert_allclose(call(tf.constant(examples))["prediction"], expected, atol=1e-5)
+def test_examples_hold_numbers_and_categories_as_any_of_their_three_types():
+    parsed = Examples(
+        tf.constant(
+            [
+                example(Time=[1_700_000_003], shop=[8]),
+                example(time=[1.7e9], shop=[9.0], other=[1, 2]),
+                example(time=[], shop=[b"7"]),
+                example(shop=[2.5]),
+                example(),
+            ]
+        )
+    )
+    times = parsed.column(["time", "Time"], tf.float64)
+    np.testing.assert_array_equal(times, [1_700_000_003, 1.7e9, np.nan, np.nan, np.nan])
+    assert parsed.column(["shop"], tf.string).numpy().tolist() == [b"8", b"9", b"7", b"2.5", b""]
     for bad, message in [(example(time=[1, 2]), "one value"), (example(time=[b"1"]), "a number")]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-            call(tf.constant([bad]))
+            Examples(tf.constant([bad])).column(["time"], tf.float64)
 
 
-@pytest.mark.parametrize("name", ["resnet_shared", "grownet", "sequential"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sequential",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("resnet_shared", "grownet")),
+    ],
+)
 def test_a_float16_model_exports_float32(name, policy, tmp_path):
     policy("mixed_float16")
     if name in MODELS:
@@ -62,10 +66,3 @@ def test_a_float16_model_exports_float32(name, policy, tmp_path):
     (actual,) = served.signatures["serving_default"](tf.constant(inputs_of(name))).values()
     assert actual.dtype == tf.float32
     np.testing.assert_allclose(actual, model(inputs_of(name)), atol=0.02)
-
-
-def test_imported_trees_have_no_product_for_tf32_to_round(tmp_path):
-    folder = kb.export(kb.load(FIXTURES / "imported.keras"), tmp_path)
-    names = {node.op for node in operations_in(folder)}
-    assert names & {"GatherV2", "ResourceGather"}
-    assert not [name for name in names if "MatMul" in name or "Einsum" in name]

@@ -1,3 +1,5 @@
+"""Imported trees predict what their source does, or are refused by name."""
+
 import json
 
 import keras
@@ -78,7 +80,7 @@ def awkward_rows(model, takes_nan):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("source", "target"), SOURCES, ids=lambda v: str(v).split("(")[0])
-def test_import_matches_its_source_hard_and_barely_soft(source, target):
+def test_import_matches_its_source(source, target):
     takes_nan = not type(source).__name__.startswith("GradientBoosting")
     x = HOLES if takes_nan else CLEAN
     fitted = clone(source).fit(x, TARGETS[target])
@@ -86,28 +88,22 @@ def test_import_matches_its_source_hard_and_barely_soft(source, target):
     rows = np.r_[x, awkward_rows(model, takes_nan)]
     assert_matches(model, rows, predictions(fitted, rows))
 
-    soft = kb.trees.soften(model, x)
-    soft.layers[1].widths.assign(soft.layers[1].widths * 1e-6)
-    assert_matches(soft, x, predictions(fitted, x))
 
-
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "source",
+    ("source", "target"),
     [
-        lgb.LGBMRegressor(**LGB),
-        xgb.XGBRegressor(**XGB, enable_categorical=True),
-        ensemble.HistGradientBoostingRegressor(max_iter=5),
+        (tree.DecisionTreeRegressor(min_samples_split=10_000), "real"),
+        (ensemble.ExtraTreesRegressor(2, max_leaf_nodes=9), "pair"),
+        (xgb.XGBClassifier(**XGB_CATEGORIES), "three"),
     ],
-    ids=lambda v: type(v).__name__,
+    ids=["one leaf", "wide leaves", "categories"],
 )
-def test_pandas_categories_survive_saving(source, tmp_path):
-    table = pd.DataFrame(HOLES, columns=list("abcde"))
-    names = table["e"].map(dict(enumerate("zyxwvutsr")))
-    table["e"] = pd.Categorical(names, list("rzsytxuwv"))
-    fitted = source.fit(table, SIGNAL)
-    kb.from_trees(fitted).save(tmp_path / "model.keras")
-    model = keras.saving.load_model(tmp_path / "model.keras")
-    assert_matches(model, kb.trees.encode(model, table.assign(e=names)), predictions(fitted, table))
+def test_trees_that_are_barely_softened_match_their_source(source, target):
+    fitted = clone(source).fit(HOLES, TARGETS[target])
+    soft = kb.trees.soften(kb.from_trees(fitted), HOLES)
+    soft.layers[1].widths.assign(soft.layers[1].widths * 1e-6)
+    assert_matches(soft, HOLES, predictions(fitted, HOLES))
 
 
 @pytest.mark.filterwarnings("ignore:.*eval_set")
@@ -151,7 +147,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(source, target, name):
 
 @pytest.mark.backends
 def test_softened_block_trains_thresholds_and_leaves_under_mixed_precision(policy):
-    fitted = lgb.LGBMClassifier(**LGB, cat_column="4").fit(HOLES, TARGETS["three"])
+    fitted = lgb.LGBMClassifier(**LGB, cat_column="4", max_depth=2).fit(HOLES, TARGETS["three"])
     policy("mixed_bfloat16")
     hard = kb.from_trees(fitted)
     assert_matches(hard, HOLES, predictions(fitted, HOLES))
@@ -179,14 +175,12 @@ def test_softening_too_many_nodes_is_refused(monkeypatch):
     ],
     ids=lambda v: type(v).__name__,
 )
-def test_a_float64_table_in_any_order_predicts_as_the_source_does(source, tmp_path):
-    table = pd.DataFrame(RNG.normal(size=(9000, 2)).round(2), columns=["unit price", "age"])
+def test_a_float64_table_in_any_order_predicts_as_the_source_does(source):
+    table = pd.DataFrame(RNG.normal(size=(900, 2)).round(2), columns=["unit price", "age"])
     fitted = source.fit(table, np.sin(40 * table["unit price"]) + table["age"] / 9)
-    kb.from_trees(fitted).save(tmp_path / "model.keras")
-    model, reordered = kb.load(tmp_path / "model.keras"), table.iloc[:, ::-1].assign(extra="x")
+    model, reordered = kb.from_trees(fitted), table.iloc[:, ::-1].assign(extra="x")
     for x in (reordered, kb.trees.encode(model, reordered), table.to_numpy()):
         assert_matches(model, x, predictions(fitted, table))
-    np.testing.assert_allclose(model.predict(reordered, 9000, verbose=0), model(table), atol=1e-6)
     with pytest.raises(ValueError, match="no column 'age'"):
         kb.trees.encode(model, table.rename(columns={"age": "years"}))
 

@@ -30,7 +30,7 @@ def never(*_):
     raise AssertionError("It took the other way.")
 
 
-@pytest.mark.parametrize("leaves", [2, 9, 32, 33, 150])
+@pytest.mark.parametrize("leaves", [2, 9, 32, 33])
 def test_every_size_of_word_finds_lightgbms_leaves(leaves, monkeypatch):
     fitted = lightgbm(leaves)
     monkeypatch.setattr(TreeEnsemble, "descend", never)
@@ -52,6 +52,16 @@ def test_leaves_may_be_stored_in_any_order():
     splits = trees.num_nodes - trees.num_leaves
     shuffled = trees.with_nodes(np.r_[:splits, splits + RNG.permutation(trees.num_leaves)])
     np.testing.assert_allclose(shuffled(ROWS)[:, 0], fitted.predict(ROWS), atol=1e-5)
+
+
+def test_rounding_to_tf32_cannot_move_a_leaf(monkeypatch):
+    def in_tf32(*factors, matmul=tf.matmul):
+        bits = [np.asarray(factor).view("int32") & -(2**13) for factor in factors]
+        return matmul(*(each.view("float32") for each in bits))
+
+    fitted = lightgbm(150)
+    monkeypatch.setattr(tf, "matmul", in_tf32)
+    np.testing.assert_allclose(kb.from_trees(fitted)(ROWS)[:, 0], fitted.predict(ROWS), atol=1e-5)
 
 
 def test_a_trace_takes_any_number_of_rows_in_pieces(monkeypatch):
