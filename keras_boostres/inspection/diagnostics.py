@@ -1,6 +1,7 @@
 """Whether a model's stages behave as the theory of boosting assumes, and its bounds' terms."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import keras
@@ -54,15 +55,19 @@ def module_edges(model: Any, x: Any, y: Any) -> np.ndarray:
         >>> kb.inspection.module_edges(model, np.eye(4), [0, 1, 2, 0]).shape
         (2,)
     """
-    labelled = LabelledRows(model, x, y)
-    constant = labelled.constant()
-    if labelled.objective.num_classes and constant.shape[1] > 1:
+    return edges_on(LabelledRows(model, x, y))
+
+
+def edges_on(rows: LabelledRows) -> np.ndarray:
+    """Do what `module_edges` does, on rows that may already know their scores."""
+    constant = rows.constant()
+    if rows.objective.num_classes and constant.shape[1] > 1:
         constant -= constant.mean(axis=1, keepdims=True)
-    scores = np.concatenate([constant[None], labelled.scores()])
+    scores = np.concatenate([constant[None], rows.scores()])
     steps = np.diff(scores, axis=0).reshape(len(scores) - 1, -1)
-    wanted = np.stack([-labelled.gradients(score).ravel() for score in scores[:-1]])
-    lengths = np.linalg.norm(steps, axis=1) * np.linalg.norm(wanted, axis=1)
-    return np.sum(steps * wanted, axis=1) / np.where(lengths > 0, lengths, 1)
+    descents = np.stack([-rows.gradients(score).ravel() for score in scores[:-1]])
+    lengths = np.linalg.norm(steps, axis=1) * np.linalg.norm(descents, axis=1)
+    return np.sum(steps * descents, axis=1) / np.where(lengths > 0, lengths, 1)
 
 
 def module_norms(model: Any, x: Any) -> np.ndarray:
@@ -80,16 +85,20 @@ def module_norms(model: Any, x: Any) -> np.ndarray:
         (2, 4)
     """
     x, model = subjects.inputs(model, x), subjects.keras_model(model)
-    stages = count_stages(model)
+    stages = range(1, count_stages(model) + 1)
+    return norms_on(model, x, lambda: np.stack([raw_scores(truncate(model, s), x) for s in stages]))
+
+
+def norms_on(model: keras.Model, x: Any, staged_scores: Callable[[], np.ndarray]) -> np.ndarray:
+    """Do what `module_norms` does, given a function that returns each stage's raw scores."""
     if isinstance(model, OnlineBoosting):
         return in_chunks(lambda rows: _norms(model.learner_outputs(rows)), x).T
     if isinstance(model, keras.Function):
         symbolic, branches = residuals.residual_branches(cast(keras.Model, model))
-        if len(branches) == stages:
+        if len(branches) == count_stages(model):
             tapped = keras.Model(symbolic, branches)
             return in_chunks(lambda rows: _norms(tapped(rows, training=False)), x).T
-    scores = [raw_scores(truncate(model, stage), x) for stage in range(1, stages + 1)]
-    return np.linalg.norm(np.diff(scores, axis=0, prepend=0), axis=-1)
+    return np.linalg.norm(np.diff(staged_scores(), axis=0, prepend=0), axis=-1)
 
 
 def regret_curve(

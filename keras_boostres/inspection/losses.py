@@ -37,11 +37,15 @@ class LabelledRows:
         if self.objective.listwise:
             raise ValueError("This needs a loss for each row, and a ranker's is for each query.")
         self.objective.check_labels(self.y)
+        self._scores: dict[int, np.ndarray] = {}  # by stage, since truncating a model is slow
 
     def scores(self, stages: Iterable[int] | None = None) -> np.ndarray:
         """Return the `(stages, rows, outputs)` raw scores after these stages, or after each."""
-        stages = range(1, count_stages(self.model) + 1) if stages is None else stages
-        return np.stack([raw_scores(truncate(self.model, stage), self.x) for stage in stages])
+        stages = list(range(1, count_stages(self.model) + 1) if stages is None else stages)
+        for stage in stages:
+            if stage not in self._scores:
+                self._scores[stage] = raw_scores(truncate(self.model, stage), self.x)
+        return np.stack([self._scores[stage] for stage in stages])
 
     def constant(self) -> np.ndarray:
         """Return the `(rows, outputs)` scores of the best constant."""

@@ -42,9 +42,13 @@ def plot_stages(
         ax.figure.savefig("stages.png")
         ```
     """
-    rows, count = LabelledRows(model, x, y), count_stages(model)
+    return plot_metric_by_stage(LabelledRows(model, x, y), metric, ax)
+
+
+def plot_metric_by_stage(rows: LabelledRows, metric: str, ax: "Axes | None") -> "Axes":
+    """Do what `plot_stages` does, on rows that may already know their scores."""
     check_choice("metric", metric, ["loss", "accuracy"] if rows.objective.num_classes else ["loss"])
-    stages = np.unique(np.linspace(1, count, _MAX_STAGES).round().astype(int))
+    stages = np.unique(np.linspace(1, count_stages(rows.model), _MAX_STAGES).round().astype(int))
     values = [
         rows.losses(score).mean()
         if metric == "loss"

@@ -20,7 +20,7 @@ from keras_boostres.inspection.columns import (
     permutation_importances,
     raw_column_importances,
 )
-from keras_boostres.inspection.diagnostics import learned_rates, module_edges, module_norms
+from keras_boostres.inspection.diagnostics import edges_on, learned_rates, norms_on
 from keras_boostres.inspection.losses import LabelledRows, raw_scores
 from keras_boostres.inspection.page import figure, table, write_page
 from keras_boostres.inspection.tree_text import Wording, trees_in
@@ -244,18 +244,18 @@ def _column_parts(
 
 
 def _stage_figures(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
-    inner = subjects.keras_model(model)
+    rows, inner = LabelledRows(model, x, y), subjects.keras_model(model)
     if stages := as_staged(inner).count_stages():
         for metric in ["loss", "accuracy"] if names else ["loss"]:
             caption = f"The {metric} of the model when it stops after each stage."
-            yield figure(caption, partial(plots.plot_stages, model, x, y, metric=metric))
+            yield figure(caption, partial(plots.plot_metric_by_stage, rows, metric))
     if learned_rates(model):
         caption = "What each stage learnt: its shrinkage of the sum so far, or its own weight."
         yield figure(caption, partial(plots.plot_rates, model))
     if 0 < stages <= _MAX_MODULES:
         caption = "Each stage's edge as a weak learner. Above 0, its step points down the loss."
-        yield figure(caption, partial(plots.plot_by_stage, {"edge": module_edges(model, x, y)}))
-        norms = module_norms(model, x)
+        yield figure(caption, partial(plots.plot_by_stage, {"edge": edges_on(rows)}))
+        norms = norms_on(inner, rows.x, rows.scores)
         curves = {"largest norm": norms.max(axis=1), "median norm": np.median(norms, axis=1)}
         yield figure("The size of each module's output.", partial(plots.plot_by_stage, curves))
     if next(trees_in(inner, Wording()), None):
