@@ -74,7 +74,7 @@ def update(
     with options.training_file(file, _required(target), header, encoding, out) as table:
         forest = read_forest(model)
         forest.category_labels = dict(settled_labels(ensemble_of(load(model, categories))))
-        forest.unplaced_labels = None
+        forest.unplaced_labels, forest.has_seen_rows = None, False
         estimator = estimator_from(forest, random_state=0, verbose=1)
         options.fit_on(estimator, table, weight=weight)
         estimator.set_params(verbose=0).save(out)

@@ -12,6 +12,7 @@ from keras_boostres._typing import Tensor
 from keras_boostres.layers.leaf_masks import LARGEST, LeafMasks, Nodes, column_bits, node_records
 
 _BYTES_AT_ONCE = 2**20  # So many bytes of masks stay in the processor's cache.
+_WORDS_IN_FLOAT32 = 7  # Its exponent can tell 7 x 32 bits apart.
 
 
 def take(values: Tensor, indices: Tensor) -> Tensor:
@@ -128,12 +129,15 @@ class _Tables:
         """
         import tensorflow as tf
 
-        powers, exponent_of_first_bit = tf.cast(words, tf.float32), 127
-        if (num_words := self.mask_shape[0]) > 1:
-            scales = 2.0 ** (32 * np.arange(num_words) - 126)
-            powers, exponent_of_first_bit = tf.matmul(scales[None].astype("float32"), powers), 1
-        exponents = tf.bitwise.right_shift(tf.bitcast(tf.squeeze(powers, 1), tf.int32), 23)
-        return exponents + (self.tree_starts - exponent_of_first_bit).astype("int32")
+        num_words = self.mask_shape[0]
+        floats = np.finfo("float32" if num_words <= _WORDS_IN_FLOAT32 else "float64")
+        powers, first_exponent = tf.cast(words, floats.dtype), 1 - floats.minexp
+        if num_words > 1:  # Scaled and summed, the words become one power of two.
+            scales = 2.0 ** (32 * np.arange(num_words) + floats.minexp)
+            powers, first_exponent = tf.matmul(scales[None].astype(floats.dtype), powers), 1
+        bits = tf.bitcast(tf.squeeze(powers, 1), f"int{floats.bits}")
+        exponents = tf.cast(tf.bitwise.right_shift(bits, floats.nmant), tf.int32)
+        return exponents + (self.tree_starts - first_exponent).astype("int32")
 
     def _descend(self, x: Tensor, records: Tensor) -> Tensor:
         """Walk down the last steps from the nodes of `records`, and return the nodes reached."""

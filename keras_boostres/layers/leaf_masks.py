@@ -18,7 +18,7 @@ LARGEST = float(np.finfo("float32").max)
 
 _MOST_TABLE_BYTES = 2**26
 _JOINT_BINS = 128  # Features with few bins share one table of at most this many rows.
-_MOST_WORDS = 7  # The exponent of a float32 can tell 7 x 32 bits apart.
+_MOST_WORDS = 63  # The exponent of a float64 can tell 63 x 32 bits apart.
 # These are nanoseconds on one core, for each row and tree. Only their ratios matter.
 _COST_OF_MASK_BYTE, _COST_OF_WORD, _COST_OF_STEP, _COST_OF_GENERAL_STEP = 0.25, 3, 18, 40
 

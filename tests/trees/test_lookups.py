@@ -37,7 +37,7 @@ def test_every_size_of_word_finds_lightgbms_leaves(leaves, monkeypatch):
     np.testing.assert_allclose(kb.from_trees(fitted)(ROWS)[:, 0], fitted.predict(ROWS), atol=1e-5)
 
 
-@pytest.mark.parametrize(("leaves", "steps"), [(6, 1), (220, 0), (500, 5), (900, 12)])
+@pytest.mark.parametrize(("leaves", "steps"), [(6, 1), (220, 0), (900, 0), (900, 5)])
 def test_deep_trees_are_masked_at_the_top_and_descended_below(leaves, steps, monkeypatch):
     fitted = ExtraTreesRegressor(3, max_leaf_nodes=leaves, random_state=0).fit(X, Y)
     monkeypatch.setattr(leaf_masks, "_costs_by_steps", lambda *_: {steps: 1})
