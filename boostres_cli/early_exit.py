@@ -9,7 +9,7 @@ from boostres_cli import options, runtime
 
 app = typer.Typer()
 
-_IMAGES_TO_REPORT_ON = 500  # at most
+_MAX_REPORT_IMAGES = 500
 
 
 @app.command("early-exit")
@@ -50,9 +50,11 @@ def early_exit(
 
         # The report is made on images of its own, where there are enough to spare some.
         has_spare = len(batches.files) >= max(1000, 2 * rows_needed(max_disagreement))
-        shown = math.ceil(len(batches) * _IMAGES_TO_REPORT_ON / len(batches.files))
-        spare = min(len(batches) // 10, shown) if has_spare else 0
-        fast = kb.early_exit(loaded, data=batches.skip(spare), max_disagreement=max_disagreement)
+        report_batches = math.ceil(len(batches) * _MAX_REPORT_IMAGES / len(batches.files))
+        held_out_batches = min(len(batches) // 10, report_batches) if has_spare else 0
+        fast = kb.early_exit(
+            loaded, data=batches.skip(held_out_batches), max_disagreement=max_disagreement
+        )
         written: list[object] = []
         if out is not None:
             with staged(out) as scratch:
@@ -61,9 +63,9 @@ def early_exit(
         if export is not None:
             names = fast.class_names or recorded_class_names(model)
             written.append(kb.export(fast, export, class_names=names))
-        report = fast.report(batches.take(spare or shown), verbose=0)
+        report = fast.report(batches.take(held_out_batches or report_batches), verbose=0)
 
     print(report)
-    if not spare:
+    if not held_out_batches:
         print("The exits were made from these images, so others will change class more often.")
     print(*written, sep="\n")

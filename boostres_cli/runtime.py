@@ -1,4 +1,4 @@
-"""Starts TensorFlow for a command."""
+"""Loads the library and its backend for a command, and chooses the devices to train on."""
 
 import contextlib
 import enum
@@ -35,7 +35,8 @@ PrecisionOption = Annotated[Precision | None, typer.Option(help="The dtype polic
 @contextlib.contextmanager
 def library() -> Iterator[None]:
     """Load the library quietly, and send whatever it prints to standard error."""
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on some CPUs
+    # TensorFlow leaves oneDNN off on some processors, where it trains ResNets up to twice as fast.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with _native_logs_muted():
         importlib.import_module("keras_boostres")
@@ -48,7 +49,7 @@ def library() -> Iterator[None]:
 
 @contextlib.contextmanager
 def training(strategy: Strategy, precision: Precision | None = None) -> Iterator[None]:
-    """As `library`, inside the strategy's scope, after naming the devices."""
+    """Load the library as `library` does, enter the strategy's scope, and name its devices."""
     with library():
         import keras
 
@@ -66,7 +67,7 @@ def training(strategy: Strategy, precision: Precision | None = None) -> Iterator
 
 @contextlib.contextmanager
 def _native_logs_muted() -> Iterator[None]:
-    """TensorFlow writes to the descriptor as it loads, before it reads its log level."""
+    """Discard standard error, to which TensorFlow writes before it reads its log level."""
     original = os.dup(2)
     with tempfile.TemporaryFile() as sink:
         os.dup2(sink.fileno(), 2)

@@ -31,8 +31,10 @@ def run(
     data_dir: Annotated[
         str | None, typer.Option(help="Where tensorflow-datasets keeps its sets.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Another model of the zoo.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Another length for the schedule.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A model of the zoo, in place of the recipe's.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(help="Epochs, in place of the recipe's.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="The first seed.")] = 0,
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run.")] = 1,
     out: Annotated[str, typer.Option(help="Runs go in OUT/RECIPE/MODEL/seed-N.")] = "runs",

@@ -1,4 +1,4 @@
-"""A trained image model, applied to files that are prepared as the model wants them."""
+"""Applies a trained image model to files, for the commands that take folders of images."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -60,15 +60,18 @@ def label_images(
     for start in range(0, len(files), batch_size):
         batch_names = names[start : start + batch_size]
         pixels = np.array([next(images) for _ in batch_names], "float32")
-        # oneDNN convolves a batch of one hundreds of times more slowly than a batch of two.
+        # Under oneDNN a batch of one can be very slow. graphs/folding.py has the reason.
         outputs = in_chunks(model, pixels.repeat(2 if len(pixels) == 1 else 1, 0))[: len(pixels)]
-        yield pd.DataFrame({"file": batch_names} | _columns(model, outputs, class_names))
+        yield pd.DataFrame({"file": batch_names} | _prediction_columns(model, outputs, class_names))
 
 
 def labelled_images(
     model: keras.Model, source: PathLike, class_names: Sequence[str] | None
 ) -> Images:
-    """Return the most held-out split of `source`, in the model's size and numbering of classes."""
+    """Return the labelled images of `source`, in the model's size and numbering of classes.
+
+    They are those of the test split, or failing that the validation split, or the only one.
+    """
     splits = read_splits(source, preparation_for(model))
     images = splits.get("test") or splits.get("validation") or next(iter(splits.values()))
     classes = max(model.output_shape[-1], 2)
@@ -86,11 +89,11 @@ def labelled_images(
     return Images(pixels, labels, class_names or list(numbers))
 
 
-def _columns(
+def _prediction_columns(
     model: keras.Model, outputs: np.ndarray, class_names: Sequence[str] | None
 ) -> dict[str, Any]:
     if outputs.ndim != 2:
-        raise ValueError(f"{model.name} gives no row of numbers an image. Call it from Python.")
+        raise ValueError(f"{model.name} does not give one row for each image. Call it from Python.")
     outputs = outputs.astype("float32")
     if outputs.shape[1] == 1:
         if gives_logits(model):

@@ -1,4 +1,4 @@
-"""Recipes: what to train, on which images, and how."""
+"""Recipes, which say what to train, on which images, and how. docs/zoo.md lists their keys."""
 
 import dataclasses
 import tomllib
@@ -14,6 +14,8 @@ from keras_boostres._typing import PathLike
 
 @dataclasses.dataclass(frozen=True)
 class Data:
+    """The `[data]` table of a recipe: where the images are, and how they are augmented."""
+
     source: str = "digits"
     data_dir: str | None = None
     size: list[int] | None = None
@@ -36,6 +38,8 @@ class Data:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
+    """The `[training]` table of a recipe: the optimizer and its schedule."""
+
     epochs: int = 8
     batch_size: int = 128
     optimizer: str = "sgd"
@@ -66,7 +70,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`model` holds a zoo `name` and that builder's options."""
+    """A recipe that has been read. `model` holds a zoo `name` and that builder's options."""
 
     name: str
     model: dict[str, Any]
@@ -75,15 +79,21 @@ class Recipe:
 
     @property
     def is_one_hot(self) -> bool:
+        """Whether the labels must be one-hot, because training blends or smooths them."""
         return bool(self.data.mixup or self.training.label_smoothing)
 
 
 def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:
-    """Read a shipped recipe by name, or a TOML file.
+    """Read a recipe that ships with the package, or a TOML file of your own.
 
     Args:
-        recipe: A name from `boostres zoo list`, or a path.
-        overrides: Values that replace the file's, by table: `training={"epochs": 2}`.
+        recipe: A name from `boostres zoo list`, or the path of a `.toml` file.
+        **overrides: For any of the tables `model`, `data` and `training`, a dictionary of values
+            that replace the file's.
+
+    Example:
+        >>> kb.experiments.read_recipe("digits", training={"epochs": 2}).training.epochs
+        2
     """
     path = recipe
     if Path(path).suffix.lower() != ".toml":

@@ -1,4 +1,4 @@
-"""Search spaces for the zoo."""
+"""KerasTuner hypermodels for the zoo's ResNets, ResNet-DTs and GrowNets."""
 
 import contextlib
 import functools
@@ -16,7 +16,8 @@ from keras_boostres._typing import PathLike
 from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.zoo.resnets import IMAGENET_STACKS, imagenet_resnet
 
-_DIVERGED = "Training diverged"  # how the guard's message starts
+# KerasTuner stores nothing about a failure but its message, so `failing_alone` starts it with this.
+_DIVERGED = "The trial diverged."
 
 _RESNETS: dict[str, Any] = {"resnet": zoo.resnet} | {
     f"resnet{depth}": functools.partial(imagenet_resnet, depth) for depth in IMAGENET_STACKS
@@ -35,7 +36,7 @@ def search_folder(folder: PathLike) -> str:
 
 @contextlib.contextmanager
 def failing_alone(oracle: Any) -> Iterator[None]:
-    """Mark a trial that diverges as failed. KerasTuner's limit on failures is kept for others."""
+    """Fail a trial that diverges, without counting it towards the oracle's limit on failures."""
     if isinstance(oracle, keras_tuner.Oracle):  # a worker has only a client of the chief's
         diverged = sum(_DIVERGED in (trial.message or "") for trial in oracle.trials.values())
         oracle.max_consecutive_failed_trials = max(
@@ -44,18 +45,18 @@ def failing_alone(oracle: Any) -> Iterator[None]:
     try:
         yield
     except FloatingPointError as error:
-        raise keras_tuner.errors.FailedTrialError(str(error)) from error
+        raise keras_tuner.errors.FailedTrialError(f"{_DIVERGED} {error}") from error
 
 
 class _ZooHyperModel(keras_tuner.HyperModel):
-    """Options given to the constructor are fixed, and leave the search space."""
+    """A hypermodel whose constructor fixes options, which then leave the search space."""
 
     def __init__(self, metrics: Sequence[Any] | None, options: dict[str, Any]) -> None:
         super().__init__()
         self.metrics, self.options = metrics, options
 
     def space(self, hp: HyperParameters) -> dict[str, Any]:
-        """The builder's options, and `learning_rate`, for one trial. Override it to add some."""
+        """Return one trial's builder options and `learning_rate`. Override it to search more."""
         raise NotImplementedError
 
     def fit(self, hp: HyperParameters, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ class _ZooHyperModel(keras_tuner.HyperModel):
             return model.fit(*args, **kwargs)
 
     def _choice(self, hp: HyperParameters, name: str, values: list[Any]) -> Any:
-        """The first value is the default."""
+        """Return the option if it is fixed, or else a choice whose first value is the default."""
         return self.options[name] if name in self.options else hp.Choice(name, values)
 
     def _rate(self, hp: HyperParameters, low: float, default: float, high: float) -> float:
@@ -88,14 +89,24 @@ class _ZooHyperModel(keras_tuner.HyperModel):
 
 
 class ResNetHyperModel(_ZooHyperModel):
-    """Searches `variant`, `eta`, `max_norm` and `learning_rate` of `kb.zoo.resnet`.
+    """Searches the `variant`, `eta`, `max_norm` and `learning_rate` of an image ResNet.
 
-    Narrow the space by fixing an option here, or by giving the tuner `hyperparameters` of the
-    same name; extend it by overriding `space`. Trials log `accuracy` unless given `metrics`.
-    With `weights`, only the learning rate is searched.
+    Trained `weights` fix the first three. The search is then over the learning rate, and for an
+    ImageNet ResNet over `frozen_stacks` too.
 
-    `architecture="resnet18"` or "resnet50" searches that ImageNet ResNet in place of the CIFAR
-    one. `weights="imagenet"` implies "resnet18", and also searches `frozen_stacks`.
+    Args:
+        input_shape: The images' `(height, width, channels)`.
+        num_classes: The number of classes.
+        architecture: "resnet" for `kb.zoo.resnet`, "resnet18" or "resnet50". Defaults to "resnet",
+            or with `weights="imagenet"` to "resnet18".
+        metrics: What each trial logs. Defaults to accuracy.
+        **options: Options of the builder, or `learning_rate`, to fix for every trial.
+
+    Example:
+        >>> import keras_tuner
+        >>> hypermodel = kb.tuning.ResNetHyperModel((28, 28, 1), 10, variant="shared", eta=1.0)
+        >>> hypermodel.space(keras_tuner.HyperParameters())
+        {'variant': 'shared', 'eta': 1.0, 'max_norm': None, 'learning_rate': 0.003}
     """
 
     def __init__(
@@ -137,10 +148,22 @@ class ResNetHyperModel(_ZooHyperModel):
 
 
 class ResNetDTHyperModel(_ZooHyperModel):
-    """Searches the size, sharing and regularisation of `kb.zoo.resnet_dt`.
+    """Searches the size, the head and the regularisation of a `kb.zoo.resnet_dt`.
 
-    `num_classes=None` is regression, on the mean squared error. See `ResNetHyperModel`. A shared
-    head's loss averages all its read-outs, so compare trials on a metric, not on `val_loss`.
+    A shared head's loss is the mean over all its read-outs, so compare trials by a metric, and not
+    by `val_loss`.
+
+    Args:
+        num_features: The number of input columns.
+        num_classes: The number of classes, or None for regression on the mean squared error.
+        metrics: What each trial logs. Defaults to accuracy, or to the mean squared error.
+        **options: Options of the builder, `learning_rate` or `weight_decay`, to fix for all trials.
+
+    Example:
+        >>> import keras_tuner
+        >>> hypermodel = kb.tuning.ResNetDTHyperModel(16, 3, num_trees=2)
+        >>> hypermodel.build(keras_tuner.HyperParameters()).output_shape
+        (None, 3)
     """
 
     def __init__(
@@ -172,9 +195,22 @@ class ResNetDTHyperModel(_ZooHyperModel):
 
 
 class GrowNetHyperModel(_ZooHyperModel):
-    """Searches the size and regularisation of `kb.zoo.grownet`. See `ResNetHyperModel`.
+    """Searches the size and the regularisation of a `kb.zoo.grownet`.
 
-    An epoch is a round, so Hyperband grows a promoted trial on from its rounds so far.
+    A GrowNet's epoch is one round of boosting, so a trial that Hyperband promotes goes on growing
+    from the learners that it has.
+
+    Args:
+        num_features: The number of input columns.
+        objective: The loss to boost, by name or as a `kb.objectives.Objective`.
+        metrics: What each trial logs beside its loss.
+        **options: Options of the builder, `learning_rate` or `weight_decay`, to fix for all trials.
+
+    Example:
+        >>> import keras_tuner
+        >>> hypermodel = kb.tuning.GrowNetHyperModel(16, "binary", num_stages=5)
+        >>> hypermodel.space(keras_tuner.HyperParameters())["num_stages"]
+        5
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The class of the zoo's image models, which keeps their record true as they train."""
+"""The class of the zoo's image models, which keeps their class names true as they train."""
 
 import warnings
 from collections.abc import Sequence

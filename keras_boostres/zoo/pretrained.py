@@ -1,4 +1,4 @@
-"""Trained weights: timm's, a user's own, or those that ship in `zoo/weights`."""
+"""Loads a ResNet's trained weights: timm's, those that ship in `weights/`, or a user's own."""
 
 import json
 import re
@@ -43,21 +43,21 @@ _TIMM_NAMES = {
 
 
 def shipped_files(dataset: str) -> dict[str, Path]:
-    """The file of each model that has weights for `dataset`."""
+    """Return the weights file of each model that ships with weights for `dataset`."""
     return {file.name.split(".")[0]: file for file in sorted(SHIPPED.glob(f"*.{dataset}.npz"))}
 
 
 def named_weights(model: keras.Model) -> Iterator[tuple[str, keras.Variable]]:
-    """The model's weights under the keys of a shipped file."""
+    """Yield the model's weights with the keys that they have in a shipped file."""
     for layer in model.layers:
         for weight in layer.weights:
             yield f"{layer.name}.{weight.name}", weight
 
 
 def required_size(options: Mapping[str, Any]) -> tuple[int, int] | None:
-    """Return the size that the model must resize its inputs to, for its weights to be accurate.
+    """Return the size that the model must resize its inputs to, if there is one.
 
-    The CIFAR-10 classifiers are right only on images of their own size. With a new head, or with
+    The CIFAR-10 classifiers are accurate only on images of their own size. With a new head, or with
     none, the network is a start for training at any size.
     """
     keeps_head = options["include_top"] and options["num_classes"] == len(CIFAR10_CLASSES)
@@ -170,6 +170,7 @@ def _load_own(model: keras.Model, file: Path) -> None:
 
 
 def _load_h5(model: keras.Model, file: Path, name: str) -> None:
+    """Load a file of weights. If its head has another shape, the model keeps a new one."""
     with h5py.File(file, "r") as stored:
         layers = stored.get("layers", {})
         thetas = sum(key.startswith("shrinkage_add") for key in layers)
@@ -205,6 +206,7 @@ def _load_h5(model: keras.Model, file: Path, name: str) -> None:
 
 
 def _check_etas(model: keras.Model, trained: set[float]) -> None:
+    """Refuse weights that were trained with other step sizes than the model has."""
     etas = {addition.eta for addition in shrinkage_additions(model)}
     if etas and trained and etas != trained:
         raise ValueError(

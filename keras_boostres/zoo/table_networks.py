@@ -1,4 +1,4 @@
-"""Networks of neural decision trees, for tables."""
+"""Networks for numeric tables: neural decision trees in three arrangements, and GrowNet."""
 
 import functools
 from inspect import signature
@@ -12,12 +12,11 @@ from keras_boostres._typing import Tensor
 from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
 from keras_boostres.layers.neural_tree import TreeModule, residual_streams
 from keras_boostres.layers.scaling import InputScaler
-from keras_boostres.layers.shared_head import ModuleWeights
+from keras_boostres.layers.shared_head import ModuleWeights, ReadOut, SharedHead, loss_weights
 from keras_boostres.models import AdaNet, GrowNet
 from keras_boostres.models.base import output_layout
 from keras_boostres.models.shared_head_model import SharedHeadModel
 from keras_boostres.objectives import Objective
-from keras_boostres.zoo.heads import plain_head, shared_head
 from keras_boostres.zoo.registry import register
 
 _TREE_OPTIONS = ["feature_fraction", "hard", "leaves", "splits", "temperature"]
@@ -41,31 +40,34 @@ def resnet_dt(
     scale_inputs: bool = True,
     **tree_options: Any,
 ) -> keras.Model:
-    """ResNet-DT: neural trees as the residual modules of a network with shrinkage.
+    """Build a ResNet-DT, a residual network with shrinkage whose modules are neural trees.
 
-    Features are projected to `width`. Each tree reads that stream, RMS-normalised, and adds to it.
+    The features are projected to a residual stream. Each tree reads that stream, RMS-normalised,
+    and adds its output to it.
 
     Args:
-        num_features: Numeric columns of the input.
-        num_classes: Classes to give probabilities for, or None for regression.
-        num_trees: Residual modules.
+        num_features: The number of input columns.
+        num_classes: The number of classes, or None for regression.
+        num_trees: The number of residual modules.
         depth: The depth of each tree.
-        num_outputs: A regression's targets, which should be standardised.
-        width: The width of the stream.
+        num_outputs: The number of a regression's targets, which should be standardised.
+        width: The width of the residual stream.
         eta: The step size of each `ShrinkageAdd`.
         max_norm: A bound on the norm of each tree's output for one row.
         tree_dropout: The chance that a training row skips a whole tree.
-        shared: Apply the head, and the compiled loss, after every tree.
+        shared: Whether the head, and the compiled loss, are applied after every tree.
         module_weights: With `shared`, the trees' loss weights, as in `resnet`.
-        frozen_head: Keep the head as a random projection.
-        scale_inputs: Centre, scale and softly clip the features by the training rows, and
-            accept NaN. Turn it off for features that are scaled already.
-        tree_options: `leaves`, `splits`, `hard`, `temperature` or `feature_fraction`, as in
+        frozen_head: Whether the head stays a random projection.
+        scale_inputs: Whether the model centres, scales and softly clips each feature by its
+            training rows, and accepts NaN. Turn it off for features that are scaled already.
+        **tree_options: `leaves`, `splits`, `hard`, `temperature` or `feature_fraction`, as in
             `NeuralTree`.
 
     Example:
         >>> kb.zoo.resnet_dt(16, 26, num_trees=2).output_shape
         (None, 26)
+
+    Reference: Siu, "Residual Networks Behave Like Boosting Algorithms", 2019.
     """
     units, activation = output_layout(num_classes, num_outputs)
     check_integer("num_trees", num_trees)
@@ -90,13 +92,14 @@ def resnet_dt(
     streams = residual_streams(layers.Dense(width, name="projection")(x), modules)
 
     norm = layers.RMSNormalization(name="head_norm")
+    # The head stays in float32 under mixed precision.
+    head: Any = {"trainable": not frozen_head, "dtype": "float32", "name": "head"}
     if not shared:
-        outputs = plain_head(norm(streams[-1]), units, activation, frozen=frozen_head)
+        outputs = layers.Dense(units, activation, **head)(norm(streams[-1]))
         return keras.Model(features, outputs, name="resnet_dt")
-    read_outs = [norm(stream) for stream in streams]
-    outputs = shared_head(
-        read_outs, units, activation, frozen=frozen_head, module_weights=module_weights
-    )
+    logits = SharedHead(units, **head)([norm(stream) for stream in streams])
+    weights = loss_weights(module_weights, num_trees)
+    outputs = ReadOut(activation, weights, dtype="float32", name="read_out")(logits)
     return SharedHeadModel(features, outputs, name="resnet_dt_shared")
 
 
@@ -108,7 +111,19 @@ def resnet_dt_shared(
     depth: int = 5,
     **overrides: Any,
 ) -> keras.Model:
-    """ResNet-DT with one head after every tree. Takes the options of `resnet_dt`."""
+    """Build a ResNet-DT whose one head reads the stream after every tree.
+
+    Args:
+        num_features: The number of input columns.
+        num_classes: The number of classes, or None for regression.
+        num_trees: The number of residual modules.
+        depth: The depth of each tree.
+        **overrides: The other options of `resnet_dt`.
+
+    Example:
+        >>> kb.zoo.resnet_dt_shared(16, 26, num_trees=2).output_shape
+        (None, 26)
+    """
     return resnet_dt(num_features, num_classes, num_trees, depth, shared=True, **overrides)
 
 
@@ -124,10 +139,23 @@ def dndf(
     scale_inputs: bool = True,
     **tree_options: Any,
 ) -> keras.Model:
-    """A deep neural decision forest: the mean of trees whose leaves hold class distributions.
+    """Build a deep neural decision forest, which averages trees with distributions as leaves.
 
-    Each tree reads a random `feature_fraction` of the features. For regression the leaves hold
-    values. The other arguments are those of `resnet_dt`.
+    Args:
+        num_features: The number of input columns.
+        num_classes: The number of classes, or None for regression. The leaves then hold values.
+        num_trees: The number of trees.
+        depth: The depth of each tree.
+        num_outputs: The number of a regression's targets, which should be standardised.
+        feature_fraction: The share of the features that each tree reads, chosen at random.
+        scale_inputs: Whether the model scales its features, as in `resnet_dt`.
+        **tree_options: `leaves`, `splits`, `hard` or `temperature`, as in `NeuralTree`.
+
+    Example:
+        >>> kb.zoo.dndf(16, 26, num_trees=2).output_shape
+        (None, 26)
+
+    Reference: Kontschieder and others, "Deep Neural Decision Forests", 2015.
     """
     units, _ = output_layout(num_classes, num_outputs)
     check_keys("option", tree_options, [*_TREE_OPTIONS, *signature(dndf).parameters])
@@ -156,14 +184,22 @@ def adanet_dt(
     depth: int = 5,
     **overrides: Any,
 ) -> keras.Model:
-    """Up to `num_trees` neural trees, each kept only if it pays. See `kb.models.AdaNet`."""
+    """Build an AdaNet of neural trees, which keeps a tree only if it lowers a penalised loss.
+
+    Args:
+        num_features: The number of input columns.
+        num_classes: The number of classes, or None for regression.
+        num_trees: The number of trees to try.
+        depth: The depth of each tree.
+        **overrides: The other options of `kb.models.AdaNet`.
+
+    Example:
+        >>> model = kb.zoo.adanet_dt(16, 26, num_trees=2, depth=2)
+
+    Reference: Cortes and others, "AdaNet: Adaptive Structural Learning of Artificial Neural
+    Networks", 2017.
+    """
     return AdaNet(num_features, num_classes, num_trees=num_trees, depth=depth, **overrides)
-
-
-def _inputs(num_features: int, scale: bool) -> tuple[Tensor, Tensor]:
-    check_integer("num_features", num_features)
-    features = keras.Input((num_features,), name="features")
-    return features, InputScaler(name="scaler")(features) if scale else features
 
 
 @register
@@ -174,7 +210,27 @@ def grownet(
     hidden_units: int = 32,
     **overrides: Any,
 ) -> GrowNet:
-    """Gradient boosting of shallow networks. Takes the options of `kb.models.GrowNet`."""
+    """Build a GrowNet, which is gradient boosting of shallow networks.
+
+    Args:
+        num_features: The number of input columns. A model with a `stem` needs none.
+        objective: The loss to boost, by name or as a `kb.objectives.Objective`.
+        num_stages: The number of learners.
+        hidden_units: The width of each learner.
+        **overrides: The other options of `kb.models.GrowNet`.
+
+    Example:
+        >>> model = kb.zoo.grownet(16, "squared_error", num_stages=2)
+
+    Reference: Badirli and others, "Gradient Boosting Neural Networks: GrowNet", 2020.
+    """
     return GrowNet(
         num_features, objective, num_stages=num_stages, hidden_units=hidden_units, **overrides
     )
+
+
+def _inputs(num_features: int, scale: bool) -> tuple[Tensor, Tensor]:
+    """Return the model's input, and the features that its trees read."""
+    check_integer("num_features", num_features)
+    features = keras.Input((num_features,), name="features")
+    return features, InputScaler(name="scaler")(features) if scale else features

@@ -11,7 +11,7 @@ from scipy.special import softmax
 import keras_boostres as kb
 from keras_boostres.layers.image_input import image_record
 from keras_boostres.zoo import resnets
-from keras_boostres.zoo.resnets import Stack
+from keras_boostres.zoo.resnet_graph import Stack
 
 SMALL = {18: [Stack(1, 4, 4), Stack(2, 6, 6)], 50: [Stack(1, 2, 8), Stack(1, 3, 12)]}
 PIXELS = np.random.default_rng(0).uniform(0, 255, (2, 16, 21, 3)).astype("float32")
