@@ -1,5 +1,6 @@
 """NumPy batches, their form as tf.data, and their padding."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -55,8 +56,11 @@ def from_py_dataset(source: Any) -> "tf.data.Dataset":
     def one_pass() -> Iterator[Any]:
         source.on_epoch_begin()
         for index in itertools.islice(itertools.count(), source.num_batches):
-            yield keras.tree.lists_to_tuples(source[index])
-        source.on_epoch_end()
+            batch = keras.tree.lists_to_tuples(source[index])
+            if index + 1 == source.num_batches:  # Keras may never ask for what follows the last
+                batch = copy.deepcopy(batch)  # in case the source shuffles its arrays in place
+                source.on_epoch_end()
+            yield batch
 
     def spec(array: Any) -> tf.TensorSpec:
         tensor = tf.convert_to_tensor(array)

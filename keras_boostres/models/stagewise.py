@@ -76,7 +76,8 @@ class StagewiseModel(PaddingAware, GrowingModel):
         for layer in thaw:
             layer.trainable = False
         try:
-            part.compile(self.fresh_optimizer(), self.loss, jit_compile=self.jit_compile)
+            options = {"jit_compile": self.jit_compile, "run_eagerly": self.run_eagerly}
+            part.compile(self.fresh_optimizer(), self.loss, **options)
             part.optimizer.build(part.trainable_variables)  # or TensorFlow traces the step twice
             first = int(self.rounds.numpy()) * self.passes_per_round
             for number in range(first, first + self.passes_per_round):

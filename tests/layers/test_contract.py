@@ -22,7 +22,11 @@ LAYERS = {
         1,
     ),
 }
-SHAPES = {"dense": (4,), "sequence": (5, 4), "image": (3, 3, 4)}
+SHAPES = [
+    pytest.param((4,), id="dense", marks=pytest.mark.slow),
+    pytest.param((5, 4), id="sequence", marks=pytest.mark.slow),
+    pytest.param((3, 3, 4), id="image"),
+]
 
 
 def test_every_public_layer_is_listed():
@@ -44,14 +48,14 @@ def as_array(tensor):
     return ops.convert_to_numpy(ops.cast(tensor, "float32"))
 
 
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name, shape, tmp_path, policy):
     layer, model, x = model_around(name, shape)
     first = as_array(layer(x))
     assert first.shape[1:] == model.output_shape[1:]
 
-    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=keras.backend.backend() != "jax")
     before = {weight.path: weight.numpy().copy() for weight in layer.trainable_weights}
     model.train_on_batch(x, np.random.normal(size=first.shape))
     assert all((weight.numpy() != before[weight.path]).any() for weight in layer.trainable_weights)

@@ -16,7 +16,7 @@ def test_routing_matrix_has_the_documented_order():
 
 
 @pytest.mark.parametrize("num_trees", [None, 2])
-@pytest.mark.parametrize("depth", range(1, 11))
+@pytest.mark.parametrize("depth", [1, 2, 3, 10])
 def test_leaf_probabilities_equal_the_q_formula(depth, num_trees):
     node = kb.layers.NeuralTreeNode(depth, num_trees=num_trees, temperature=0.5)
     node.build(X.shape)

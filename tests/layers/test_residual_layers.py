@@ -10,7 +10,7 @@ from keras import ops
 import keras_boostres as kb
 
 OPTIMIZERS = [
-    name
+    name if name in ("SGD", "AdamW") else pytest.param(name, marks=pytest.mark.slow)
     for name, kind in inspect.getmembers(keras.optimizers, inspect.isclass)
     if issubclass(kind, keras.Optimizer)
     and name not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")

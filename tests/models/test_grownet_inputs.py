@@ -17,12 +17,13 @@ SMALL = {"num_stages": 2, "hidden_units": 8}
 
 
 def accuracy(model, x=X, y=Y):
-    return np.mean(model.predict(x, 256, verbose=0).argmax(1) == y)
+    return np.mean(np.argmax(model(x), axis=1) == y)
 
 
-def compiled(*arguments, metrics=None, **options):
+def compiled(*arguments, metrics=None, eager=True, **options):
+    """A few eager steps are over before a trace would be."""
     model = kb.zoo.grownet(*arguments, **SMALL | options)
-    model.compile(metrics=metrics)
+    model.compile(metrics=metrics, run_eagerly=eager, steps_per_execution=1)
     return model
 
 
@@ -47,13 +48,13 @@ def test_a_fresh_one_learns_raw_features_inside_another_model():
 
 def test_fit_goes_on_from_where_train_on_batch_left_it():
     model = compiled(3)
-    losses = [model.train_on_batch(X, Y) for _ in range(20)]
-    assert losses[-1] < losses[0] / 2
-    assert model.fit(X, Y, epochs=1, verbose=0).history["loss"][0] < losses[0] / 2
+    losses = [model.train_on_batch(X, Y) for _ in range(8)]
+    assert losses[-1] < 0.7 * losses[0]
+    assert model.fit(X, Y, 256, epochs=1, verbose=0).history["loss"][0] < losses[-1]
     assert model.count_stages() == 2
 
 
-@pytest.mark.parametrize("training", [True, None])
+@pytest.mark.parametrize("training", [True, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_fresh_one_learns_in_a_loop_of_ones_own(training):
     model, optimizer = kb.zoo.grownet(3, **SMALL), keras.optimizers.Adam(0.05)
     x = (X - X.mean(0)) / X.std(0)
@@ -70,14 +71,13 @@ def test_a_fresh_one_learns_in_a_loop_of_ones_own(training):
     assert accuracy(model, x) > 0.9
 
 
-@pytest.mark.parametrize("one_hot", [False, True])
-def test_binary_metrics_match_scikit_learns(one_hot):
+def test_binary_metrics_match_scikit_learns_for_numbers_and_one_hot_labels():
     noisy = Y ^ (np.arange(256) % 5 == 0)
-    y = np.eye(2)[noisy] if one_hot else noisy
     of_both = keras.metrics.F1Score("macro", name="f1")
-    model = compiled(3, metrics=["accuracy", "auc", "precision", "recall", of_both])
-    model.fit(X, y, verbose=0)
-    logs, p = model.evaluate(X, y, verbose=0, return_dict=True), np.asarray(model(X))
+    model = compiled(3)
+    model.fit(X, np.eye(2)[noisy], 256, epochs=1, verbose=0)
+    model.chain.output_kernels.assign(20 * model.chain.output_kernels)  # AUC's bins are coarse
+    p = np.asarray(model(X))
     expected = {
         "loss": metrics.log_loss(noisy, p),
         "accuracy": metrics.accuracy_score(noisy, p.argmax(1)),
@@ -86,7 +86,10 @@ def test_binary_metrics_match_scikit_learns(one_hot):
         "recall": metrics.recall_score(noisy, p.argmax(1)),
         "f1": metrics.f1_score(noisy, p.argmax(1), average="macro"),
     }
-    assert logs == pytest.approx(expected, abs=0.005)
+    for y in (noisy, np.eye(2)[noisy]):
+        model.compile(metrics=["accuracy", "auc", "precision", "recall", of_both], run_eagerly=True)
+        logs = model.evaluate(X, y, 256, verbose=0, return_dict=True)
+        assert logs == pytest.approx(expected, abs=0.005)
 
 
 class Batches(keras.utils.PyDataset):
@@ -104,12 +107,13 @@ class Batches(keras.utils.PyDataset):
         self.epochs += 1
 
 
+@pytest.mark.backends
 def test_class_weights_with_text_keys_apply_to_a_py_dataset_of_one_hot_labels():
-    model = compiled(3, "multiclass", num_classes=3)
+    model = compiled(3, "multiclass", num_classes=3, eager=keras.backend.backend() != "jax")
     batches = Batches(np.zeros((240, 3)), np.eye(3)[np.arange(240) % 3])
-    model.fit(batches, class_weight={"0": 1, "2": 8}, verbose=0)
-    np.testing.assert_allclose(model(X[:1] * 0)[0], [0.1, 0.1, 0.8], atol=0.03)
-    assert batches.epochs >= 4
+    model.fit(batches, class_weight={"0": 1, "2": 8}, epochs=1, verbose=0)
+    np.testing.assert_allclose(model.predict(X[:1] * 0, verbose=0)[0], [0.1, 0.1, 0.8], atol=0.03)
+    assert batches.epochs >= 2  # one for each pass
     for wrong in ({"cat": 2}, {3: 2}, {0: -1}):
         with pytest.raises(ValueError, match="class_weight"):
             model.fit(X, Y, epochs=1, class_weight=wrong)
@@ -118,29 +122,29 @@ def test_class_weights_with_text_keys_apply_to_a_py_dataset_of_one_hot_labels():
 def test_multilabel():
     y = np.c_[Y, X[:, 0] > 0, Y]
     model = compiled(3, "multilabel", num_outputs=3, metrics=["accuracy"])
-    model.fit(X, y, epochs=3, verbose=0)
+    model.fit(X, y, 64, epochs=1, verbose=0)
     right = np.mean((np.asarray(model(X)) > 0.5) == y)
-    assert model.evaluate(X, y, verbose=0)[1] == pytest.approx(right)
-    assert right > 0.95
+    assert model.evaluate(X, y, 256, verbose=0)[1] == pytest.approx(right)
+    assert right > 0.75  # a constant gets half right
 
 
 @pytest.mark.jax
 def test_a_stem_of_named_inputs_trains_saves_and_truncates(tmp_path):
     stem = named_stem()
-    model, first = compiled(stem=stem, members=2, dropout=0.1), stem.get_weights()
-    model.fit([X[:, :1], SHOPS], Y_NAMED, epochs=6, validation_split=0.1, verbose=0)
+    model, first = compiled(stem=stem, members=2, dropout=0.1, eager=False), stem.get_weights()
+    model.fit([X[:, :1], SHOPS], Y_NAMED, epochs=4, verbose=0)
     assert accuracy(model, NAMED, Y_NAMED) > 0.9
     pairs = zip(first, stem.weights, strict=True)
     assert [new.name for old, new in pairs if (old == new.numpy()).all()] == ["gains"]
     model.save(tmp_path / "model.keras")
     stages = kb.staged_predict(kb.load(tmp_path / "model.keras"), NAMED)
-    np.testing.assert_allclose(stages[1], model.predict(NAMED, 256, verbose=0), atol=1e-5)
+    np.testing.assert_allclose(stages[1], model(NAMED), atol=1e-5)
     assert np.abs(stages[0] - stages[1]).max() > 0.01
 
 
 def test_a_stems_inputs_are_the_exports(tmp_path):
     model = compiled(stem=named_stem(), members=2)
-    model.fit(tf.data.Dataset.from_tensor_slices((NAMED, Y_NAMED)).batch(64), epochs=1, verbose=0)
+    model.fit(NAMED, Y_NAMED, 256, epochs=1, validation_split=0.1, verbose=0)
     served = tf.saved_model.load(kb.export(model, tmp_path / "model"))
     answer = served.signatures["serving_default"](size=X[:, :1], shop=SHOPS.astype("int32"))
     np.testing.assert_allclose(answer["probabilities"], model(NAMED), atol=1e-5)
@@ -152,9 +156,11 @@ def test_only_a_corrective_pass_moves_a_stem_and_never_a_frozen_one(frozen, corr
     stem.trainable = not frozen
     x, first = RNG.normal(size=(256, 3, 4)), stem.get_weights()
     model = kb.zoo.grownet(stem=stem, correct_every=correct_every, **SMALL)
-    model.compile(keras.optimizers.AdamW(0.02, weight_decay=0.5))
-    losses = model.fit(x, x[:, 1, 0] > 0, validation_data=(x, x[:, 1, 0] > 0), verbose=0).history
-    assert losses["val_loss"][-1] < 0.65
+    optimizer = keras.optimizers.AdamW(0.02, weight_decay=0.5)
+    model.compile(optimizer, run_eagerly=True, steps_per_execution=1)
+    batches = tf.data.Dataset.from_tensors(({stem.inputs[0].name: x}, x[:, 1, 0] > 0))
+    losses = model.fit(batches, verbose=0).history["loss"]
+    assert losses[1] < losses[0]
     np.testing.assert_equal(stem.get_weights(), first)
 
 

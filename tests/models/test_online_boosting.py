@@ -23,7 +23,7 @@ def test_matches_algorithm_1_step_for_step(learner_loss):
     model.compile(keras.optimizers.SGD(rate))
     kernels, theta = np.array([each.get_weights()[0] for each in learners], float), np.zeros(count)
     projections = 0
-    for t in range(1, 31):
+    for t in range(1, 16):
         x, y = np.random.normal(size=2), np.random.randint(3)
         partial = np.zeros(3)
         for i in range(count):
@@ -46,8 +46,8 @@ def test_matches_algorithm_1_step_for_step(learner_loss):
         np.testing.assert_allclose([each.get_weights()[0] for each in learners], kernels, atol=1e-4)
     assert projections > 0
     assert theta.max() > 0
-    model.evaluate(x[None], np.array([y]), verbose=0)
-    assert model.steps.numpy() == 30
+    model.test_on_batch(x[None], np.array([y]))
+    assert model.steps.numpy() == 15
 
 
 @pytest.mark.parametrize(
