@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 
+import families
 import hypothesis
 import keras
 import pytest
@@ -12,12 +13,12 @@ hypothesis.settings.register_profile("quick", max_examples=20, deadline=None, de
 hypothesis.settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def trees_alone_under_a_time_limit():
-    """However quick the machine is. Many tests need no more than trees."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_boostres.tabular.budget._SECONDS_A_NETWORK", 1000)
-        yield
+@pytest.fixture
+def trees_alone(monkeypatch):
+    """Give every estimator of one test, such as a command's, boosted trees and no other member."""
+    monkeypatch.setattr(
+        "keras_boostres.tabular.estimator.TableEstimator.auto_config", families.TREES_ALONE
+    )
 
 
 class Python(subprocess.Popen):

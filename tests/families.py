@@ -3,6 +3,7 @@
 Never rewrite a fixture: each stands for files that users have already saved.
 """
 
+import dataclasses
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import keras_boostres as kb
+from keras_boostres.tabular.config import AutoConfig, BlendConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -27,6 +29,21 @@ TABLE = pd.DataFrame(
     }
 )
 SMALL_TREES = {"num_trees": 2, "depth": 2}
+
+TREES_ALONE = AutoConfig(
+    deep_boosting=None, extra_trees=None, ensemble=None, blend=BlendConfig(enough_held_out=1)
+)
+
+
+def configured(estimator, **changes):
+    """Return the estimator, with `TREES_ALONE` and these changes for its `AutoConfig`."""
+    estimator.auto_config = dataclasses.replace(TREES_ALONE, **changes)
+    return estimator
+
+
+def trees_alone(estimator):
+    """Return the estimator, with boosted trees on one fold and no other member. It fits quickly."""
+    return configured(estimator)
 
 
 def one_by_one(x, filters, strides):

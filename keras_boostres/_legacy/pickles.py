@@ -10,7 +10,6 @@ import numpy as np
 from keras_boostres import tabular
 from keras_boostres._legacy import columns  # noqa: F401  (old files name its classes)
 from keras_boostres._legacy.records import migrate
-from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.storage import restore_table
 
 
@@ -40,7 +39,6 @@ _MOVED: dict[str, dict[str, type]] = {
         name: type(name, (_PickledEstimator,), {})
         for name in ("BoostResClassifier", "BoostResRegressor")
     },
-    "table_model": {"TableModel": TableModel},
     "encoder": {"ColumnEncoder": types.SimpleNamespace, "Column": types.SimpleNamespace},
 }
 for _name, _classes in _MOVED.items():

@@ -1,7 +1,13 @@
 """Reports, plots and diagnostics, of a Keras model or of a fitted estimator and raw rows."""
 
-from keras_boostres.inspection.diagnostics import margin_bound_terms, regret_bound_terms
-from keras_boostres.inspection.diagnostics import module_edges, module_norms, regret_curve
+from keras_boostres.inspection.diagnostics import (
+    learned_rates,
+    margin_bound_terms,
+    module_edges,
+    module_norms,
+    regret_bound_terms,
+    regret_curve,
+)
 from keras_boostres.inspection.plots import (
     plot_importances,
     plot_rates,
@@ -9,7 +15,6 @@ from keras_boostres.inspection.plots import (
     plot_stages,
     plot_tree,
 )
-from keras_boostres.inspection.diagnostics import learned_rates
 from keras_boostres.inspection.report import write_report
 from keras_boostres.stages import count_stages
 

@@ -99,7 +99,9 @@ def plot_means(
 
 def plot_dependence(means: pd.DataFrame, kind: str, class_names: Sequence[Any], ax: "Axes") -> None:
     """Draw what `partial_dependence` gave. Of many classes, it shows those that move most."""
-    shown = [1] if len(class_names) == 2 else (means.max() - means.min()).nlargest(_MAX_CURVES).index
+    shown = (
+        [1] if len(class_names) == 2 else (means.max() - means.min()).nlargest(_MAX_CURVES).index
+    )
     labels = [shorten(value, 24) for value in means.index]
     quantity = "mean probability" if class_names else "mean prediction"
     if len(class_names) == 2:

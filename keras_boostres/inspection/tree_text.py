@@ -11,8 +11,7 @@ from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.tabular.blend.table_model import TableModel
-from keras_boostres.tabular.members import member_of
+from keras_boostres.tabular.table_model import TableModel
 
 _TERMS_SHOWN, _CATEGORIES_SHOWN = 2, 3
 
@@ -44,8 +43,8 @@ def trees_in(part: keras.Layer, wording: Wording) -> Iterator[Node]:
     """Yield the roots of all trees in the model's order, but a blend's plain trees first."""
     if isinstance(part, TableModel):
         expanded = Wording(_expanded_names(part.expansion, wording), wording.class_names)
-        for layer in sorted(part.members, key=lambda layer: member_of(layer).reads_expansion):
-            yield from trees_in(layer, expanded if member_of(layer).reads_expansion else wording)
+        for layer in sorted(part.members, key=lambda layer: not isinstance(layer, TreeEnsemble)):
+            yield from trees_in(layer, wording if isinstance(layer, TreeEnsemble) else expanded)
         return
     for layer in layers_within(part):
         if isinstance(layer, TreeEnsemble):

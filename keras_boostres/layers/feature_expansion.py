@@ -1,4 +1,6 @@
-from collections.abc import Container, Sequence
+"""The layer that turns an estimator's encoded columns into the inputs of its networks."""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -9,35 +11,35 @@ from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.scaling import soft_clip
 
-MOST_RAMPS = 600
-_MOST_BINS, _COARSE_BINS = 48, 6  # for one number
-_ROWS_FOR_BINS = 2000  # on fewer, networks use the bins to memorise rows
+_MIN_BINS = 3  # fewer say little that the number itself does not
+_IS_MISSING = -1  # the code of an indicator of missing values
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class FeatureExpansion(keras.layers.Layer):
     """Encoded columns as the inputs of a network.
 
-    It gives each number, softly clipped; a ramp from -0.5 to 0.5 across each of the number's
-    quantile bins (the piecewise-linear encoding); and indicators of categories and of missing
-    values. A missing number reads as its median.
+    It gives each number, softly clipped; its piecewise-linear encoding (Gorishniy and others,
+    2022), which rises from -0.5 to 0.5 across each quantile bin; and indicators of categories and
+    of missing values. A missing number reads as its median.
 
     Args:
         numeric: The features that are numbers.
-        num_ramps, num_indicators: The lengths of the tables that `fit` fills in.
+        num_ramps: The number of bins of all the numbers together.
+        num_indicators: The number of indicators.
+
+    Attributes:
+        ramps: A row of (feature, start, slope) for each bin.
+        indicators: A row of (feature, code) for each indicator.
     """
 
     def __init__(
         self, numeric: Sequence[int], num_ramps: int, num_indicators: int, **kwargs: Any
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
-        self.numeric, self.num_ramps, self.num_indicators = (
-            tuple(numeric),
-            num_ramps,
-            num_indicators,
-        )
+        self.numeric = tuple(numeric)
+        self.num_ramps, self.num_indicators = num_ramps, num_indicators
         self.width = len(numeric) + num_ramps + num_indicators
-        # Rows of (feature, start, slope), and of (feature, code). The code -1 is "missing".
         self.ramps = self.add_weight((num_ramps, 3), "zeros", trainable=False, name="ramps")
         self.indicators = self.add_weight(
             (num_indicators, 2), "zeros", trainable=False, name="indicators"
@@ -45,47 +47,41 @@ class FeatureExpansion(keras.layers.Layer):
 
     @classmethod
     def fit(
-        cls,
-        x: np.ndarray,
-        category_counts: dict[int, int],
-        spare: int,
-        most_ramps: int = MOST_RAMPS,
-        coarse: Container[int] = (),
+        cls, x: np.ndarray, bins: Mapping[int, int], categories: Mapping[int, int], spare: int
     ) -> Self:
-        numeric = [feature for feature in range(x.shape[1]) if feature not in category_counts]
-        # Flags get no ramps, so they must not use up the others' share.
-        binned = [f for f in numeric if len(np.unique(np.nan_to_num(x[:, f]))) > 3]
-        bins = min(_MOST_BINS, most_ramps // max(len(binned), 1))
-        ramps = []
-        for feature in binned if len(x) >= _ROWS_FOR_BINS else []:
-            values = np.nan_to_num(x[:, feature])
-            edges = _bin_edges(values, min(bins, _COARSE_BINS) if feature in coarse else bins)
-            if len(edges) > 3:
-                slopes = 1 / np.diff(edges).clip(1e-12)
-                ramps += [(feature, *ramp) for ramp in zip(edges[:-1], slopes, strict=True)]
-        indicators: list[Any] = [(feature, -1) for feature in np.flatnonzero(np.isnan(x).any(0))]
-        indicators += [
-            (f, code + 1) for f, count in category_counts.items() for code in range(count)
-        ]
-        indicators += [(0, np.inf)] * (spare if category_counts else 0)
+        """Return the expansion of a training matrix.
 
-        layer = cls(numeric, len(ramps), len(indicators))
-        layer.set_weights([np.reshape(ramps, (-1, 3)), np.reshape(indicators, (-1, 2))])
+        Args:
+            bins: The number of quantile bins of each feature that gets any.
+            categories: The number of categories of each feature that is no number.
+            spare: How many indicators to keep for the categories that later updates bring.
+        """
+        pieces = []
+        for feature, count in bins.items():
+            edges = _bin_edges(np.nan_to_num(x[:, feature]), count) if count >= _MIN_BINS else ()
+            if len(edges) > _MIN_BINS:
+                slopes = 1 / np.diff(edges).clip(1e-12)
+                pieces += [(feature, *piece) for piece in zip(edges[:-1], slopes, strict=True)]
+        indicators: list[Any] = [(f, _IS_MISSING) for f in np.flatnonzero(np.isnan(x).any(axis=0))]
+        indicators += [(f, code + 1) for f, count in categories.items() for code in range(count)]
+        indicators += [(0, np.inf)] * (spare if categories else 0)
+
+        numeric = [feature for feature in range(x.shape[1]) if feature not in categories]
+        layer = cls(numeric, len(pieces), len(indicators))
+        layer.set_weights([np.reshape(pieces, (-1, 3)), np.reshape(indicators, (-1, 2))])
         return layer
 
     @property
-    def is_ramp(self) -> np.ndarray:
-        return np.repeat(
-            [False, True, False], [len(self.numeric), self.num_ramps, self.num_indicators]
-        )
+    def kinds(self) -> np.ndarray:
+        """For each output, whether it is a "number", a "bin" or an "indicator"."""
+        counts = [len(self.numeric), self.num_ramps, self.num_indicators]
+        return np.repeat(["number", "bin", "indicator"], counts)
 
     @property
     def sources(self) -> np.ndarray:
-        """The encoded feature that each output reads."""
-        tables = (self.ramps, self.indicators)
-        return np.concatenate([self.numeric, *(table.numpy()[:, 0] for table in tables)]).astype(
-            int
-        )
+        """For each output, the encoded feature that it reads."""
+        read = [table.numpy()[:, 0] for table in (self.ramps, self.indicators)]
+        return np.concatenate([self.numeric, *read]).astype(int)
 
     def add_categories(self, learnt: list[tuple[int, int]]) -> None:
         """Give spare indicators to these (feature, code) pairs."""

@@ -1,23 +1,32 @@
 """How much work a fit may do, and how far it has come."""
 
+import contextlib
 import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator
 
 import keras
+import rich.console
+import rich.progress
 
-# With less time than this, tracing a network would take most of it.
-_SECONDS_A_NETWORK = 5
-_MANY_ROWS = 50_000  # which take as long again to expand and score
+SECONDS_TO_TRACE = 4  # a network's, which no time limit can cut short
+REFIT_TIME = 1.6  # of trees on all the rows, relative to their time on one fold
+_MANY_ROWS = 50_000  # take as long to expand and score as a network takes to trace
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """A part of a fit: its deadline, and its stretch of the progress bar."""
+    """A part of a fit: its deadline, and its stretch of the progress bar.
 
-    deadline: float = math.inf  # on the clock of `time.monotonic`
+    Attributes:
+        deadline: On the clock of `time.monotonic`.
+        advance: Reports that a further fraction of this part is done.
+        cancelled: Ends the time of every part at once, after an error on another thread.
+    """
+
+    deadline: float = math.inf
     advance: Callable[[float], None] = lambda fraction: None
     cancelled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -25,18 +34,39 @@ class Budget:
     def seconds_left(self) -> float:
         return 0.0 if self.cancelled.is_set() else self.deadline - time.monotonic()
 
-    def allows(self, networks: int, rows: Sized) -> bool:
-        each = _SECONDS_A_NETWORK * (1 + min(len(rows) / _MANY_ROWS, 1))
-        return self.seconds_left > networks * each
+    def has_time_for_networks(self, rows: int, times: int = 1) -> bool:
+        """Return whether there is time to set up networks on so many rows, so many times over."""
+        return self.seconds_left > times * SECONDS_TO_TRACE * (1 + min(rows / _MANY_ROWS, 1))
 
     def less(self, seconds: float) -> "Budget":
+        """Return this budget with so many seconds set aside."""
         return dataclasses.replace(self, deadline=self.deadline - seconds)
 
     def part(self, of_time_left: float, of_progress: float) -> "Budget":
+        """Return a budget, starting now, with these shares of the time and of the progress bar."""
         deadline = time.monotonic() + of_time_left * self.seconds_left
         return Budget(
             deadline, lambda fraction: self.advance(fraction * of_progress), self.cancelled
         )
+
+    def split(self, count: int) -> Iterator["Budget"]:
+        """Yield equal parts, one after another. Each passes on the time that it does not use."""
+        return (self.part(1 / (count - index), 1 / count) for index in range(count))
+
+
+@contextlib.contextmanager
+def fit_budget(time_limit: float | None, verbose: int) -> Iterator[Budget]:
+    """Yield the budget of a whole fit, and show its progress bar meanwhile."""
+    # What is held back is for packing, calibration and importances, which cannot be cut short.
+    deadline = math.inf if time_limit is None else time.monotonic() + 0.9 * time_limit - 1.5
+    console = rich.console.Console(stderr=True)
+    is_watched = verbose == 0 and console.is_terminal
+    with rich.progress.Progress(
+        console=console, transient=is_watched, disable=not (is_watched or verbose > 0)
+    ) as progress:
+        bar = progress.add_task("Fitting", total=1)
+        yield Budget(deadline, lambda fraction: progress.advance(bar, fraction))
+        progress.update(bar, completed=1)
 
 
 class Pacer(keras.callbacks.Callback):

@@ -21,12 +21,12 @@ from keras_boostres._typing import PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import storage
-from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.config import AutoConfig, QuantileConfig
 from keras_boostres.tabular.explanations import explain
 from keras_boostres.tabular.fitted import FittedTable, Labelled
 from keras_boostres.tabular.fitting import FitOptions
 from keras_boostres.tabular.summary import Summary, summarise_table
+from keras_boostres.tabular.table_model import TableModel
 
 
 class TableEstimator(BaseEstimator):

@@ -10,13 +10,13 @@ import numpy as np
 from keras_boostres._backend.prediction import in_compiled_chunks
 from keras_boostres.data.frames import Table, align_columns, as_table
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.folds import group_numbers
 from keras_boostres.tabular.quantiles import ErrorDistribution
 from keras_boostres.tabular.repeats import SeenRows
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
 from keras_boostres.tabular.scores import Scores, compare_with_constant
+from keras_boostres.tabular.table_model import TableModel
 from keras_boostres.tabular.target_encoding import TargetEncoder
 from keras_boostres.tabular.targets import Targets
 

@@ -2,44 +2,42 @@
 
 import contextlib
 import dataclasses
-import math
 import random
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import rich.console
-import rich.progress
 from sklearn.utils import check_random_state
 
 from keras_boostres._backend import require_tensorflow
-from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_choice, check_integer, check_number
 from keras_boostres.data.frames import Table, as_table, check_cells, selected_columns
-from keras_boostres.layers.feature_expansion import MOST_RAMPS
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular import repeats
-from keras_boostres.tabular.blend.fitting import Fitted, fit_alone, fit_blend
-from keras_boostres.tabular.blend.table_model import TableModel
-from keras_boostres.tabular.blend.weights import selection_loss
-from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.blend import Blend, Runs, fit_blend, validate_auto, validate_members
+from keras_boostres.tabular.blend_weights import selection_loss
+from keras_boostres.tabular.budget import Budget, fit_budget
 from keras_boostres.tabular.calibration import fit_error_distributions, outcomes_of
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.config import AutoConfig
 from keras_boostres.tabular.explanations import column_importances, make_background
 from keras_boostres.tabular.fitted import FittedTable, Labelled, TableReader
 from keras_boostres.tabular.folds import Split, group_splits, roles_in, validation_splits
-from keras_boostres.tabular.members import GrowNetMember, ZooMember
-from keras_boostres.tabular.members.own_trees import OwnTreesMember
-from keras_boostres.tabular.members.ranking import ranking_grownet
-from keras_boostres.tabular.members.reencoding import OwnTrees
+from keras_boostres.tabular.members import (
+    InitModel,
+    InitTrees,
+    Member,
+    NamedGrowNet,
+    NamedTreeNetwork,
+    RankingGrowNets,
+)
+from keras_boostres.tabular.monotone import constrain_columns
 from keras_boostres.tabular.odd_rows import refuse_totals
-from keras_boostres.tabular.preparing import prepared_task
+from keras_boostres.tabular.plan import TableShape
 from keras_boostres.tabular.rows import Encoded, Rows
-from keras_boostres.tabular.scores import Scores, mean_ndcg
+from keras_boostres.tabular.scores import mean_ndcg
 from keras_boostres.tabular.targets import Targets
-from keras_boostres.tabular.task import Task
+from keras_boostres.tabular.task import Fold, Task, encode_targets, make_task
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
 
@@ -69,18 +67,27 @@ class FitOptions:
     def is_ranker(self) -> bool:
         return self.eval_at is not None
 
+    @property
+    def is_blend(self) -> bool:
+        return self.model == "auto" and not self.is_ranker
+
     def __post_init__(self) -> None:
         check_choice("model", self.model, ["auto", "grownet"] if self.is_ranker else MODELS)
         if self.max_steps is not None:
             check_integer("max_steps", self.max_steps)
         if self.time_limit is not None:
             check_number("time_limit", self.time_limit)
-        if self.model == "auto" and self.model_options and not self.is_ranker:
+        if self.is_blend and self.model_options:
             raise ValueError(f"`model_options` needs a named `model`, one of {MODELS[1:]}.")
         if self.init_model is not None and self.model != "auto":
             raise ValueError(f"`init_model` needs model='auto'. Received: {self.model!r}.")
         if self.init_model is not None and self.exposure is not None:
             raise ValueError("`init_model` cannot be combined with `exposure`.")
+        if self.monotonic_cst is not None and not (self.is_blend and self.init_model is None):
+            raise ValueError(
+                "`monotonic_cst` needs model='auto' and no `init_model`, because other models "
+                f"cannot be held to it. Received: model={self.model!r}."
+            )
 
 
 def fit_table(
@@ -92,85 +99,56 @@ def fit_table(
 ) -> FittedTable:
     """Fit a model on `data`, validating on `eval_data` or else on rows that it holds out."""
     require_tensorflow("An estimator")
-    with _budget(options) as budget, _seeded(options.random_state) as rng:
-        # Read.
-        table = _checked_table(data.x)
-        own = (
-            None
-            if options.init_model is None
-            else OwnTrees(options.init_model, table.frame, table.has_names)
-        )
-        reader = _fit_reader(table, targets, options, own.levels if own else {})
+    config, loss = options.auto_config, selection_loss(options.eval_metric, objective)
+    budget_of_fit = fit_budget(options.time_limit, options.verbose)
+    with budget_of_fit as budget, _seeded(options.random_state) as rng:
+        # Read the table, and encode its columns.
+        table, init_trees = _checked_table(data.x), None
+        if options.init_model is not None:
+            init_trees = InitTrees(options.init_model, table.frame, table.has_names)
+        reader = _fit_reader(table, targets, options, init_trees.levels if init_trees else {})
+        monotonic = constrain_columns(options.monotonic_cst, table, reader.encoder, objective)
         reader, rows = _training_rows(reader, table, data, options)
         objective.check_labels(rows.y)
 
-        # Split, and encode the targets within each split.
-        splits = [] if eval_data else _split(rows, objective, options, rng)
-        halved = options.model == "auto" and not options.is_ranker
-        task, target_encoder = prepared_task(
-            objective, reader.encoder, rows, splits, MOST_RAMPS >> halved, options.max_steps, rng
+        # Split the rows, and encode the targets within each split.
+        splits = [] if eval_data else _split(rows, objective, options, budget, rng)
+        target_encoder, encoded, folds = encode_targets(
+            reader.encoder, rows, splits, objective.num_classes, config.target_encoding, rng
         )
-        notes, validation = _validation_notes(eval_data or data, targets), None
+        notes = _validation_notes(eval_data or data, targets)
         if eval_data:
-            validation = _eval_rows(reader, eval_data, rows, notes)
-            validation = target_encoder.transform(validation) if target_encoder else validation
-        elif own:
+            given = _eval_rows(reader, eval_data, rows, notes)
+            folds = [Fold(encoded, target_encoder.transform(given) if target_encoder else given)]
+        folds, bins = folds or [Fold(encoded, encoded[:0])], config.bins
+        bins = bins if options.is_blend else config.named.bins
+        task = make_task(
+            objective, reader.encoder, target_encoder, encoded, folds, monotonic, bins, rng
+        )
+
+        # Train the members on each split, weigh them, and let the kept ones learn all the rows.
+        init_model = init_trees and InitModel.for_task(task, init_trees, reader.encoder, targets)
+        runs = _validate_members(task, options, budget)
+        if init_model and (eval_data or not init_model.has_seen_rows):
+            runs, init_model = runs + validate_members(task, [init_model], budget), None
+        elif init_model:
             notes.append("The scores leave out init_model, which only an eval_set can judge.")
+        blend = fit_blend(task, runs, loss, config.blend, budget, init_model)
+        plan = {member.name: member.describe() for member, _ in runs}
+        fitted = FittedTable(
+            reader,
+            target_encoder,
+            blend.model,
+            validation_notes=notes,
+            plan=plan,
+            monotonic=monotonic,
+        )
 
-        # Train the members, and weigh them.
-        blend = _train(task, validation, budget, options, reader, own)
-        fitted = FittedTable(reader, target_encoder, blend.model, validation_notes=notes)
-
-        # Score and calibrate on the held-out rows.
-        if blend.held_out is not None:
-            scores = _validation_scores(fitted, blend.held_out, blend.predictions, options, rng)
-            fitted = dataclasses.replace(fitted, validation_scores=scores)
-        if blend.held_out is not None and targets.classes is None and not options.is_ranker:
-            known = np.concatenate([targets.encode(each.y) for each in (data, eval_data) if each])
-            config = options.auto_config.quantiles.for_model(
-                known.shape[1], options.max_steps, bool(fitted.monotonic)
-            )
-            outcomes = outcomes_of(fitted, blend.held_out, blend.predictions.astype(float))
-            distributions = fit_error_distributions(fitted, outcomes, known, config, rng)
-            fitted = dataclasses.replace(fitted, error_distributions=distributions)
-
+        # Score and calibrate on the held-out rows, and keep what later calls need of the others.
+        if len(blend.held_out):
+            fitted = _with_validation(fitted, blend, [data, eval_data], options, rng)
         reader.encoder.hide_rare_names(rows.x)
         return _with_facts_of(rows, fitted, rng)
-
-
-def _train(
-    task: Task,
-    validation: Rows | None,
-    budget: Budget,
-    options: FitOptions,
-    reader: TableReader,
-    own: OwnTrees | None,
-) -> Fitted:
-    settings = options.model_options or {}
-    if options.eval_at is not None:
-        count, layers = 5 if options.model == "auto" else 1, []
-        splits: list[Any] = task.splits or [(task.rows, validation)] * count
-        for rows, held_out in splits:
-            part = budget.part(1, 1 / count)
-            layers.append(ranking_grownet(task, rows, held_out, settings, options.eval_at, part))
-            if budget.seconds_left < 8:  # too little to compile another
-                break
-        model = TableModel.for_task(task, layers)
-        if not task.splits:
-            return Fitted(model, validation, validation and in_chunks(model, validation.x))
-        parts = [held_out for _, held_out in splits[: len(layers)]]
-        scores = [in_chunks(model.member_scores, part.x)[:, i] for i, part in enumerate(parts)]
-        return Fitted(model, Rows.joined(parts), np.concatenate(scores))
-    loss = selection_loss(options.eval_metric, task.objective)
-    if options.model == "grownet":
-        return fit_alone(GrowNetMember(task, settings), validation, budget)
-    if options.model != "auto":
-        return fit_alone(ZooMember(task, options.model, settings), validation, budget)
-    member = OwnTreesMember(task, own, reader.encoder, reader.targets.scale) if own else None
-    if member and reader.targets.classes is not None:
-        member.check_classes(reader.targets.classes)
-    has_trees = options.boosted_trees and not own
-    return fit_blend(task, validation, loss, budget, has_trees=has_trees, own=member)
 
 
 def _checked_table(x: Any) -> Table:
@@ -224,15 +202,53 @@ def _training_rows(
 
 
 def _split(
-    rows: Rows, objective: Objective, options: FitOptions, rng: np.random.Generator
+    rows: Rows, objective: Objective, options: FitOptions, budget: Budget, rng: np.random.Generator
 ) -> list[Split]:
+    """Return the splits that members are validated on. A table of very few rows has none."""
+    config = options.auto_config
     if options.is_ranker:
-        has_enough = len(np.unique(np.asarray(rows.groups))) > 5
-        return group_splits(rows, rng, 5)[: 5 if options.model == "auto" else 1] * has_enough
-    by_class = objective.num_classes is not None
-    if options.model == "auto":
-        return validation_splits(rows, by_class, rng)
-    return validation_splits(rows, by_class, rng, folds=7)[:1]
+        count = config.named.rankers
+        if len(np.unique(np.asarray(rows.groups))) <= count:
+            return []
+        return group_splits(rows, rng, count)[: count if options.model == "auto" else 1]
+    blend, by_class = config.blend, objective.num_classes is not None
+    folds = max(
+        blend.folds if options.is_blend else config.named.folds, len(rows) // blend.max_held_out
+    )
+    splits = validation_splits(rows, by_class, rng, folds)
+    if not options.is_blend or not budget.has_time_for_networks(len(rows), times=4):
+        return splits[:1]
+    held_so_far = np.cumsum([held_out.sum() for _, held_out in splits])
+    return splits[: min(blend.folds, int(np.searchsorted(held_so_far, blend.enough_held_out)) + 1)]
+
+
+def _validate_members(task: Task, options: FitOptions, budget: Budget) -> Runs:
+    """Validate the members of "auto", or the one that the user has named."""
+    config, objective = options.auto_config, task.objective
+    if options.is_blend:
+        # Trees cannot predict a class that they have not met, or several targets at once.
+        met = len(np.unique(task.rows.y)) if objective.num_classes else 1
+        has_trees = options.boosted_trees and options.init_model is None
+        tree_loss = objective.tree_loss if has_trees and met == objective.num_outputs else None
+        shape = TableShape(
+            rows=len(task.rows),
+            outputs=objective.num_outputs - bool(objective.num_classes),
+            tree_loss=tree_loss["loss"] if tree_loss else None,
+            has_many_levels=bool(task.many_levelled),
+            is_monotone=bool(task.monotonic.any()),
+            max_steps=options.max_steps,
+        )
+        return validate_auto(task, config, shape, budget)
+    settings = (config.named, options.model_options or {}, options.max_steps)
+    member: Member
+    if options.eval_at is not None:
+        count = config.named.rankers if options.model == "auto" else 1
+        member = RankingGrowNets("ranker", *settings, count, options.eval_at)
+    elif options.model == "grownet":
+        member = NamedGrowNet(options.model, *settings)
+    else:
+        member = NamedTreeNetwork(options.model, *settings)
+    return validate_members(task, [member], budget)
 
 
 def _validation_notes(data: Labelled, targets: Targets) -> list[str]:
@@ -252,21 +268,31 @@ def _eval_rows(reader: TableReader, eval_data: Labelled, training: Rows, notes: 
     return (rows or given).normalised()
 
 
-def _validation_scores(
+def _with_validation(
     fitted: FittedTable,
-    rows: Rows,
-    predictions: np.ndarray,
+    blend: Blend,
+    given: list[Labelled | None],
     options: FitOptions,
     rng: np.random.Generator,
-) -> dict[str, Scores]:
+) -> FittedTable:
+    """Add the scores of the held-out rows, and for a regression the distribution of its errors."""
+    rows, predictions = blend.held_out, blend.predictions.astype(float)
     if (at := options.eval_at) is not None:
         # A constant ranks at random: ties would keep the table's order, perhaps that of the grades.
         orders = {"model": predictions[:, 0], "constant": rng.random(len(rows))}
-        return {
+        scores = {
             name: {"rows": len(rows), f"ndcg@{at}": mean_ndcg(each, rows.y[:, 0], rows.queries, at)}
             for name, each in orders.items()
         }
-    return fitted.score(rows, predictions)
+        return dataclasses.replace(fitted, validation_scores=scores)
+    fitted = dataclasses.replace(fitted, validation_scores=fitted.score(rows, predictions))
+    if fitted.targets.classes is not None:
+        return fitted
+    y = np.concatenate([fitted.targets.encode(data.y) for data in given if data])
+    is_monotone, outcomes = bool(fitted.monotonic), outcomes_of(fitted, rows, predictions)
+    config = options.auto_config.quantiles.for_model(y.shape[1], options.max_steps, is_monotone)
+    distributions = fit_error_distributions(fitted, outcomes, y, config, rng)
+    return dataclasses.replace(fitted, error_distributions=distributions)
 
 
 def _with_facts_of(rows: Rows, fitted: FittedTable, rng: np.random.Generator) -> FittedTable:
@@ -278,22 +304,6 @@ def _with_facts_of(rows: Rows, fitted: FittedTable, rng: np.random.Generator) ->
         background=make_background(fitted, table, rng),
         seen_rows=repeats.SeenRows.of(fitted.encoder, rows),
     )
-
-
-@contextlib.contextmanager
-def _budget(options: FitOptions) -> Iterator[Budget]:
-    deadline = math.inf
-    if options.time_limit is not None:
-        # The rest is for validation, packing and importances, which cannot be cut short.
-        deadline = time.monotonic() + 0.9 * options.time_limit - 1.5
-    console = rich.console.Console(stderr=True)
-    is_watched = options.verbose == 0 and console.is_terminal
-    with rich.progress.Progress(
-        console=console, transient=is_watched, disable=not (is_watched or options.verbose > 0)
-    ) as progress:
-        bar = progress.add_task("Fitting", total=1)
-        yield Budget(deadline, lambda fraction: progress.advance(bar, fraction))
-        progress.update(bar, completed=1)
 
 
 @contextlib.contextmanager

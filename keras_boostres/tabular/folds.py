@@ -1,4 +1,4 @@
-"""Which rows are held out: to weigh and calibrate members, and to cross-fit target statistics."""
+"""Which rows are held out: to weigh and calibrate members, and to cross-fit target encodings."""
 
 import collections
 import itertools
@@ -13,13 +13,14 @@ from keras_boostres.tabular.rows import Rows
 Split = tuple[np.ndarray, np.ndarray]  # masks of training rows, and of held-out ones
 
 MIN_ROWS = 20  # fewer cannot spare any
-_FOLDS, _ENOUGH_ROWS, _MOST_ROWS = 4, 500, 6000
 _INNER_FOLDS = 10
-# _PAST trains too, where every split holds out only rows that come after those it trains on.
+# A row's role in a split of the user's `cv`. _PAST stands for _TRAINS if every split holds out
+# only rows that come after those it trains on.
 _UNUSED, _HELD_OUT, _TRAINS, _PAST = range(4)
 
 
 def group_numbers(groups: Any, rows: int) -> np.ndarray | None:
+    """Return a number for each row's group, or raise ValueError if some row has none."""
     if groups is None:
         return None
     values = np.asarray(groups)
@@ -32,7 +33,7 @@ def group_numbers(groups: Any, rows: int) -> np.ndarray | None:
 
 
 def roles_in(cv: Any, x: Any, y: Any, groups: Any, is_classifier: bool) -> np.ndarray:
-    """`(rows, splits)`, for the last ten of a splitter's splits.
+    """Return each row's role in the last ten of a splitter's splits, as `(rows, splits)`.
 
     More than ten that divide the rows among them, as leave-one-out does, are merged into ten.
     """
@@ -56,13 +57,13 @@ def roles_in(cv: Any, x: Any, y: Any, groups: Any, is_classifier: bool) -> np.nd
     if is_partition and count > _INNER_FOLDS:
         return np.where(fold_of[:, None] == range(_INNER_FOLDS), _HELD_OUT, _TRAINS).astype("int8")
     roles = np.column_stack(columns)
-    if not any(train[held_out.argmax() :].any() for train, held_out in _given(roles)):
+    if not any(train[held_out.argmax() :].any() for train, held_out in _given_splits(roles)):
         roles[roles == _TRAINS] = _PAST
     return roles
 
 
 def splits_in_time(times: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Of sorted times: each later fifth, after all that came before it. No time is in both."""
+    """Hold out each later fifth of sorted times, and train on all earlier times."""
     cuts = np.unique(np.searchsorted(times, times[np.arange(1, 5) * len(times) // 5]))
     cuts = cuts[cuts > 0] if cuts.any() else np.searchsorted(times, times[-1:])
     if not cuts.any():
@@ -71,33 +72,34 @@ def splits_in_time(times: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def validation_splits(
-    rows: Rows, by_class: bool, rng: np.random.Generator, folds: int = _FOLDS
+    rows: Rows, by_class: bool, rng: np.random.Generator, folds: int
 ) -> list[Split]:
-    """One for a large table, and up to four for a small one. Of a `cv`'s, the last come first."""
+    """Return the splits of the user's `cv`, the last one first, or else of so many folds."""
     if rows.roles is not None:
-        splits = _given(rows.roles)[::-1]
-        if not splits:
+        if not (splits := _given_splits(rows.roles)[::-1]):
             raise ValueError("No split of `cv` has both training and held-out rows of any weight.")
-    elif len(rows) < MIN_ROWS:
+        return splits
+    if len(rows) < MIN_ROWS:
         return []
-    else:
-        splits = _dealt(_fold_numbers(rows, by_class, rng, max(folds, len(rows) // _MOST_ROWS)))
-        if not splits and rows.groups is not None:
-            raise ValueError("`groups` needs at least two groups, so that one can be held out.")
-    held_so_far = np.cumsum([held_out.sum() for _, held_out in splits])
-    return splits[: min(_FOLDS, int(np.searchsorted(held_so_far, _ENOUGH_ROWS)) + 1)]
+    splits = _splits_of_folds(_fold_numbers(rows, by_class, rng, folds))
+    if not splits and rows.groups is not None:
+        raise ValueError("`groups` needs at least two groups, so that one can be held out.")
+    return splits
 
 
 def group_splits(rows: Rows, rng: np.random.Generator, folds: int) -> list[Split]:
-    """Each row is held out once, with its group, unless there is only one group."""
-    return _dealt(_fold_numbers(rows, False, rng, folds))
+    """Return splits that hold each row out once, with its group, unless there is only one."""
+    return _splits_of_folds(_fold_numbers(rows, False, rng, folds))
 
 
 def cross_fitting_splits(rows: Rows, rng: np.random.Generator) -> list[Split]:
-    """They follow the user's `cv`. Rows that it never holds out are split among themselves."""
+    """Return splits for target encoding.
+
+    They follow the user's `cv`, and rows that it never holds out are split among themselves.
+    """
     if rows.roles is None:
         return group_splits(rows, rng, _INNER_FOLDS)
-    splits, is_left = _given(rows.roles), np.ones(len(rows), bool)
+    splits, is_left = _given_splits(rows.roles), np.ones(len(rows), bool)
     for _, held_out in splits:
         held_out &= is_left
         is_left &= ~held_out
@@ -113,7 +115,7 @@ def cross_fitting_splits(rows: Rows, rng: np.random.Generator) -> list[Split]:
 
 
 def _fold_numbers(rows: Rows, by_class: bool, rng: np.random.Generator, folds: int) -> np.ndarray:
-    """-1 is never held out."""
+    """Return each row's fold, or -1 for a row that must never be held out."""
     if rows.groups is not None:
         _, groups, sizes = np.unique(rows.groups, return_inverse=True, return_counts=True)
         order = rng.permutation(len(sizes))
@@ -129,12 +131,12 @@ def _fold_numbers(rows: Rows, by_class: bool, rng: np.random.Generator, folds: i
     return fold_of
 
 
-def _dealt(fold_of: np.ndarray) -> list[Split]:
-    """The first ten folds: a long table has hundreds, and needs one."""
+def _splits_of_folds(fold_of: np.ndarray) -> list[Split]:
+    """Return the splits of the first ten folds. A long table has hundreds, and needs one."""
     return _usable([(fold_of != fold, fold_of == fold) for fold in range(_INNER_FOLDS)])
 
 
-def _given(roles: np.ndarray) -> list[Split]:
+def _given_splits(roles: np.ndarray) -> list[Split]:
     return _usable([(each >= _TRAINS, each == _HELD_OUT) for each in roles.T])
 
 

@@ -110,12 +110,12 @@ class ErrorDistribution:
         """
         centres, shapes = self._shapes(levels)
         # Interpolating as a sum of non-negative terms keeps the levels' order in spite of rounding.
-        passed = xp.clip((predicted[:, None] - centres[:-1]) / np.diff(centres), 0.0, 1.0)
+        passed = _clip(xp, (predicted[:, None] - centres[:-1]) / np.diff(centres), 0, 1)
         ones = xp.ones_like(predicted[:, None])
         weights = xp.concatenate([ones, passed], 1) - xp.concatenate([passed, 0 * ones], 1)
         shape = xp.sum(weights[:, :, None] * shapes, 1)
         scales = self._scales(x, exposure, predicted, xp)
-        return xp.clip(predicted[:, None] + scales[:, None] * shape, *self.bounds)
+        return _clip(xp, predicted[:, None] + scales[:, None] * shape, *self.bounds)
 
     def check_coverage(self, coverage: float) -> None:
         """Raise ValueError unless there are enough errors to bound this share of the targets."""
@@ -266,6 +266,11 @@ def _tree_inputs(xp: Any, x: Any, exposure: Any, predicted: Any, scaling: list[f
     extra = xp.stack([exposure, (predicted - offset * exposure) / unit], 1)
     inputs = xp.concatenate([x, xp.asarray(extra, "float32")], 1)
     return xp.where(xp.isnan(inputs), np.float32(_MISSING), inputs)
+
+
+def _clip(xp: Any, values: Any, low: float, high: float) -> Any:
+    """Clip float64 values. TensorFlow's `clip` broadcasts with an op that ONNX lacks."""
+    return xp.minimum(xp.maximum(values, np.float64(low)), np.float64(high))
 
 
 def _order_statistics(errors: np.ndarray, levels: Sequence[float]) -> np.ndarray:

@@ -19,7 +19,6 @@ from keras_boostres._io.archives import for_this_keras, load_edited
 from keras_boostres._legacy.records import migrate
 from keras_boostres._typing import PathLike
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.fitted import FittedTable, TableReader
@@ -27,6 +26,7 @@ from keras_boostres.tabular.quantiles import ErrorDistribution
 from keras_boostres.tabular.rare_values import FEW_ROWS
 from keras_boostres.tabular.repeats import SeenRows
 from keras_boostres.tabular.rows import Encoded
+from keras_boostres.tabular.table_model import TableModel
 from keras_boostres.tabular.target_encoding import TargetEncoder
 from keras_boostres.tabular.targets import Targets, TargetScale
 

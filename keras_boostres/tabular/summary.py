@@ -9,7 +9,7 @@ import pandas as pd
 
 from keras_boostres._display import format_number
 from keras_boostres.tabular.fitted import FittedTable
-from keras_boostres.tabular.members import member_of
+from keras_boostres.tabular.table_model import TableModel, count_predictors
 
 _DIRECTIONS = {1: ", constrained to be increasing", -1: ", constrained to be decreasing"}
 
@@ -63,8 +63,8 @@ def summarise_table(fitted: FittedTable) -> Summary:
     return Summary({title: table for title, table in tables.items() if len(table)})
 
 
-def _members(model: Any) -> pd.DataFrame:
-    counts = [member_of(layer).count_predictors(layer) for layer in model.members]
+def _members(model: TableModel) -> pd.DataFrame:
+    counts = [count_predictors(layer) for layer in model.members]
     weights = np.add.reduceat(model.blend_weights.numpy(), np.cumsum([0, *counts[:-1]]))
     return pd.DataFrame(
         {

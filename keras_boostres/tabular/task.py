@@ -1,23 +1,28 @@
-"""What the members of a blend learn from."""
+"""What the members of a blend learn from: target-encoded rows, and their validation splits."""
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_boostres._backend.ops import can_chain_steps, has_strategy
-from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._typing import Tensor
-from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.config import BinsConfig
+from keras_boostres.tabular.folds import Split
+from keras_boostres.tabular.monotone import feature_signs
+from keras_boostres.tabular.rare_values import blur_rare_values
 from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.target_encoding import TargetEncoder, TargetEncodingConfig
 
-if TYPE_CHECKING:
-    import tensorflow as tf
 
-_EAGER_STEPS = 40  # so few steps are over before a trace would be
+class Fold(NamedTuple):
+    """Rows to train on, and rows to validate on. The target encoding knows only the former."""
+
+    train: Rows
+    held_out: Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,87 +30,111 @@ class Task:
     """A table to learn.
 
     Attributes:
-        many_levelled: The `categorical` features that also have target statistics.
-        num_statistics: How many of the features are target statistics.
-        level_statistics: Those of them that are levels' means and counts.
-        splits: Training and validation rows, whose statistics come from the former alone.
+        rows: All the training rows.
+        folds: At least one. With an `eval_set`, or too few rows to spare any, its training rows
+            are `rows`, and in the second case nothing is held out.
+        expansion: Makes the networks' inputs from a row's features.
+        categorical: The features that are codes of categories.
+        many_levelled: Those of them that are target-encoded too.
+        target_encodings: The features that the target encoder added.
+        level_encodings: Those of them that are levels' means and counts.
+        monotonic: For each feature, 1 or -1 for the direction that its effect must have, or 0.
+        rng: The source of every random choice.
     """
 
     objective: Objective
     rows: Rows
+    folds: list[Fold]
     expansion: FeatureExpansion
     categorical: list[int]
     many_levelled: list[int]
-    num_statistics: int
-    level_statistics: range
-    splits: list[tuple[Rows, Rows]]
-    max_steps: int | None
+    target_encodings: range
+    level_encodings: range
+    monotonic: np.ndarray
     rng: np.random.Generator
 
     @functools.cached_property
     def baseline(self) -> np.ndarray:
+        """The constant scores of the least loss."""
         return self.objective.baseline(self.rows.y, self.rows.weights)
 
     @functools.cached_property
     def scale(self) -> np.ndarray:
+        """The size of a typical score. A member's regression is in this unit, about `baseline`."""
         return self.objective.scale(self.rows.y, self.rows.weights)
 
     @property
-    def batch_size(self) -> int:
-        return _batch_size(len(self.rows))
+    def has_unused_rows(self) -> bool:
+        """Whether validation holds out training rows, which members should learn afterwards."""
+        return self.folds[0].train is not self.rows
 
-    @property
-    def steps(self) -> int:
-        return self.capped(planned_steps(len(self.rows)))
-
-    def capped(self, count: int) -> int:
-        """So many steps or trees, or `max_steps` if that is fewer."""
-        return min(count, self.max_steps or count)
-
-    def compile_options(self, *, xla: bool = True) -> dict[str, Any]:
-        """XLA is for accelerators: on a CPU it compiles for longer than it saves, and leaks."""
-        if self.steps <= _EAGER_STEPS and not has_strategy():
-            return {"run_eagerly": True, "jit_compile": False}
-        if can_chain_steps():
-            return {"jit_compile": xla and "auto", "steps_per_execution": 8}
-        return {}
-
-    def expanded(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A network's (inputs, labels, weights)."""
-        inputs = in_chunks(self.expansion, rows.x)
-        return inputs, rows.y.astype("float32"), rows.weights.astype("float32")
-
-    def enough_of(self, rows: Rows, steps: int) -> Rows:
-        """A sample, if so many steps would not get through them."""
-        count = steps * self.batch_size
-        return (
-            rows if len(rows) <= count else rows[self.rng.choice(len(rows), count, replace=False)]
-        )
-
-    def batches(
-        self, rows: Rows, steps: int, noise: float = 0.0, gains: Any = 1
-    ) -> "tf.data.Dataset":
-        """So many shuffled batches, with Gaussian `noise` relative to each input's spread."""
-        import tensorflow as tf
-
-        inputs, labels, weights = self.expanded(self.enough_of(rows, steps))
-        arrays = (inputs * np.float32(gains), labels, weights)
-        batches = ArrayPasses(arrays, self.batch_size, shuffle=True).full_batches(steps, self.rng)
-        if not noise:
-            return batches
-        spread, seed = noise * arrays[0].std(axis=0), self.rng.integers(2**31)
-
-        def jittered(step: Tensor, batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            draws = tf.random.stateless_normal(tf.shape(batch[0]), [seed, step])
-            return batch[0] + spread * draws, *batch[1:]
-
-        return batches.enumerate().map(jittered)
+    def sample(self, rows: Rows, count: int) -> Rows:
+        """Return the rows, or so many of them at random if there are more."""
+        if len(rows) <= count:
+            return rows
+        return rows[self.rng.choice(len(rows), count, replace=False)]
 
 
-def planned_steps(rows: int) -> int:
-    """One network's training steps: 45 passes, within limits."""
-    return int(np.clip(45 * rows // _batch_size(rows), 250, 3200))
+def encode_targets(
+    encoder: ColumnEncoder,
+    rows: Rows,
+    splits: list[Split],
+    num_classes: int | None,
+    config: TargetEncodingConfig,
+    rng: np.random.Generator,
+) -> tuple[TargetEncoder | None, Rows, list[Fold]]:
+    """Return the target encoder, the rows with its features, and a fold for each of the splits.
+
+    Each fold has an encoder of its own, so that no held-out target reaches its features.
+    """
+    folds = [Fold(rows[train], rows[held_out]) for train, held_out in splits]
+    never_held_out = ~np.any([np.zeros(len(rows), bool), *(mask for _, mask in splits)], axis=0)
+    unfitted = TargetEncoder.plan(encoder, rows, never_held_out, num_classes, config)
+    if unfitted is None:
+        return None, rows, folds
+    for index, (train, held_out) in enumerate(folds):
+        fitted, train = unfitted.fit_transform(train, rng, config)
+        folds[index] = Fold(train, fitted.transform(held_out))
+    return *unfitted.fit_transform(rows, rng, config), folds
 
 
-def _batch_size(rows: int) -> int:
-    return int(np.clip(rows // 128 * 16, 32, 256))
+def make_task(
+    objective: Objective,
+    encoder: ColumnEncoder,
+    target_encoder: TargetEncoder | None,
+    rows: Rows,
+    folds: list[Fold],
+    monotonic: Mapping[str, int],
+    config: BinsConfig,
+    rng: np.random.Generator,
+) -> Task:
+    """Describe the features of target-encoded rows, and fit the networks' expansion of them."""
+    columns, width = encoder.feature_columns, rows.x.shape[1]
+    categories = {f: c.num_codes for f, c in enumerate(columns) if c.num_codes is not None}
+    num_means = target_encoder.means.num_features if target_encoder else 0
+    level_encodings = range(len(columns), len(columns) + num_means)
+
+    # Bins end on values of the table, and the outermost would be one row's.
+    x = np.column_stack(
+        [each if f in categories else blur_rare_values(each) for f, each in enumerate(rows.x.T)]
+    )
+    # Flags get no bins, so they must not use up the others' share.
+    numbers = [f for f in range(width) if f not in categories and len(np.unique(x[:, f])) > 3]
+    shared = config.max_bins_in_all // max(len(numbers), 1)
+    count = min(config.max_bins, shared, len(rows) // config.rows_a_bin)
+    bins = {
+        f: min(count, config.max_encoding_bins) if f in level_encodings else count for f in numbers
+    }
+
+    return Task(
+        objective,
+        rows,
+        folds,
+        FeatureExpansion.fit(x, bins, categories, encoder.spare_categories),
+        categorical=list(categories),
+        many_levelled=[feature for feature in categories if columns[feature].has_many_levels],
+        target_encodings=range(len(columns), width),
+        level_encodings=level_encodings,
+        monotonic=feature_signs(encoder, monotonic, width),
+        rng=rng,
+    )

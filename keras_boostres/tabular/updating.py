@@ -13,11 +13,12 @@ from keras_boostres.data.datasets import as_batch, padded
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular import repeats
-from keras_boostres.tabular.blend.table_model import TableModel
 from keras_boostres.tabular.calibration import flatter_the_model, outcomes_of, were_seen
 from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted import FittedTable, Labelled
+from keras_boostres.tabular.monotone import feature_signs, make_monotone
 from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.table_model import TableModel
 
 UPDATE_RATE = 5e-4
 _BATCH_SIZE = 256
@@ -54,6 +55,8 @@ def learn_rows(fitted: FittedTable, rows: Rows, rate: float = UPDATE_RATE) -> Fi
         train_one_pass(model, target_encoder.transform_seen(old) if target_encoder else old, slower)
     if len(new):
         train_one_pass(model, fitted.with_target_encoding(new), rate)
+    for trees in model.trees if fitted.monotonic else ():
+        make_monotone(trees, feature_signs(fitted.encoder, fitted.monotonic, trees.num_features))
     if target_encoder and len(new):
         distinct = repeats.merge_copies(fitted.encoder, new, are_unique=bool(seen))
         target_encoder = target_encoder.updated(distinct)

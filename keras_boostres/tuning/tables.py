@@ -17,7 +17,6 @@ from keras_boostres._typing import PathLike
 from keras_boostres.data.frames import as_table
 from keras_boostres.tabular.files.predicting import score_chunks
 from keras_boostres.tabular.fitted import Labelled
-from keras_boostres.tabular.task import planned_steps
 from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone, search_folder
 
 _SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
@@ -99,7 +98,7 @@ class _Runner(BaseTuner):
         # Hyperband's epochs are parts of a full run's steps.
         epochs = trial.hyperparameters.values.get("tuner/epochs")
         if epochs and epochs < self.oracle.max_epochs:
-            steps = estimator.max_steps or planned_steps(len(train[1]))
+            steps = estimator.max_steps or estimator.auto_config.named.steps_for(len(train[1]))
             estimator.max_steps = math.ceil(steps * epochs / self.oracle.max_epochs)
         with failing_alone(self.oracle):
             return score_chunks(estimator.fit(*train).table_, [Labelled(*held_out)])

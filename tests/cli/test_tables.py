@@ -13,7 +13,8 @@ RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(6), "kind": RNG.choice(["a", "b"], 300)})
 TABLE["Sold"] = np.where(TABLE["size"] + (TABLE["kind"] == "a") > 0.5, "yes", "no")
 QUICK = "--model dndf --max-steps 100"
-TREES = "--time-limit 19 --max-steps 3"
+TREES = "--max-steps 3"
+pytestmark = pytest.mark.usefixtures("trees_alone")
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import lightgbm as lgb
 import numpy as np
 import pandas as pd
 import pytest
-from families import FIXTURES, X, Y
+from families import FIXTURES, X, Y, trees_alone
 from matplotlib.figure import Figure
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.inspection import permutation_importance
@@ -81,7 +81,7 @@ def test_report_stands_alone_in_raw_units_and_names_stay_text(tmp_path):
     labels = np.where((table[price] > 200) & (table[kind] == "u"), "<img src=x>", "a & b")
     table = table.astype({kind: "category"})
     trees = HistGradientBoostingClassifier(max_iter=2, min_samples_leaf=5).fit(table, labels)
-    estimator = kb.BoostResClassifier(init_model=trees, time_limit=40, max_steps=20)
+    estimator = kb.BoostResClassifier(init_model=trees, max_steps=4)
     estimator.fit(table, labels)
     inspection.write_report(estimator, table, labels, tmp_path / "page.html", title="<i>")
     page = Page((tmp_path / "page.html").read_text("utf-8"))
@@ -98,7 +98,7 @@ def test_a_columns_effect_is_its_partial_dependence():
         {"size": rng.integers(4, size=200), "kind": rng.choice(["A", "b", None], 200)}
     )
     y = table["size"] * (table["kind"] == "A")
-    fitted = kb.BoostResRegressor(time_limit=40, max_steps=20).fit(table, y)
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=20)).fit(table, y)
     for name, values in [
         ("size", {str(n): n for n in range(4)}),
         ("kind", {"A": "A", "b": "b", "(missing)": None}),

@@ -1,4 +1,4 @@
-"""Exposure, intervals, explanations and the summary."""
+"""Explanations, the summary, and predictions with an exposure."""
 
 import itertools
 import math
@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from families import FIXTURES, TABLE
+from families import FIXTURES, TABLE, trees_alone
 
 import keras_boostres as kb
 
 RNG = np.random.default_rng(0)
-TREES = {"time_limit": 40, "max_steps": 60}  # too short for networks to join
+TREES = {"max_steps": 60}
 X = pd.DataFrame(
     {
         "id": [f"c{n}" for n in range(8000)],
@@ -32,24 +32,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Left out")
 @pytest.fixture(scope="module")
 def regressor(tmp_path_factory):
     file = tmp_path_factory.mktemp("answers") / "model.keras"
-    kb.BoostResRegressor(**TREES).fit(X[:5000], Y[:5000]).save(file)
+    trees_alone(kb.BoostResRegressor(**TREES)).fit(X[:5000], Y[:5000]).save(file)
     return kb.load(file)
 
 
-@pytest.mark.parametrize("coverage", [0.5, 0.9])
-def test_intervals_cover_calm_and_wild_rows_alike(regressor, coverage):
-    low, high = regressor.predict_interval(X[5000:], coverage).T
-    is_inside, is_wild = (low <= Y[5000:]) & (Y[5000:] <= high), IS_WILD[5000:]
-    assert is_inside.mean() == pytest.approx(coverage, abs=0.04)
-    assert is_inside[is_wild].mean() == pytest.approx(coverage, abs=0.07)
-    assert np.median((high - low)[is_wild]) > 2.5 * np.median((high - low)[~is_wild])
-
-
-def test_what_has_no_interval_or_explanation_says_so(regressor):
-    with pytest.raises(ValueError, match="1250 held-out rows"):
-        regressor.predict_interval(X[:1], 0.9999)
-    with pytest.raises(ValueError, match="whole model"):
-        kb.truncate(regressor, 1).predict_interval(X[:1])
+def test_an_old_model_says_that_it_has_no_intervals_or_explanations():
     old = kb.load(FIXTURES / "regressor.keras")
     for method in (old.predict_interval, old.explain):
         with pytest.raises(ValueError, match="Fit it again"):
@@ -80,7 +67,7 @@ def test_explanations_are_close_to_exact_shapley_values(regressor):
 
 def test_a_classifiers_explanation_sums_to_a_probability():
     y = np.array(["low", "mid", "top"])[np.digitize(Y[:600], [0, 1])]
-    fitted = kb.BoostResClassifier(**TREES | {"max_steps": 5}).fit(X[:600], y)
+    fitted = trees_alone(kb.BoostResClassifier(**TREES | {"max_steps": 5})).fit(X[:600], y)
     probabilities = fitted.predict_proba(X[:9])
     for label, expected in [(None, probabilities.max(axis=1)), ("mid", probabilities[:, 1])]:
         np.testing.assert_allclose(
@@ -95,7 +82,8 @@ def test_summary(regressor, capsys):
     assert capsys.readouterr().out == f"{summary}\n"
     assert "category of 2 levels" in str(summary)
     assert "&lt;kind&gt;" in summary._repr_html_()
-    *_, left_out, members, scores = summary.tables.values()
+    *_, left_out, plan, members, scores = summary.tables.values()
+    assert plan["settings"][0].startswith("up to 60 rounds")
     assert left_out.to_numpy().tolist() == [["id", "it identifies rows"]]
     assert members.to_numpy().tolist() == [["boosted_trees", 1]]
     rmse = scores.set_index("metric").loc["rmse"]
@@ -103,14 +91,12 @@ def test_summary(regressor, capsys):
     assert rmse["constant"] == pytest.approx(Y.std(), rel=0.1)
 
 
-@pytest.mark.parametrize("objective", ["poisson", "tweedie"])
+@pytest.mark.parametrize("objective", ["poisson", pytest.param("tweedie", marks=pytest.mark.slow)])
 def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
     years = np.where(IS_WILD, RNG.uniform(0.1, 1, 8000), RNG.uniform(0, 4, 8000).round())
     x = pd.DataFrame({"years": years, "wild": IS_WILD * 1.0})
     claims = RNG.poisson(years * np.where(IS_WILD, 3, 0.5))
-    fitted = kb.BoostResRegressor(objective=objective, exposure="years", time_limit=40).fit(
-        x, claims
-    )
+    fitted = trees_alone(kb.BoostResRegressor(objective=objective, exposure="years")).fit(x, claims)
     rows = {"years": [1.0, 10.0, 0.0, 2.0], "wild": [1.0, 1.0, 1.0, 0.0]}
     np.testing.assert_allclose(fitted.predict(rows), [3, 30, 0, 1], rtol=0.08)
     for same in (
@@ -125,6 +111,8 @@ def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
     tensors = {name: tf.constant(values, "float64") for name, values in rows.items()}
     call = served.signatures["serving_default"]
     np.testing.assert_allclose(call(**tensors)["prediction"], fitted.predict(rows), rtol=1e-5)
+    quantiles = served.signatures["serving_quantiles"](**tensors)["quantiles"]
+    np.testing.assert_allclose(quantiles, fitted.predict_quantiles(rows), rtol=1e-5, atol=1e-5)
     with pytest.raises(tf.errors.InvalidArgumentError, match="exposure"):
         call(**tensors | {"years": -tensors["years"]})
     with pytest.raises(ValueError, match="exposure"):
@@ -134,7 +122,7 @@ def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
 
 
 def test_a_blend_answers_alike_in_a_compiled_batch_and_after_its_weights_change():
-    blend, many = kb.load(FIXTURES / "classifier.keras"), pd.concat([TABLE] * 834)
+    blend, many = kb.load(FIXTURES / "classifier.keras"), pd.concat([TABLE] * 43)
     for _ in range(2):
         np.testing.assert_allclose(
             blend.predict_proba(many)[-48:], blend.predict_proba(TABLE), atol=1e-5

@@ -7,53 +7,93 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from families import TINY
+from families import TINY, configured, trees_alone
+from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingRegressor
-from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.metrics import r2_score
+from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
-from keras_boostres.tabular.members import GrowNetMember
+from keras_boostres.tabular.blend_weights import selection_loss, weigh
+from keras_boostres.tabular.config import (
+    BlendConfig,
+    EnsembleConfig,
+    ExtraTreesConfig,
+    NamedModelConfig,
+)
+from keras_boostres.tabular.members import ensemble
+from keras_boostres.tabular.rows import Rows
 
-X = np.random.default_rng(0).normal(size=(6000, 12))
-TRAIN, TEST = slice(5000), slice(5000, None)
+X = np.random.default_rng(0).normal(size=(1400, 12))
+TRAIN, TEST = slice(1000), slice(1000, None)
 
 
-def weight_of_trees(estimator):
-    """Boosted trees come first, and a member without weight is left out."""
-    model = estimator.model_
-    return float(model.blend_weights[0]) if hasattr(model.members[0], "num_rounds") else 0.0
+def weights_by_member(estimator):
+    return dict(estimator.summary().tables["Members"].to_numpy())
 
 
-def test_trees_get_the_weight_on_narrow_stripes(monkeypatch):
-    monkeypatch.setattr(GrowNetMember, "for_auto", lambda *_: None)
-    x = np.c_[np.floor(X[:, 0] * 8) / 2, X[:, 1:3]]  # whole numbers would be read as codes
+def with_networks(estimator):
+    return configured(estimator, ensemble=EnsembleConfig(num_trees=(1, 1), learning_rate=0.05))
+
+
+def test_trees_get_the_weight_on_narrow_stripes():
+    x = np.c_[np.floor(X[:, 0] * 4) / 2, X[:, 1:3]]  # whole numbers would be read as codes
     y = x[:, 0] % 1 == 0
-    fitted = kb.BoostResClassifier(max_steps=12).fit(x[TRAIN], y[TRAIN])
-    assert weight_of_trees(fitted) >= 0.8
+    fitted = with_networks(kb.BoostResClassifier(max_steps=12)).fit(x[TRAIN], y[TRAIN])
+    assert weights_by_member(fitted)["boosted_trees"] >= 0.8
     assert fitted.score(x[TEST], y[TEST]) > 0.9
 
 
 def test_networks_get_the_weight_on_an_oblique_plane():
     y = X.sum(axis=1)
-    fitted = kb.BoostResRegressor(max_steps=16).fit(X[TRAIN], y[TRAIN])
-    assert weight_of_trees(fitted) <= 0.1
-    assert fitted.score(X[TEST], y[TEST]) > 0.5
+    fitted = with_networks(kb.BoostResRegressor(max_steps=16)).fit(X[TRAIN], y[TRAIN])
+    assert weights_by_member(fitted)["resnet_dts"] >= 0.9
+    assert fitted.score(X[TEST], y[TEST]) > 0.8
 
 
-def test_eval_metric_decides_between_the_median_and_the_mean(monkeypatch):
-    """Every member but the user's, which gives the median, is close to the mean."""
-    monkeypatch.setattr(GrowNetMember, "for_auto", lambda *_: None)
-    x, y = X[:400, :1], np.where(np.arange(400) % 5 == 0, 10.0, 0.0)
-    median = DecisionTreeRegressor().fit(x, np.zeros(400))
-    predictions = {
-        metric: kb.BoostResRegressor(eval_metric=metric, init_model=median, max_steps=1)
-        .fit(x, y, eval_set=(x, y))
-        .predict(x)
-        for metric in ("mae", "rmse")
-    }
-    assert mean_absolute_error(y, predictions["mae"]) == pytest.approx(2, abs=0.01)
-    assert root_mean_squared_error(y, predictions["rmse"]) == pytest.approx(4, abs=0.01)
+@pytest.mark.parametrize(
+    ("metric", "expected"), [("mae", [1, 0]), ("rmse", [0, 1]), (None, [0, 1])]
+)
+def test_eval_metric_decides_between_the_median_and_the_mean(metric, expected):
+    y, objective = (
+        np.where(np.arange(400) % 5 == 0, 10.0, 0.0)[:, None],
+        kb.objectives.get("squared_error"),
+    )
+    scores = np.broadcast_to([[np.median(y)], [y.mean() - 1]], (400, 2, 1))
+    rows = Rows(y, y, np.ones(400), y, np.ones(400))
+    weighting = weigh(objective, scores, rows, selection_loss(metric, objective), BlendConfig())
+    np.testing.assert_allclose(weighting.weights, expected, atol=0.1)
+
+
+@pytest.mark.parametrize("metric", ["log_loss", "brier", "error", "auc"])
+def test_an_overconfident_predictor_is_cooled_and_a_useless_one_dropped(metric):
+    rng, objective = np.random.default_rng(0), kb.objectives.Multiclass(2)
+    logits = rng.normal(0, 3, 1500)
+    y = (rng.random(1500) < expit(logits)).astype(float)[:, None]
+    scores = np.stack([2 * logits, rng.normal(size=1500)], axis=1)[..., None] * [0, 1]
+    rows, config = (
+        Rows(y, y, np.ones(1500), y, np.ones(1500)),
+        BlendConfig(bags=4, picks=2, min_weight=0.4),
+    )
+    weighting = weigh(objective, scores, rows, selection_loss(metric, objective), config)
+    assert weighting.weights.tolist() == [1, 0]
+    np.testing.assert_allclose(weighting.predictions[:, 1], expit(logits), atol=0.03)
+
+
+def test_extra_trees_learn_from_gaps_and_keep_no_leaf_of_one_row():
+    x = np.where(X[:500, :3] > 0.3, np.nan, X[:500, 3:6])
+    y = np.isnan(x).sum(axis=1) + 0.01 * X[:500, 6]
+    estimator = configured(kb.BoostResRegressor(max_steps=8), extra_trees=ExtraTreesConfig())
+    forest = estimator.fit(x[:300], y[:300]).model_.members[-1]
+    assert forest.name == "extra_trees"
+    assert np.bincount(np.ravel(forest.descend(estimator.encode(x[:300])))).min() >= 2
+    assert estimator.score(x[300:], y[300:]) > 0.9
+
+
+def test_small_tables_keep_the_best_networks_of_several_folds():
+    kept = ensemble._choose_networks(np.array([0.1, 0.0, 0.6]), num_folds=4, most=4)
+    assert [network % 3 for network in kept] == [0, 2, 2, 2]
+    assert len(set(kept)) == 4
 
 
 def test_categorical_features_let_a_few_trees_learn_scattered_codes():
@@ -62,19 +102,20 @@ def test_categorical_features_let_a_few_trees_learn_scattered_codes():
     y = is_good[table["shop"]]
 
     def accuracy(**options):
-        estimator = kb.BoostResClassifier(time_limit=40, max_steps=6, class_weight="balanced")
+        estimator = trees_alone(kb.BoostResClassifier(max_steps=6, class_weight="balanced"))
         return estimator.set_params(**options).fit(table, y).score(table, y)
 
     assert accuracy(categorical_features=["shop"]) > 0.98
     assert accuracy() < 0.93
 
 
-def test_the_rankers_auto_is_the_mean_of_five_different_grownets():
+def test_the_rankers_auto_is_the_mean_of_different_grownets():
     x, grades = X[:400, :3], np.digitize(X[:400, 0], [0, 1])
     options = {"num_stages": 1, "hidden_units": 8, "learning_rate": 0.05}
-    ranker = kb.BoostResRanker(model_options=options, max_steps=8).fit(x, grades, group=[8] * 50)
+    ranker = kb.BoostResRanker(model_options=options, max_steps=4)
+    configured(ranker, named=NamedModelConfig(rankers=2)).fit(x, grades, group=[8] * 50)
     each = np.asarray(ranker.model_.member_scores(ranker.encode(x)))[..., 0]
-    assert np.linalg.matrix_rank(each) == each.shape[1] == 5
+    assert np.linalg.matrix_rank(each) == each.shape[1] == 2
     np.testing.assert_allclose(ranker.predict(x), each.mean(axis=1), atol=1e-5)
     assert ranker.score(x, grades, group=[8] * 50) > 0.95
 
@@ -85,7 +126,7 @@ def test_an_init_models_classes_must_be_the_labels():
     named = DecisionTreeClassifier().fit(x, np.where(is_up, "up", "down"))
 
     def fit(source, up, down):
-        estimator = kb.BoostResClassifier(init_model=source, time_limit=40, max_steps=1)
+        estimator = kb.BoostResClassifier(init_model=source, max_steps=1)
         return estimator.set_params(class_weight="balanced").fit(x, np.where(is_up, up, down))
 
     for source, up, down in [
@@ -100,11 +141,13 @@ def test_an_init_models_classes_must_be_the_labels():
     assert "weighted by class_weight" in notes
 
 
-@pytest.mark.parametrize("objective", ["squared_error", "huber"])
+@pytest.mark.parametrize(
+    "objective", ["squared_error", pytest.param("huber", marks=pytest.mark.slow)]
+)
 def test_a_small_target_is_learnt_beside_a_large_one(objective):
     x, y = X[:300, :2], X[:300, :2] * [1e5, 0.01]
     options = {"num_trees": 4, "depth": 2, "feature_fraction": 1, "learning_rate": 0.3}
-    estimator = kb.BoostResRegressor(**TINY | {"max_steps": 30, "model_options": options})
+    estimator = kb.BoostResRegressor(**TINY | {"max_steps": 20, "model_options": options})
     fitted = pickle.loads(pickle.dumps(estimator.set_params(objective=objective).fit(x, y)))
     assert r2_score(y, fitted.predict(x), multioutput="raw_values").min() > 0.7
     assert fitted.feature_importances_.min() > 0.3
@@ -120,7 +163,7 @@ class OwnCounts(kb.objectives.Objective):
 
 def test_an_objective_of_ones_own_takes_trees_with_its_link_and_no_others():
     x, y = X[:19, :2].astype("float32"), np.arange(19.0)
-    estimator = kb.BoostResRegressor(objective=OwnCounts(), time_limit=40, max_steps=1)
+    estimator = kb.BoostResRegressor(objective=OwnCounts(), max_steps=1)
     source = HistGradientBoostingRegressor(loss="poisson", max_iter=2, min_samples_leaf=2).fit(x, y)
     estimator.set_params(init_model=source).fit(x, y)
     score = estimator.model_.member_scores(estimator.encode(x))[:, -1, 0]

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import keras_boostres as kb
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres.tabular import budget, storage
+from keras_boostres.tabular import storage
 
 TINY = {"model": "dndf", "max_steps": 16}
 TINY["model_options"] = {"num_trees": 8, "depth": 1, "learning_rate": 0.35, "feature_fraction": 1}
@@ -36,16 +36,27 @@ SIGNAL = 2.0 * (TABLE["a/b"] == "a") + TABLE["größe (m²)"].fillna(0) - 1
 LABELS = np.where(SIGNAL > 0, "yes", "no")
 
 
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": "repeated rows draw other batches",
+    "check_sample_weight_equivalence_on_sparse_data": "repeated rows draw other batches",
+    "check_methods_sample_order_invariance": "it asks for 1e-7, and float32 rounds by place",
+    "check_methods_subset_invariance": "it asks for 1e-7, and float32 rounds by batch size",
+}
+
+
+@parametrize_with_checks(
+    [kb.BoostResClassifier(max_steps=2), kb.BoostResRegressor(max_steps=2)], legacy=False
+)
+def test_scikit_learns_api(estimator, check, trees_alone):
+    check(estimator)
+
+
+@pytest.mark.slow
 @parametrize_with_checks(
     [kb.BoostResClassifier(**TINY), kb.BoostResRegressor(**TINY)],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "repeated rows draw other batches",
-        "check_sample_weight_equivalence_on_sparse_data": "repeated rows draw other batches",
-        "check_methods_sample_order_invariance": "it asks for 1e-7, and float32 rounds by place",
-        "check_methods_subset_invariance": "it asks for 1e-7, and float32 rounds by batch size",
-    },
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )
-def test_scikit_learn_conventions(estimator, check):
+def test_all_of_scikit_learns_conventions(estimator, check):
     check(estimator)
 
 
@@ -53,7 +64,7 @@ def test_scikit_learn_conventions(estimator, check):
 def auto_file(tmp_path_factory):
     """Every kind of member: with so few rows, none is dropped on validation."""
     path = tmp_path_factory.mktemp("auto") / "model.keras"
-    kb.BoostResClassifier(max_steps=20).fit(TABLE[:19], LABELS[:19]).save(path)
+    kb.BoostResClassifier(max_steps=6).fit(TABLE[:19], LABELS[:19]).save(path)
     return path
 
 
@@ -99,9 +110,9 @@ def test_export_answers_a_json_request_as_python_does(auto_file, tmp_path):
 def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
     new = TABLE[:64].assign(**{"a/b": ["c", "d"] * 32})
     labels, unbroken = np.array(["yes", "no"] * 32), kb.load(auto_file)
-    bank = unbroken.model_.members[2]
-    for rate in (bank.tree_dropout, bank.input_noise):  # they draw afresh after loading
-        rate.assign(np.zeros(4))
+    networks = unbroken.model_.members[2]
+    for rate in (networks.tree_dropout, networks.input_noise):  # they draw afresh after loading
+        rate.assign(np.zeros(rate.shape))
     unbroken.partial_fit(new, labels).save(tmp_path / "model.keras")
     resumed = kb.load(tmp_path / "model.keras")
 
@@ -189,7 +200,7 @@ def test_init_model_reads_encoded_columns_as_it_read_raw_ones(source):
         count=RNG.integers(9, size=300)
     )
     y = SIGNAL + table["flag"] + table["count"] / 2
-    estimator = kb.BoostResRegressor(init_model=source.fit(table, y), time_limit=40, max_steps=1)
+    estimator = kb.BoostResRegressor(init_model=source.fit(table, y), max_steps=1)
     estimator.fit(table[:19], y[:19])
     imported = in_chunks(estimator.model_.member_scores, estimator.encode(table))[:, -1, 0]
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-4)
@@ -200,7 +211,7 @@ def test_lightgbms_labels_of_an_ordered_category_are_not_given_to_a_column_of_co
     table, y = pd.DataFrame({"size": size, "shop": np.arange(18) % 3}), np.arange(18.0) % 3
     source = lgb.LGBMRegressor(n_estimators=2, min_child_samples=1, verbose=-1)
     source.fit(table, y, categorical_feature=["shop"])
-    estimator = kb.BoostResRegressor(init_model=source, time_limit=40, max_steps=1).fit(table, y)
+    estimator = kb.BoostResRegressor(init_model=source, max_steps=1).fit(table, y)
     assert np.ptp(source.predict(table)) > 0
     imported = in_chunks(estimator.model_.member_scores, estimator.encode(table))[:, -1, 0]
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-5)
@@ -212,13 +223,6 @@ def test_grid_search_over_a_pipeline():
     weights = [{False: 1, True: 1e4}, None]
     search = GridSearchCV(pipeline, {"boostresclassifier__class_weight": weights}, cv=2)
     assert search.fit(x, x[:, 0] > 0).best_index_ == 1
-
-
-def test_time_limit_cuts_training_short(monkeypatch):
-    clock = iter(range(10**6))  # a second passes whenever anything looks
-    monkeypatch.setattr(budget.time, "monotonic", lambda: next(clock))
-    kb.BoostResClassifier(**TINY | {"max_steps": 40}, time_limit=12).fit(TABLE, LABELS)
-    assert next(clock) <= 12
 
 
 def test_ranker_takes_scattered_queries_or_group_sizes():

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
+from families import trees_alone
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
@@ -16,7 +17,7 @@ from keras_boostres.tabular import updating
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=200), "shop": RNG.integers(3, size=200)})
 BIG = X["size"] > 0
-TREES = {"time_limit": 40, "max_steps": 60}  # too little time for networks
+TREES = {"max_steps": 60}
 TINY = {"model": "dndf", "max_steps": 1, "model_options": {"num_trees": 1, "depth": 1}}
 
 
@@ -108,7 +109,9 @@ def test_ways_to_name_categorical_columns_survive_saving(tmp_path):
 
 
 def test_sparse_matrices_empty_columns_and_missing_labels():
-    fitted = kb.BoostResClassifier(**TREES).fit(scipy.sparse.csr_array(X.to_numpy()), BIG)
+    fitted = trees_alone(kb.BoostResClassifier(**TREES)).fit(
+        scipy.sparse.csr_array(X.to_numpy()), BIG
+    )
     assert fitted.score(X.to_numpy(), BIG) > 0.95
     table = X.assign(fax=np.nan, rare=[1.0] + [np.nan] * 199)
     with pytest.warns(UserWarning, match="'fax' is empty"):
@@ -120,7 +123,7 @@ def test_sparse_matrices_empty_columns_and_missing_labels():
 @pytest.mark.parametrize(("offset", "spread"), [(1.7e9, 50), (1e20, 1e19), (0, 1e-25)])
 def test_targets_that_float32_cannot_hold(offset, spread, tmp_path):
     table, y = X.rename(columns={"size": "class"}), offset + spread * X["size"]
-    kb.BoostResRegressor(**TREES).fit(table, y).save(tmp_path / "model.keras")
+    trees_alone(kb.BoostResRegressor(**TREES)).fit(table, y).save(tmp_path / "model.keras")
     fitted = kb.load(tmp_path / "model.keras").partial_fit(table, y)
     predictions = fitted.predict(table)
     assert np.std(predictions - y) < 0.25 * spread > abs(np.mean(predictions - y))
@@ -132,7 +135,7 @@ def test_targets_that_float32_cannot_hold(offset, spread, tmp_path):
 
 def test_the_export_refuses_what_python_refuses_and_folds_what_it_folds(tmp_path):
     table = X.assign(shop=np.array(["İzmir", "Köln", "Rome"])[X["shop"]], day="2024-01-31")
-    fitted = kb.BoostResRegressor(**TREES).fit(table, X["shop"])
+    fitted = trees_alone(kb.BoostResRegressor(**TREES)).fit(table, X["shop"])
     loaded = tf.saved_model.load(fitted.export(tmp_path))
 
     def call(size=0.0, day="31 Jan 2024"):
@@ -159,7 +162,7 @@ def test_init_model_keeps_its_own_categories_and_finds_its_columns(library, dtyp
         source.fit(table, y, categorical_feature=[0])
     else:
         source = HistGradientBoostingRegressor(max_iter=9, categorical_features=[0]).fit(table, y)
-    estimator = kb.BoostResRegressor(init_model=source, max_steps=1, time_limit=40)
+    estimator = kb.BoostResRegressor(init_model=source, max_steps=1)
     estimator.fit(table.iloc[:, ::-1], y)
     imported = estimator.model_.member_scores(estimator.encode(table))[:, -1, 0]
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-4)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
-from keras_boostres.inspection.effects import column_effect
+from keras_boostres.inspection.columns import partial_dependence
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.rare_values import FEW_ROWS, blur_rare_values
 
@@ -58,7 +58,7 @@ def test_no_rare_value_is_spelt_out_and_each_is_still_recognised(updated, tmp_pa
         assert not re.search(SECRET, each)
     assert b"momentum" not in exported
     for name in ("email", "note", "tier", "city"):
-        assert "secret" not in str(column_effect(updated, X, name).index.tolist())
+        assert "secret" not in str(partial_dependence(updated.table_, X, name).index.tolist())
 
     rows = pd.concat([X[::30], LATER[::8]]).assign(tier=lambda t: t["tier"].astype(str))
     features = pickle.loads(content).encode(rows)
@@ -137,6 +137,6 @@ def test_the_optimizer_is_not_saved_with_the_gradient_of_a_few_rows(updated):
 def test_a_pickle_leaves_out_the_levels_of_an_init_model_and_a_copy_keeps_it():
     x, y = X[["email", "income"]][:18].astype({"email": "category"}), Y[:18]
     source = HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=2).fit(x, y)
-    fitted = kb.BoostResRegressor(init_model=source, time_limit=40, max_steps=1).fit(x, y)
+    fitted = kb.BoostResRegressor(init_model=source, max_steps=1).fit(x, y)
     assert not re.search(SECRET, pickle.dumps(fitted))
     assert copy.deepcopy(fitted).init_model.n_iter_ == 2

@@ -1,7 +1,6 @@
 """What makes `fit` and `predict` quick changes no answer."""
 
 import dataclasses
-import functools
 import threading
 import types
 
@@ -9,16 +8,15 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from families import trees_alone
 
 import keras_boostres as kb
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
-from keras_boostres.tabular import budget
-from keras_boostres.tabular.blend import runs
+from keras_boostres.layers.batched_ensemble import MonotoneEnsemble, ResNetDTBank
+from keras_boostres.tabular import blend, budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.members import boosted_trees
+from keras_boostres.tabular.members import trees
 
-SECONDS_A_NETWORK = budget._SECONDS_A_NETWORK  # before conftest.py raises it
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
     {
@@ -57,88 +55,105 @@ def test_one_row_is_encoded_as_it_is_in_a_table():
 
 def test_predictions_follow_new_weights_in_the_same_trace_and_new_trees_in_another(monkeypatch):
     x, y = TABLE[["years"]], TABLE["years"]
-    fitted = kb.BoostResRegressor(max_steps=5, time_limit=40).fit(x, y)
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=5)).fit(x, y)
     with monkeypatch.context() as patch:
         patch.setattr(type(fitted.model_), "call", None)
         before = [fitted.predict(x[:count]) for count in (1, 7, 400)][-1]
         fitted.model_.baseline.assign_add([1.0])
         np.testing.assert_allclose(fitted.predict(x), before + 1, atol=1e-5)
-    (trees,) = fitted.model_.members
-    trees.thresholds.assign(-trees.thresholds.numpy())
+    (layer,) = fitted.model_.members
+    layer.thresholds.assign(-layer.thresholds.numpy())
     expected = in_chunks(fitted.model_, fitted.encode(x))[:, 0]
     assert np.abs(expected - (before + 1)).max() > 0.01
     np.testing.assert_allclose(fitted.predict(x), expected, atol=1e-6)
 
 
-def test_a_banks_selected_networks_predict_as_they_did():
-    bank, x = ResNetDTBank(4, 2, num_trees=3, depth=2, width=4), RNG.normal(size=(5, 3))
-    bank.build(x.shape)
-    bank.set_weights([RNG.random(weight.shape) for weight in bank.weights])
-    expected, actual = (
-        keras.ops.convert_to_numpy(layer(x)) for layer in (bank, bank.selected([1, 3]))
-    )
-    np.testing.assert_allclose(actual, expected[:, [1, 3]], rtol=1e-5)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ResNetDTBank(4, 2, num_trees=3, depth=2, width=4),
+        lambda: MonotoneEnsemble(4, 2, monotonic_cst=[1, 0, -1], width=4, is_binary=True),
+    ],
+    ids=["resnet_dts", "monotone"],
+)
+def test_a_batched_ensembles_networks_are_independent(make):
+    networks, x = make(), RNG.normal(size=(5, 2, 3)).astype("float32")
+    networks.build((None, 3))
+    for weight in networks.trainable_weights:
+        weight.assign(RNG.normal(size=weight.shape))
+    first, second = (keras.ops.convert_to_numpy(networks(x[:, group])) for group in range(2))
+    np.testing.assert_allclose(networks.selected([3, 1])(x[:, 0]), first[:, [3, 1]], atol=1e-5)
+    by_group = np.concatenate([first[:, :2], second[:, 2:]], axis=1)
+    np.testing.assert_allclose(networks(x, training=True), by_group, atol=1e-5)
 
 
 def test_weighted_rows_are_split_where_their_raw_values_are():
     x = RNG.lognormal(size=(4000, 1)).astype("float32")
     y, weights = x[:, 0] > 1, RNG.random(4000)
-    assert len(np.unique(boosted_trees._on_quantiles(x))) == 255
-    fitted = kb.BoostResClassifier(max_steps=10, time_limit=40).fit(x, y, weights)
+    fitted = trees_alone(kb.BoostResClassifier(max_steps=10)).fit(x, y, weights)
     assert fitted.score(x, y) > 0.995
 
 
-def test_networks_give_the_same_model_side_by_side_as_in_turn(monkeypatch):
-    x, predictions = RNG.normal(size=(2000, 3)), []
-    for has_cores in (False, True):
-        monkeypatch.setattr(runs, "_has_spare_cores", lambda answer=has_cores: answer)
-        estimator = kb.BoostResRegressor(boosted_trees=False, max_steps=4).fit(x[:19], x[:19, 0])
-        assert len(estimator.model_.members) == 2
+def test_members_give_the_same_model_side_by_side_as_in_turn(monkeypatch):
+    x, predictions = RNG.normal(size=(200, 3)), []
+    for cores in (1, 2):
+        monkeypatch.setattr(blend, "_usable_cores", lambda answer=cores: answer)
+        estimator = kb.BoostResRegressor(max_steps=2).fit(x[:19], x[:19, 0])
+        assert len(estimator.model_.members) == 3
         predictions.append(estimator.predict(x))
     np.testing.assert_array_equal(*predictions)
 
 
-def test_an_error_in_one_network_stops_the_one_beside_it(monkeypatch):
-    monkeypatch.setattr(runs, "_has_spare_cores", lambda: True)
-    members = [types.SimpleNamespace(cost=cost, reads_expansion=True) for cost in (1, 2)]
+def test_an_error_in_the_trees_stops_the_networks_beside_them(monkeypatch):
+    monkeypatch.setattr(blend, "_usable_cores", lambda: 2)
     started, left = threading.Event(), []
 
-    def run(member, part):
-        if member.cost == 2:
-            started.wait(60)
-            raise FloatingPointError
+    def grow(part):
+        started.wait(60)
+        raise FloatingPointError
+
+    def train(part):
         started.set()
         part.cancelled.wait(60)
         left.append(part.seconds_left)
 
+    jobs = [(types.SimpleNamespace(is_network=job is train), job) for job in (grow, train)]
     with pytest.raises(FloatingPointError):
-        runs.for_each(members, run, budget.Budget())
+        blend._run(jobs, budget.Budget())
     assert left == [0]
 
 
-def test_a_time_limit_of_15_seconds_has_room_for_a_network(monkeypatch):
-    monkeypatch.setattr(budget, "_SECONDS_A_NETWORK", SECONDS_A_NETWORK)
+def test_a_time_limit_cuts_a_network_short(monkeypatch):
+    clock = iter(range(10**6))  # a tenth of a second passes whenever anything looks
+    monkeypatch.setattr(budget.time, "monotonic", lambda: next(clock) / 10)
+    options = {"num_trees": 1, "depth": 1}
+    estimator = kb.BoostResRegressor("dndf", model_options=options, max_steps=20, time_limit=2.5)
+    estimator.fit(TABLE[["years"]], TABLE["years"])
+    assert next(clock) < 20  # each step looks once
+
+
+@pytest.mark.parametrize(("limit", "has_networks"), [(5, False), (15, True)])
+def test_networks_join_if_there_is_time_to_trace_them(limit, has_networks, monkeypatch):
     monkeypatch.setattr(budget.time, "monotonic", lambda: 0.0)
     x = RNG.normal(size=(19, 3))
-    fitted = kb.BoostResRegressor(time_limit=15, max_steps=2).fit(x, x[:, 0])
-    assert "resnet_dt_bank" in [member.name for member in fitted.model_.members]
+    fitted = kb.BoostResRegressor(time_limit=limit, max_steps=1).fit(x, x[:, 0])
+    assert ("resnet_dts" in fitted.table_.plan) == has_networks
 
 
 def test_trees_fill_a_short_time_limit_without_passing_it(monkeypatch):
-    kind, clock = boosted_trees.HistGradientBoostingRegressor, [0.0]
+    kind, clock = trees.ensemble.HistGradientBoostingRegressor, [0.0]
     fit = kind.fit
 
-    @functools.wraps(fit)
     def slow_fit(self, *arguments, **options):
         grown = getattr(self, "n_iter_", 0)
         fit(self, *arguments, **options)
-        if self.warm_start:  # not the intervals' few trees
-            clock[0] += 1 + 0.05 * (self.n_iter_ - grown)  # binning, then growing
+        if self.warm_start:  # and so not the quantiles' few trees
+            clock[0] += 0.3 + 0.05 * (self.n_iter_ - grown)  # binning, then growing
         return self
 
     monkeypatch.setattr(kind, "fit", slow_fit)
     monkeypatch.setattr(budget.time, "monotonic", lambda: clock[0])
     x = RNG.normal(size=(2400, 3))
-    fitted = kb.BoostResRegressor(time_limit=30).fit(x, np.sin(3 * x).sum(1))
-    assert fitted.model_.members[0].num_trees > 200
-    assert clock[0] <= 30
+    fitted = kb.BoostResRegressor(time_limit=10).fit(x, np.sin(3 * x).sum(1))
+    assert fitted.model_.members[0].num_trees > 70  # of the 200 that ten seconds could hold
+    assert clock[0] <= 10

@@ -7,7 +7,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import tensorflow as tf
-from families import TINY
+from families import TINY, trees_alone
 from sklearn import model_selection
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
@@ -23,7 +23,7 @@ from keras_boostres.tabular.target_encoding.models import LevelMeans, SparseRidg
 
 RNG = np.random.default_rng(0)
 WORDS = np.array([f"word{letter}{other}" for letter in "abcdefgh" for other in "abcdefgh"])
-TREES = {"time_limit": 40, "max_steps": 30}  # too short for networks to join
+TREES = {"max_steps": 30}
 
 
 def sentences(count):
@@ -183,7 +183,7 @@ def test_numbers_that_are_codes_and_many_levels_are_learnt():
     good = RNG.random(300) < 0.5
     x = pd.DataFrame({"product": product, "shop": [f"s{s}" for s in shop], "size": size})
     y = good[product].astype(int) + good[shop] + (size > 150) >= 2
-    fitted = kb.BoostResClassifier(**TREES).fit(x[:8000], y[:8000])
+    fitted = trees_alone(kb.BoostResClassifier(**TREES)).fit(x[:8000], y[:8000])
     assert fitted.table_.target_encoder.columns == ["product", "shop"]
     assert roc_auc_score(y[8000:], fitted.predict_proba(x[8000:])[:, 1]) > 0.97
 
@@ -204,8 +204,12 @@ def test_classes_that_a_few_cuts_separate_get_no_codes():
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"setting": rng.integers(12, size=2000)})
     y = x["setting"] % 2 == 0
-    assert kb.BoostResClassifier(**TREES).fit(x, y).table_.target_encoder is None
-    assert kb.BoostResClassifier(**TREES).fit(x, y ^ (rng.random(2000) < 0.1)).table_.target_encoder
+    assert trees_alone(kb.BoostResClassifier(**TREES)).fit(x, y).table_.target_encoder is None
+    assert (
+        trees_alone(kb.BoostResClassifier(**TREES))
+        .fit(x, y ^ (rng.random(2000) < 0.1))
+        .table_.target_encoder
+    )
 
 
 def test_trees_cannot_tell_a_levels_folds_apart(task_of):
@@ -233,7 +237,7 @@ def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):
     )
     y = x["note"].str.contains("worda") + (x["shop"].str[-1] == "1") * 2.0 + x["code"] % 2
     cv = model_selection.ShuffleSplit(1, test_size=0.2, random_state=0)
-    kb.BoostResRegressor(**TREES, cv=cv).fit(x, y).save(tmp_path / "model.keras")
+    trees_alone(kb.BoostResRegressor(**TREES, cv=cv)).fit(x, y).save(tmp_path / "model.keras")
     fitted = kb.load(tmp_path / "model.keras")
     assert (fitted.table_.target_encoder.columns, repr(fitted.cv)) == (list(x), repr(cv))
     assert fitted.score(x, y) > 0.8
@@ -260,7 +264,9 @@ def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):
 
 def test_a_class_that_a_split_never_trains_on():
     x, y = RNG.normal(size=(90, 2)), np.r_[np.arange(80) % 2, [2] * 10]
-    fitted = kb.BoostResClassifier(**TREES, cv=model_selection.TimeSeriesSplit(2)).fit(x, y)
+    fitted = trees_alone(kb.BoostResClassifier(**TREES, cv=model_selection.TimeSeriesSplit(2))).fit(
+        x, y
+    )
     assert fitted.predict_proba(x).shape == (90, 3)
 
 
@@ -275,7 +281,7 @@ def test_text_features_makes_words_count_in_a_short_column():
 
 def test_numbers_that_are_codes_still_export_to_onnx(tmp_path):
     x = pd.DataFrame({"product": RNG.integers(-150, 150, 3000) * 10**9, "size": RNG.random(3000)})
-    fitted = kb.BoostResRegressor(**TREES | {"max_steps": 3}).fit(x, x["product"] % 7)
+    fitted = trees_alone(kb.BoostResRegressor(**TREES | {"max_steps": 3})).fit(x, x["product"] % 7)
     assert fitted.table_.target_encoder.columns == ["product"]
     rows = {"product": np.r_[x["product"][:20], np.nan, 0.5, 1e30], "size": np.ones(23)}
     session = onnxruntime.InferenceSession(fitted.export(tmp_path / "model.onnx", "onnx"))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import keras_boostres as kb
-from keras_boostres.layers.resnet_dt_bank import ResNetDTBank
+from keras_boostres.layers.batched_ensemble import ResNetDTBank
 from keras_boostres.layers.scaling import InputScaler
 
 RNG = np.random.default_rng(0)

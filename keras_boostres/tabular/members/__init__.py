@@ -1,30 +1,21 @@
-"""The members of a blend."""
+"""The members of a blend. Each is a frozen set of settings that knows how to train itself."""
 
-import keras
+from keras_boostres.tabular.members.ensemble import NetworkEnsemble
+from keras_boostres.tabular.members.init_model import InitModel, InitTrees
+from keras_boostres.tabular.members.member import Member, Trained, ValidationRun
+from keras_boostres.tabular.members.named import NamedGrowNet, NamedTreeNetwork, RankingGrowNets
+from keras_boostres.tabular.members.trees import BoostedTrees, ExtraTrees
 
-from keras_boostres.tabular.members.bank import BankMember
-from keras_boostres.tabular.members.boosted_trees import (
-    BoostedTreesMember,
-    LevelTreesMember,
-    SecondTreesMember,
-)
-from keras_boostres.tabular.members.forest import ForestMember
-from keras_boostres.tabular.members.grownet import GrowNetMember
-from keras_boostres.tabular.members.member import Member
-from keras_boostres.tabular.members.zoo import ZooMember
-
-# In the order that `auto` trains them. ZooMember comes last, since it takes any model.
-MEMBERS: list[type[Member]] = [
-    BoostedTreesMember,
-    LevelTreesMember,
-    SecondTreesMember,
-    ForestMember,
-    BankMember,
-    GrowNetMember,
-    ZooMember,
+__all__ = [
+    "BoostedTrees",
+    "ExtraTrees",
+    "InitModel",
+    "InitTrees",
+    "Member",
+    "NamedGrowNet",
+    "NamedTreeNetwork",
+    "NetworkEnsemble",
+    "RankingGrowNets",
+    "Trained",
+    "ValidationRun",
 ]
-
-
-def member_of(layer: keras.Layer) -> type[Member]:
-    """The class that knows how to use a trained layer."""
-    return next(member for member in MEMBERS if isinstance(layer, member.layer_type))

@@ -1,25 +1,36 @@
-"""Trees that were fitted on raw columns, rewritten to read encoded ones."""
+"""The user's own fitted trees, the `init_model`, as a member."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+import scipy.optimize
 from sklearn.frozen import FrozenEstimator
 
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.data.frames import find_columns
+from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.members.member import Trained, ValidationRun
+from keras_boostres.tabular.members.trees import as_member_layer
+from keras_boostres.tabular.table_model import held_out_scores
+from keras_boostres.tabular.targets import Targets, TargetScale
+from keras_boostres.tabular.task import Task
 from keras_boostres.trees.categories import holds_numbers, placed_labels
 from keras_boostres.trees.forest import Forest, Tree
 from keras_boostres.trees.importing import checked_forest
 
-_Rewriter = Callable[[Tree, np.ndarray], None]  # of a tree's splits on one column
+_LINK_NAMES = {"linear": "identity", "mean": "identity", "exponential": "exponential"}
+_Rewriter = Callable[[Tree, np.ndarray], None]  # changes these nodes of a tree
 
 
-class OwnTrees:
-    """The trees, with their columns found in the training table."""
+class InitTrees:
+    """The trees of an `init_model`, with their columns found in the training table."""
 
     def __init__(self, fitted: Any, table: pd.DataFrame, has_labels: bool) -> None:
         # FrozenEstimator is how a fitted model survives `clone`.
@@ -47,8 +58,86 @@ class OwnTrees:
         return {self.names[f]: levels for f, levels in (listed | forest.category_labels).items()}
 
 
-def reencode(own: OwnTrees, encoder: ColumnEncoder, num_features: int) -> Forest:
-    forest, sources = own.forest, encoder.feature_columns
+@dataclasses.dataclass(frozen=True)
+class InitModel:
+    """Trees that are already fitted.
+
+    Attributes:
+        has_seen_rows: Whether they were fitted on the training rows, which then cannot judge them.
+    """
+
+    is_network: ClassVar[bool] = False
+    name: ClassVar[str] = "init_model"
+
+    layer: TreeEnsemble
+    has_seen_rows: bool
+
+    @classmethod
+    def for_task(
+        cls, task: Task, trees: InitTrees, encoder: ColumnEncoder, targets: Targets
+    ) -> "InitModel":
+        """Import the trees, or raise ValueError if they predict something else than the task."""
+        forest, objective = trees.forest, task.objective
+        link = _LINK_NAMES.get(forest.link)
+        if not objective.num_classes and not (link and objective.has_link(link)):
+            raise ValueError(
+                f"`init_model` has a {forest.link} link, and {type(objective).__name__} does not."
+            )
+        if targets.scale != TargetScale():
+            _rescale(forest, targets.scale)
+        layer = as_member_layer(task, _reencode(trees, encoder, task.rows.x.shape[1]))
+        outputs = (objective.num_classes, objective.num_outputs)
+        if (layer.num_classes, layer.num_classes or layer.num_outputs) != outputs:
+            raise ValueError(
+                f"`init_model` has {layer.num_classes or 'no'} classes and {layer.num_outputs} "
+                f"scores a row, and this task has {outputs[0] or 'no'} classes and {outputs[1]}."
+            )
+        if targets.classes is not None:
+            _check_classes(task, layer, trees.classes, targets.classes.tolist())
+        return cls(layer, forest.has_seen_rows)
+
+    def describe(self) -> str:
+        return f"your {self.layer.num_trees} trees"
+
+    def validate(self, task: Task, budget: Budget) -> ValidationRun:
+        scores = [held_out_scores(task, self.layer, fold.held_out) for fold in task.folds]
+        return ValidationRun(np.concatenate(scores), lambda *_: Trained([self.layer]))
+
+
+def _rescale(forest: Forest, scale: TargetScale) -> None:
+    forest.baseline = scale.to_model(forest.baseline)
+    units = np.broadcast_to(scale.unit, len(forest.baseline))
+    for index, tree in enumerate(forest.trees):
+        has_one_output = tree.values.shape[1] == 1  # such trees take turns over the outputs
+        tree.values = tree.values / (units[index % len(units)] if has_one_output else units)
+
+
+def _check_classes(task: Task, layer: TreeEnsemble, own: Any, labels: list[Any]) -> None:
+    """Raise ValueError unless the trees' `own` classes are the sorted `labels`, in that order.
+
+    XGBoost and boosters know only the classes' numbers. Those stand for the labels if the trees'
+    predictions for the training rows agree better with that order than with any other.
+    """
+    numbers = list(range(len(labels)))
+    classes = numbers if own is None else np.asarray(own).tolist()
+    if own is not None and classes == labels:
+        return
+    problem = "Fit both on the same labels."
+    if classes == numbers:
+        probabilities, is_of_class = in_chunks(layer, task.rows.x), task.rows.y == numbers
+        agreement = is_of_class.T @ (probabilities - probabilities.mean(axis=0))
+        _, best = scipy.optimize.linear_sum_assignment(agreement, maximize=True)
+        if best.tolist() == numbers:
+            return
+        problem = f"Its predictions do not follow the labels in that order. {problem}"
+    raise ValueError(
+        f"`init_model` has the classes {classes[:20]}, and the target has {labels[:20]}. {problem}"
+    )
+
+
+def _reencode(trees: InitTrees, encoder: ColumnEncoder, num_features: int) -> Forest:
+    """Rewrite trees that were fitted on raw columns, so that they read the encoded ones."""
+    forest, sources = trees.forest, encoder.feature_columns
     features = encoder.first_features
     rewriters: dict[int, _Rewriter] = {}
     for tree in forest.trees:
@@ -56,13 +145,13 @@ def reencode(own: OwnTrees, encoder: ColumnEncoder, num_features: int) -> Forest
         raw_features, tree.feature = tree.feature, np.zeros_like(tree.feature)
         tree.threshold = tree.threshold.astype(float)
         for raw in np.unique(raw_features[splits]).tolist():
-            if (name := own.names[raw]) not in features:
+            if (name := trees.names[raw]) not in features:
                 raise ValueError(
                     f"`init_model` splits on {name!r}, which identifies rows. "
                     "Fit it without that column."
                 )
             if raw not in rewriters:
-                rewriters[raw] = _rewriter(sources[features[name]], own, raw)
+                rewriters[raw] = _rewriter(sources[features[name]], trees, raw)
             nodes = splits[raw_features[splits] == raw]
             tree.feature[nodes] = features[name]
             rewriters[raw](tree, nodes)
@@ -75,11 +164,12 @@ def reencode(own: OwnTrees, encoder: ColumnEncoder, num_features: int) -> Forest
     return Forest(forest.trees, num_features, forest.baseline, forest.link, None, known)
 
 
-def _rewriter(column: Column, own: OwnTrees, raw: int) -> _Rewriter:
+def _rewriter(column: Column, trees: InitTrees, raw: int) -> _Rewriter:
+    """Return the function that rewrites splits on one column, the source's feature `raw`."""
     if isinstance(column, Number):
-        values = np.unique(column.read(own.table[column.name]))
+        values = np.unique(column.read(trees.table[column.name]))
         return functools.partial(
-            _move_thresholds, column, values[~np.isnan(values)], own.forest.reads_float64
+            _move_thresholds, column, values[~np.isnan(values)], trees.forest.reads_float64
         )
     if not isinstance(column, Category):
         raise ValueError(
@@ -87,7 +177,7 @@ def _rewriter(column: Column, own: OwnTrees, raw: int) -> _Rewriter:
             "categories. Give both models plain numbers there."
         )
     # What the source saw for each of our categories.
-    if (labels := own.forest.category_labels.get(raw)) is not None:
+    if (labels := trees.forest.category_labels.get(raw)) is not None:
         names = column.names_in(pd.Series(labels, dtype=object))
         codes = {name: code for code, name in enumerate(names)}
         seen = np.array([codes.get(name, np.nan) for name in column.categories], float)
@@ -96,13 +186,13 @@ def _rewriter(column: Column, own: OwnTrees, raw: int) -> _Rewriter:
         seen = pd.to_numeric(as_text, errors="coerce").to_numpy(float)
         if np.isnan(seen).any():
             raise ValueError(f"`init_model` recorded no categories for {column.name!r}.")
-    return functools.partial(_list_categories, seen, own.forest.known_categories.get(raw))
+    return functools.partial(_list_categories, seen, trees.forest.known_categories.get(raw))
 
 
 def _move_thresholds(
     column: Number, values: np.ndarray, reads_float64: bool, tree: Tree, nodes: np.ndarray
 ) -> None:
-    """Encode them so that each of training's sorted `values` stays on its side."""
+    """Encode the thresholds, so that each of training's sorted `values` stays on its side."""
     as_read = values if reads_float64 else values.astype("float32")
     on_left = np.searchsorted(as_read, tree.threshold[nodes], "right" if tree.ties_left else "left")
     encoded, thresholds = (
@@ -123,6 +213,7 @@ def _move_thresholds(
 def _list_categories(
     seen: np.ndarray, known: np.ndarray | None, tree: Tree, nodes: np.ndarray
 ) -> None:
+    """Make each split list our codes. `seen` is what the source read for each of them."""
     is_unknown = np.isnan(seen) if known is None else ~np.isin(seen, known)
     for node in nodes.tolist():
         listed, listed_left, unknown_left = tree.categorical.get(

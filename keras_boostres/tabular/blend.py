@@ -1,0 +1,170 @@
+"""Validates members, weighs them on the held-out rows, and joins the kept ones into one model."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import joblib
+import numpy as np
+import threadpoolctl
+
+from keras_boostres._backend.ops import has_strategy
+from keras_boostres.tabular.blend_weights import Loss, weigh
+from keras_boostres.tabular.budget import REFIT_TIME, Budget
+from keras_boostres.tabular.config import AutoConfig, BlendConfig
+from keras_boostres.tabular.members import InitModel, Member, Trained, ValidationRun
+from keras_boostres.tabular.plan import TableShape, first_booster, make_plan
+from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.task import Task
+
+Result = TypeVar("Result")
+Runs = list[tuple[Member, ValidationRun]]
+
+
+class Blend(NamedTuple):
+    """A model, and what its members predicted for the held-out rows before they learnt them."""
+
+    model: TableModel
+    held_out: Rows
+    predictions: np.ndarray
+
+
+def validate_auto(task: Task, config: AutoConfig, shape: TableShape, budget: Budget) -> Runs:
+    """Validate the first booster, make the plan from its result, and validate what that lists."""
+    runs: Runs = []
+    rounds_used = None
+    if booster := first_booster(config, shape):
+        start, share = time.monotonic(), _first_boosters_share(task, budget)
+        runs.append(
+            (booster, booster.validate(_with_own_generator(task), budget.part(share, 0.15)))
+        )
+        rounds_used = runs[0][1].boosting_rounds_used
+        refit = REFIT_TIME * (time.monotonic() - start) / len(task.folds)
+        if task.has_unused_rows and refit < budget.seconds_left:
+            budget = budget.less(refit)
+    plan = make_plan(config, shape, rounds_used, budget.has_time_for_networks(shape.rows))
+    if runs and budget.seconds_left <= 0:
+        return runs
+    return runs + validate_members(task, plan, budget)
+
+
+def validate_members(task: Task, members: Sequence[Member], budget: Budget) -> Runs:
+    """Validate members, keeping some of the time for the rows that their folds hold out."""
+    # Each has random numbers of its own, so that it does not matter which runs when.
+    jobs = [
+        (member, functools.partial(member.validate, _with_own_generator(task)))
+        for member in members
+    ]
+    runs = _run(jobs, budget.part(0.75 if task.has_unused_rows else 1, 0.55))
+    return list(zip(members, runs, strict=True))
+
+
+def fit_blend(
+    task: Task,
+    runs: Runs,
+    loss: Loss,
+    config: BlendConfig,
+    budget: Budget,
+    unvalidated: InitModel | None = None,
+) -> Blend:
+    """Weigh the validated predictors, and finish the members that earn any weight.
+
+    Args:
+        unvalidated: Trees that have seen the held-out rows. They get half of the blend.
+    """
+    scores = np.concatenate([run.scores for _, run in runs], axis=1)
+    held_out = Rows.joined([fold.held_out for fold in task.folds])[: len(scores)]
+    weighting = weigh(task.objective, scores, held_out, loss, config)
+
+    jobs, firsts, first = [], [], 0
+    for member, run in runs:
+        if (own := weighting.weights[first : first + run.scores.shape[1]]).any():
+            jobs.append((member, functools.partial(run.finish, own)))
+            firsts.append(first)
+        first += run.scores.shape[1]
+    finished: list[Trained] = _run(jobs, budget.part(1, 0.3))
+
+    layers, predictors = [], []
+    for (member, _), trained, first in zip(jobs, finished, firsts, strict=True):
+        for number, layer in enumerate(trained.layers):
+            layer.name = f"{member.name}_{number + 1}" if len(trained.layers) > 1 else member.name
+        layers += trained.layers
+        predictors += [first + predictor for predictor in trained.predictors]
+    weights = weighting.weights[predictors] / np.bincount(predictors)[predictors]
+    temperatures = weighting.temperatures[predictors]
+    if unvalidated:
+        unvalidated.layer.name = unvalidated.name
+        layers.append(unvalidated.layer)
+        weights, temperatures = np.r_[weights, 1] / 2, np.r_[temperatures, 1]
+
+    model = TableModel.for_task(task, layers)
+    model.blend_weights.assign(weights)
+    model.member_temperatures.assign(temperatures)
+    model.temperature.assign(weighting.temperature)
+    return Blend(model, held_out, weighting.predictions)
+
+
+def _with_own_generator(task: Task) -> Task:
+    return dataclasses.replace(task, rng=task.rng.spawn(1)[0])
+
+
+def _first_boosters_share(task: Task, budget: Budget) -> float:
+    """Return its share of the time. If that is short, more trees gain more than anything else."""
+    if task.rows.roles is not None:
+        return 0.3  # so that it can be grown again on what a `cv` held out, often the latest rows
+    return 0.5 if budget.has_time_for_networks(len(task.rows), times=3) else 0.85
+
+
+def _run(jobs: Sequence[tuple[Member, Callable[[Budget], Result]]], budget: Budget) -> list[Result]:
+    """Run each member's job. With cores to spare, trees grow on a thread beside the networks.
+
+    A network's steps are too small to keep several cores busy.
+    """
+    results: dict[int, Result] = {}
+    trees = [index for index, (member, _) in enumerate(jobs) if not member.is_network]
+    networks = [index for index in range(len(jobs)) if index not in trees]
+    budget = dataclasses.replace(budget, cancelled=threading.Event())
+
+    def run_in_turn(indices: list[int], of_time: float, of_progress: float) -> None:
+        parts = budget.part(of_time, of_progress).split(len(indices))
+        try:
+            results.update({index: jobs[index][1](next(parts)) for index in indices})
+        except BaseException:  # after an error or Ctrl-C, the other thread stops at its next step
+            budget.cancelled.set()
+            raise
+
+    def run_trees_on(threads: int) -> None:
+        with threadpoolctl.threadpool_limits(threads, "openmp"):
+            run_in_turn(trees, 1, 0.3)
+
+    if trees and networks and (cores := _usable_cores()) > 1:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            growing = pool.submit(run_trees_on, cores // 2)
+            run_in_turn(networks, 1, 0.7)  # Keras keeps its dtype policy on the calling thread
+            growing.result()
+    else:
+        run_in_turn(trees, 0.7 if networks else 1, 0.3 if networks else 1)
+        run_in_turn(networks, 1, 0.7 if trees else 1)
+    return [results[index] for index in range(len(jobs))]
+
+
+def _usable_cores() -> int:
+    """Return the machine's cores, or fewer if the user has limited OpenMP or TensorFlow."""
+    import tensorflow as tf
+
+    if has_strategy():  # its scope belongs to one thread
+        return 1
+    limits = [joblib.cpu_count(), tf.config.threading.get_intra_op_parallelism_threads()]
+    limits += [pool["num_threads"] for pool in _openmp_pools()]
+    limits.append(int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0))
+    return min(limit for limit in limits if limit > 0)
+
+
+def _openmp_pools() -> list[dict[str, int]]:
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp").info()
