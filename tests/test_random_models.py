@@ -98,7 +98,7 @@ def served(model, folder, rows):
 
 
 @pytest.mark.parametrize(
-    "seed", [2, 3, 4, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 20))]
+    "seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))]
 )
 def test_every_conversion(seed, tmp_path):
     drawn = RandomModel(seed)

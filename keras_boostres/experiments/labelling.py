@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from keras_boostres._backend import require_tensorflow
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._outputs import gives_logits
 from keras_boostres._typing import PathLike
@@ -42,6 +43,7 @@ def unlabelled_batches(
     The order is random, since folders are sorted by class, and is the same on every pass. For a
     model of free height or width, each batch is one image.
     """
+    require_tensorflow("Decoding image files")
     from keras_boostres.data.image_batches import unlabelled_dataset
 
     _, files = unlabelled_files([source], preparation_for(model))
@@ -52,6 +54,7 @@ def label_images(
     model: keras.Model, paths: Sequence[PathLike], class_names: Sequence[str] | None
 ) -> Iterator[pd.DataFrame]:
     """Yield each file's likeliest class and its probability, or a regressor's predictions."""
+    require_tensorflow("Decoding image files")
     from keras_boostres.data.image_batches import each_image, file_loader
 
     names, files = unlabelled_files(paths, preparation_for(model))

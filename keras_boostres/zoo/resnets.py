@@ -151,8 +151,10 @@ def resnet18(**overrides: Unpack[ResNetOptions]) -> keras.Model:
 def resnet18_shrinkage(**overrides: Unpack[ResNetOptions]) -> keras.Model:
     """Build an ImageNet ResNet-18 with a learned shrinkage on every skip.
 
-    The model takes pixels in 0-255. The options are the keyword arguments of `resnet`, and the
-    following ones differ.
+    The model takes pixels in 0-255.
+
+    Args:
+        **overrides: The keyword arguments of `resnet`. Those below differ from them.
 
     Keyword Args:
         input_shape: Defaults to `(224, 224, 3)`.

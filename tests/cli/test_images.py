@@ -13,7 +13,9 @@ import keras_boostres as kb
 from keras_boostres.zoo.pretrained import CIFAR10_CLASSES, shipped_files
 
 
-def test_shipped_models_label_files_as_their_exports_do(boostres):
+def test_shipped_models_label_files_as_their_exports_do(boostres, monkeypatch):
+    one_model = {"resnet20_shrinkage": shipped_files("cifar10")["resnet20_shrinkage"]}
+    monkeypatch.setattr("keras_boostres.zoo.pretrained.shipped_files", lambda _: one_model)
     pixels = np.random.default_rng(0).integers(256, size=(2, 4, 4, 3), dtype="uint8")
     pixels = pixels.repeat(8, 1).repeat(8, 2)
     Path("more").mkdir()
@@ -22,9 +24,7 @@ def test_shipped_models_label_files_as_their_exports_do(boostres):
     table = pd.read_csv(io.StringIO(boostres("predict resnet20_shrinkage =first.png more")))
     assert table["file"].tolist() == ["'=first.png", "more/second.PNG"]
 
-    assert boostres("zoo export").split() == [
-        f"saved_models/{name}/1" for name in shipped_files("cifar10")
-    ]
+    assert boostres("zoo export") == "saved_models/resnet20_shrinkage/1\n"
     served = tf.saved_model.load("saved_models/resnet20_shrinkage/1")
     answer = served.signatures["serving_default"](images=pixels.astype("float32"))
     probabilities = answer["probabilities"].numpy()

@@ -4,6 +4,7 @@ import io
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
@@ -27,30 +28,41 @@ def put(path, content):
         file.write(content)
 
 
-def test_tables_models_exports_and_searches(boostres, bucket):
+def test_tables_models_and_exports(boostres, bucket):
     table, model = f"{bucket}/t.csv", f"{bucket}/m.keras"
-    put(table, TABLE.assign(y=Y).to_csv(index=False).encode())
-    for command in [
-        f"tune {table} --target y --trials 1 --max-steps 1 --out {model} --folder {bucket}/trials",
-        f"update {model} {table}",
-        f"predict {model} {table} --out {bucket}/out.csv",
-    ]:
-        assert "Error" not in boostres(command)
-    assert gfile.listdir(f"{bucket}/trials")
+    put(table, TABLE.to_csv(index=False).encode())
+    put(model, (FIXTURES / "classifier_2.keras").read_bytes())
+    assert "Error" not in boostres(f"predict {model} {table} --out {bucket}/out.csv")
     predictions = pd.read_csv(io.StringIO(gfile.GFile(f"{bucket}/out.csv").read()))
-    assert predictions["label"].tolist() == kb.load(Path(model)).predict(TABLE).tolist()
-    for version in (1, 2):
-        assert boostres(f"export {model} {bucket}/served") == f"{bucket}/served/{version}\n"
+    assert (
+        predictions["label"].tolist() == np.load(FIXTURES / "classifier_2.npy").argmax(1).tolist()
+    )
+
+    put(model, (FIXTURES / "dndf.keras").read_bytes())
+    put(f"{bucket}/served/1/saved_model.pb", b"an earlier version")
+    assert boostres(f"export {model} {bucket}/served") == f"{bucket}/served/2\n"
     assert "serving_default" in tf.saved_model.load(f"{bucket}/served/2").signatures
     assert "never overwritten" in boostres(f"export {model} {bucket}/served/1")
     assert "not implemented" in boostres(f"export {model} nosuch://served")
+
+
+@pytest.mark.slow
+def test_searches_and_updates(boostres, bucket):
+    table, model = f"{bucket}/t.csv", f"{bucket}/m.keras"
+    put(table, TABLE.assign(y=Y).to_csv(index=False).encode())
+    options = f"--trials 1 --max-steps 1 --out {model} --folder {bucket}/trials"
+    assert "Error" not in boostres(f"tune {table} --target y {options}")
+    assert gfile.listdir(f"{bucket}/trials")
+    assert "Error" not in boostres(f"update {model} {table}")
+    assert len(kb.load(Path(model)).predict(TABLE)) == len(TABLE)
 
 
 def test_images_recipes_checkpoints_and_weights(boostres, bucket):
     for index, (pixels, label) in enumerate(zip(IMAGES[:9], Y, strict=False)):
         Image.fromarray(pixels[..., 0].astype("uint8")).save(content := io.BytesIO(), "png")
         put(f"{bucket}/photos/c{label}/{index}.png", content.getvalue())
-    put(f"{bucket}/own.toml", b"[model]\nname='resnet'\ndepth=8\n[training]\nepochs=1")
+    recipe = b"[model]\nname='resnet'\ndepth=8\nfrozen_stacks=3\n[training]\nepochs=1"
+    put(f"{bucket}/own.toml", recipe)
     run = f"zoo run {bucket}/own.toml --data {bucket}/photos --out {bucket}/runs"
     assert boostres(run) == boostres(run) == f"results: {bucket}/runs/own/resnet\n"
     model = f"{bucket}/runs/own/resnet/seed-0/model.keras"

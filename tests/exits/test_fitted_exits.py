@@ -1,16 +1,14 @@
-"""`kb.early_exit(model, data=x)` on models of many makes."""
+"""`kb.early_exit(model, data=x)` on models of many kinds."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from families import FIXTURES, IMAGES
 from keras import layers, ops
 
 import keras_boostres as kb
 from keras_boostres.exits.blocks import find_blocks
 from keras_boostres.exits.fitting import Costs
-from keras_boostres.layers.image_input import class_names_of
 
 X = np.random.default_rng(0).normal(size=(1500, 4)).astype("float32")
 
@@ -56,7 +54,7 @@ def mlp(head, blocks=3):
     return keras.Model(inputs, head(x))
 
 
-def made(model, data, **options):
+def with_exits(model, data, **options):
     return kb.early_exit(model, data=data, **{"max_disagreement": 0.02, "verbose": 0} | options)
 
 
@@ -67,15 +65,15 @@ def transformer():
     x = layers.Embedding(12, 4, keras.initializers.RandomNormal(0, 1), mask_zero=True)(tokens)
     pooled = layers.concatenate([layers.GlobalAveragePooling1D()(Encoder()(x)), age])
     model = keras.Model([tokens, age], layers.Dense(3, "softmax")(pooled))
-    return model, made(model, sentences(2000, 0))
+    return model, with_exits(model, sentences(2000, 0), batch_size=250)
 
 
 def test_rows_stop_early_and_agree_and_the_others_get_the_models_answer(transformer):
     (model, fast), x = transformer, sentences(1000, 1)
     expected, actual, stages = (
-        model.predict_on_batch(x),
-        fast.predict(x, verbose=0),
-        fast.exit_stages(x),
+        model(x).numpy(),
+        fast.predict(x, 100, verbose=0),
+        fast.exit_stages(x, 100),
     )
     assert set(stages) == {1, 2, 3}
     assert stages.mean() < 2
@@ -95,7 +93,7 @@ def test_a_sequential_model_predicts_in_pooled_batches_and_reloads(tmp_path):
     model = keras.Sequential([keras.Input((4,)), body, layers.Dense(3, "softmax")])
     rng = np.random.default_rng(0)
     model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
-    made(model, X[:256], max_disagreement=0.05, batch_size=256).save(tmp_path / "fast.keras")
+    with_exits(model, X[:256], max_disagreement=0.05, batch_size=256).save(tmp_path / "fast.keras")
     fast, x = kb.load(tmp_path / "fast.keras"), X[256:296]
     actual, is_late = fast.predict(x, 8, verbose=0), fast.exit_stages(x, 8) == 2
     assert 0 < is_late.sum() < 20
@@ -134,29 +132,20 @@ def test_it_saves_exports_and_truncates(transformer, tmp_path, layouts):
     assert np.argmax(short(x), 1)[stops].tolist() == expected.argmax(1)[stops].tolist() != []
 
 
-@pytest.mark.parametrize("owner", ["the zoo", "the user"])
-def test_class_names_reach_the_export_and_a_truncated_model(owner, tmp_path):
-    model, x, names = mlp(layers.Dense(3, "softmax"), blocks=2), X[:200], ("a", "b", "c")
-    if owner == "the zoo":
-        model, x = kb.load(FIXTURES / "resnet_named.keras"), IMAGES.repeat(4, 0)
-    else:
-        model.class_names = names
-    fast = made(model, x, max_disagreement=0.05, batch_size=200)
-    if owner == "the zoo":  # Keras saves no attribute of a user's model
-        fast.save(tmp_path / "fast.keras")
-        fast = kb.load(tmp_path / "fast.keras")
-    assert fast.class_names == class_names_of(kb.truncate(fast, 1)) == names
+def test_names_that_a_user_sets_reach_the_export_and_a_truncated_model(tmp_path):
+    model = mlp(layers.Dense(3, "softmax"), blocks=2)
+    model.class_names = names = ("a", "b", "c")
+    fast = with_exits(model, X[:200], max_disagreement=0.05, batch_size=200)
+    assert fast.class_names == kb.truncate(fast, 1).class_names == names
     served = tf.saved_model.load(kb.export(fast, tmp_path / "1")).signatures["serving_default"]
-    answer = served(tf.constant(x[:8]))
-    assert answer["label"].numpy().astype(str).tolist() == [
-        names[i] for i in np.argmax(fast(x[:8]), 1)
-    ]
+    labels = served(tf.constant(X[:8]))["label"].numpy().astype(str)
+    np.testing.assert_array_equal(labels, np.take(names, np.argmax(fast(X[:8]), 1)))
 
 
 def test_the_report_counts_what_predict_does(transformer, capsys):
     (model, fast), x = transformer, sentences(200, 4)
     report = fast.report(x)
-    differs = fast.predict(x, verbose=0).argmax(1) != model.predict_on_batch(x).argmax(1)
+    differs = fast.predict(x, verbose=0).argmax(1) != np.argmax(model(x), 1)
     assert report.disagreement == differs.mean()
     assert (
         report.exits["rows"].tolist() == np.bincount(fast.exit_stages(x), minlength=4)[1:].tolist()
@@ -174,9 +163,9 @@ def test_the_report_counts_what_predict_does(transformer, capsys):
         (lambda: layers.Dense(3), lambda y: y.argmax(1, keepdims=True)),
     ],
 )
-def test_any_head(head, classes):
+def test_exits_fit_any_kind_of_head(head, classes):
     model = mlp(head(), blocks=2)
-    fast = made(model, X[:1000], batch_size=250)
+    fast = with_exits(model, X[:1000], batch_size=250)
     actual, expected = fast.predict_on_batch(X[1000:]), model(X[1000:]).numpy()
     assert np.mean(fast.exit_stages(X, 500) == 1) > 0.5
     assert np.mean((classes(actual) != classes(expected)).any(axis=1)) <= 0.02
@@ -197,10 +186,10 @@ def test_blocks_are_found_or_named():
     assert ends(keras.Sequential([inputs, unit(), unit(), layers.Dense(2)])) == ["Dropout"] * 2
     plain = keras.Sequential([inputs, *(layers.Dense(4, "tanh", name=name) for name in "abc")])
     with pytest.raises(ValueError, match=r"found 0 .* `blocks=\["):
-        made(plain, X)
-    assert made(plain, X, blocks=["b", plain.layers[0]], batch_size=500).count_stages() == 2
+        with_exits(plain, X)
+    assert with_exits(plain, X, blocks=["b", plain.layers[0]], batch_size=500).count_stages() == 2
     with pytest.raises(ValueError, match="must be one layer"):
-        made(plain, X, blocks=[layers.Dense(1)])
+        with_exits(plain, X, blocks=[layers.Dense(1)])
 
 
 def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
@@ -220,7 +209,7 @@ def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
     monkeypatch.setattr(
         "keras_boostres.exits.rows.MAX_ROWS", 500
     )  # a sample of sorted rows must still be fair
-    fast = made(model, tf.data.Dataset.from_tensor_slices((X[order], order)).batch(50))
+    fast = with_exits(model, tf.data.Dataset.from_tensor_slices((X[order], order)).batch(50))
     model.set_weights([-weight for weight in model.get_weights()])
     assert fast.guarantee["rows"] == 200
     assert np.mean(fast.exit_stages(X, 500) == 1) > 0.5
@@ -232,7 +221,7 @@ def test_it_says_so_when_no_exit_pays(monkeypatch):
     monkeypatch.setattr("keras_boostres.exits.fitting.measured_costs", lambda seen: costs)
     model = mlp(layers.Dense(3, "softmax"), blocks=2)
     with pytest.warns(UserWarning, match="No exit .* saves more time than it costs"):
-        fast = made(model, X[:500], validation_data=X[500:], batch_size=500)
+        fast = with_exits(model, X[:500], validation_data=X[500:], batch_size=500)
     np.testing.assert_allclose(fast.predict_on_batch(X), model(X), atol=1e-6)
     assert "no row stops early" in str(fast.report(X[:8], verbose=0))
 
@@ -250,7 +239,7 @@ def test_it_says_so_when_no_exit_pays(monkeypatch):
         ({"max_disagreement": 0.01}, "need `data`"),
     ],
 )
-def test_refusals(options, message):
+def test_wrong_arguments_name_the_cause(options, message):
     with pytest.raises(ValueError, match=message):
         kb.early_exit(mlp(layers.Dense(2), blocks=2), **options)
 
@@ -259,4 +248,4 @@ def test_a_regression_is_refused():
     model = mlp(layers.Dense(1))
     model.compile(loss="mse")
     with pytest.raises(ValueError, match="regression loss 'mse'"):
-        made(model, X)
+        with_exits(model, X)

@@ -9,7 +9,7 @@ from scipy import stats
 import keras_boostres as kb
 
 
-def by_hand(staged, confidence):
+def expected_exits(staged, confidence):
     is_sure = staged.max(axis=2) > confidence
     is_sure[-1] = True
     exits = is_sure.argmax(axis=0)
@@ -22,13 +22,15 @@ def halfway(staged):
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("name", ["resnet_shared", "resnet_dt_shared"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("resnet_shared", marks=pytest.mark.slow), "resnet_dt_shared"]
+)
 def test_each_row_gets_its_first_confident_stage_whatever_its_batch(name):
     model, x = kb.load(FIXTURES / f"{name}.keras"), inputs_of(name)[:8]
     staged = kb.staged_predict(model, x)
     quick, (expected, exits) = (
         kb.early_exit(model, halfway(staged)),
-        by_hand(staged, halfway(staged)),
+        expected_exits(staged, halfway(staged)),
     )
     assert len(set(exits)) > 1
     np.testing.assert_array_equal(quick.exit_stages(x), exits)
@@ -59,7 +61,7 @@ def test_an_image_that_goes_on_alone_runs_twice_over_and_is_answered_once(monkey
     staged = kb.staged_predict(model, IMAGES[:4])
     confidence = np.sort(staged[0].max(axis=1))[:2].mean()
     quick, last = kb.early_exit(model, confidence), model.get_layer("stack2_block1_relu")
-    expected = by_hand(staged, confidence)[0]
+    expected = expected_exits(staged, confidence)[0]
     np.testing.assert_allclose(quick.predict_on_batch(IMAGES[:4]), expected, atol=1e-5)
     monkeypatch.setattr(last, "call", lambda x, call=last.call: seen.append(len(x)) or call(x))
     np.testing.assert_allclose(quick(IMAGES[:4]), expected, atol=1e-5)
@@ -92,7 +94,7 @@ def test_it_saves_and_exports_with_its_class_names(tmp_path, layouts):
     served = tf.saved_model.load(kb.export(loaded, tmp_path))
     assert layouts.call_count == 2  # once to load it, and once with constant weights to export it
     answer = served.signatures["serving_default"](features=tf.constant(X))
-    expected = by_hand(staged, halfway(staged))[0]
+    expected = expected_exits(staged, halfway(staged))[0]
     np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-5)
     assert b"".join(answer["label"].numpy()).decode() == "".join(
         "abc"[i] for i in expected.argmax(1)
@@ -106,7 +108,7 @@ def test_labelled_rows_choose_the_lowest_threshold_whose_loss_is_bounded():
     quick = kb.early_exit(model, validation_data=(x, y), max_accuracy_loss=0.01, verbose=0)
 
     def bound(confidence):
-        lost = (by_hand(staged, confidence)[0].argmax(1) != y) & (staged[-1].argmax(1) == y)
+        lost = (expected_exits(staged, confidence)[0].argmax(1) != y) & (staged[-1].argmax(1) == y)
         return stats.binomtest(lost.sum(), 600, alternative="less").proportion_ci(0.95).high
 
     assert bound(quick.confidence) <= 0.01 < bound(quick.confidence - 0.005)

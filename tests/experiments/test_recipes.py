@@ -13,12 +13,24 @@ from keras_boostres.experiments.training import Checkpoint, WeightAverage, make_
 from keras_boostres.layers.image_input import image_record
 
 
+def one_convolution(input_shape, num_classes, **unused_options):
+    parts = [keras.layers.Conv2D(8, 3), keras.layers.BatchNormalization(momentum=0.5)]
+    head = [keras.layers.Flatten(), keras.layers.Dense(num_classes, "softmax")]
+    return keras.Sequential([keras.Input(input_shape), *parts, *head])
+
+
+@pytest.fixture(autouse=True)
+def small_model_in_the_zoo(monkeypatch):
+    monkeypatch.setitem(kb.zoo.registry._builders, "one_convolution", one_convolution)
+
+
 def tiny(**training):
-    model, training = (
-        {"name": "resnet", "depth": 8, "frozen_stacks": 2},
-        {"epochs": 2, "average_epochs": 2, "label_smoothing": 0.1, **training},
-    )
-    return kb.experiments.read_recipe("digits", model=model, data={"mixup": 0.1}, training=training)
+    defaults = {"epochs": 2, "batch_size": 256, "average_epochs": 2, "label_smoothing": 0.1}
+    tables = {
+        "model": {"name": "one_convolution"},
+        "data": {"mixup": 0.1, "shift": 0, "validation_fraction": 0},
+    }
+    return kb.experiments.read_recipe("digits", training=defaults | training, **tables)
 
 
 @pytest.mark.parametrize("name", boostres_recipes.paths())
@@ -80,7 +92,7 @@ def test_wrong_recipes_name_the_cause(text, message, tmp_path):
 
 
 def test_interrupted_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch):
-    recipe = tiny(optimizer="muon", learning_rate=0.02, weight_decay=0.1)
+    recipe = tiny(optimizer="adam", learning_rate=0.02, weight_decay=0.1)
     installed = metadata.distribution  # tensorflow-tpu installs the module under its own name
     monkeypatch.setattr(metadata, "distribution", lambda n: installed(n.replace("tensorflow", "_")))
     unbroken = kb.experiments.run_recipe(recipe, tmp_path / "a", verbose=0)
@@ -140,7 +152,7 @@ def test_a_digest_changes_with_any_image_label_or_name():
 
 def test_divergence_is_named(tmp_path):
     with pytest.raises(FloatingPointError, match="diverged in epoch 1"):
-        kb.experiments.run_recipe(tiny(learning_rate=1e20), tmp_path, verbose=0)
+        kb.experiments.run_recipe(tiny(learning_rate=1e30), tmp_path, verbose=0)
 
 
 def test_the_model_ends_as_the_mean_of_its_last_epochs():

@@ -31,6 +31,7 @@ def test_theta_lands_on_the_skip(add, project):
     np.testing.assert_allclose(boosted(X), 0.75 * skip_value + branch_value, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_resnet50_predicts_the_same_with_weights_of_its_own():
     model = keras.applications.ResNet50(weights=None, include_top=False, input_shape=(32, 32, 3))
     boosted = kb.boostify(model)

@@ -27,7 +27,7 @@ def classifier(backbone):
     ("name", "blocks"),
     [
         ("MobileNetV2", 10),
-        ("EfficientNetB0", 9),
+        pytest.param("EfficientNetB0", 9, marks=pytest.mark.slow),
         pytest.param("ResNet50V2", 16, marks=pytest.mark.slow),
         pytest.param("ConvNeXtTiny", 18, marks=pytest.mark.slow),
     ],
@@ -40,7 +40,7 @@ def test_applications_predict_the_same_and_gain_stages(name, blocks):
             layer.momentum = 0.0
         elif isinstance(layer, layers.Normalization) and layer.weights:
             layer.adapt(PIXELS / 99)
-    model(np.random.uniform(0, 255, (16, 32, 32, 3)), training=True)
+    model(np.random.uniform(0, 255, (8, 32, 32, 3)), training=True)
     boosted = kb.boostify(model, shared_head=True)
     expected = model(PIXELS).numpy()
     assert np.abs(expected[0] - expected[1]).max() > 1e-2
@@ -58,7 +58,8 @@ def test_a_frozen_model_trains_its_adapters_alone(tmp_path):
         "adapter_2",
     }
     boosted.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
-    boosted.fit(X, Y, batch_size=16, epochs=30, verbose=0)
+    for _ in range(90):
+        boosted.train_on_batch(X, Y)
     boosted.save(tmp_path / "model.keras")
     first, _, last = kb.staged_predict(kb.load(tmp_path / "model.keras"), X)
     np.testing.assert_allclose(last, model(X), atol=1e-5)

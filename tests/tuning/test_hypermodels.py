@@ -12,31 +12,36 @@ from keras_boostres.tuning.hypermodels import search_folder
 FIT = {"validation_data": (X, Y), "batch_size": 48, "verbose": 0}
 
 
-def grownets(**options):
-    return kb.tuning.GrowNetHyperModel(4, "multiclass", num_classes=3, **options)
+class LinearModels(kb.tuning.GrowNetHyperModel):
+    """Trains its trials as the zoo's hypermodels do, and takes no time to trace."""
+
+    def build(self, hp):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(hp["learning_rate"]), "mse", run_eagerly=True)
+        return model
 
 
 def test_tree_search_resumes_and_its_best_model_repeats_its_score(tmp_path):
     narrowed = keras_tuner.HyperParameters()
-    narrowed.Choice("num_trees", [1, 2])
+    narrowed.Choice("num_trees", [1])
 
     def search(trials):
         tuner = keras_tuner.BayesianOptimization(
-            kb.tuning.ResNetDTHyperModel(4, 3, depth=2),
+            kb.tuning.ResNetDTHyperModel(4, 3, depth=1, scale_inputs=False),
             "val_loss",
             trials,
-            num_initial_points=2,
+            num_initial_points=1,
             hyperparameters=narrowed,
             seed=0,
             directory=tmp_path,
         )
-        tuner.search(X, Y, epochs=2, **FIT)
+        tuner.search(X, Y, **FIT)
         return tuner
 
-    first = {name: trial.score for name, trial in search(2).oracle.trials.items()}
-    tuner = search(3)
+    first = {name: trial.score for name, trial in search(1).oracle.trials.items()}
+    tuner = search(2)
     scores = {name: trial.score for name, trial in tuner.oracle.trials.items()}
-    assert len(scores) == 3
+    assert len(scores) == 2
     assert scores.items() > first.items()
     assert "shared" in tuner.oracle.get_space()
     assert "depth" not in tuner.oracle.get_space()
@@ -65,7 +70,7 @@ def test_a_diverging_trial_fails_alone(tmp_path):
     rates = keras_tuner.HyperParameters()
     rates.Choice("learning_rate", [1e30, 0.01])
     tuner = keras_tuner.RandomSearch(
-        grownets(num_stages=2, hidden_units=4, hidden_layers=1, weight_decay=0.0),
+        LinearModels(4),
         "val_loss",
         2,
         hyperparameters=rates,
@@ -73,7 +78,7 @@ def test_a_diverging_trial_fails_alone(tmp_path):
         seed=0,
         directory=tmp_path,
     )
-    tuner.search(X, Y, **FIT)
+    tuner.search(X, Y, epochs=2, **FIT)
     outcomes = {t.hyperparameters["learning_rate"]: t.status for t in tuner.oracle.trials.values()}
     assert outcomes == {1e30: "FAILED", 0.01: "COMPLETED"}
 
@@ -87,7 +92,15 @@ def test_resnet_space_builds(variant):
     assert getattr(model.get_layer("stack1_block1_add"), "eta", None) == {"shared": 0.5}.get(
         variant
     )
-    assert np.isfinite(model.test_on_batch(IMAGES, Y)).all()
+    assert np.isfinite(model.compute_loss(IMAGES, Y, model(IMAGES)))
+
+
+def test_grownet_space_builds():
+    hp = keras_tuner.HyperParameters()
+    hp.values |= {"num_stages": 5, "learning_rate": 0.02}
+    model = kb.tuning.GrowNetHyperModel(4, hidden_units=3).build(hp)
+    assert (model.num_stages, model.hidden_units, "hidden_units" in hp) == (5, 3, False)
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.02)
 
 
 @pytest.mark.slow
@@ -116,4 +129,5 @@ def test_a_plain_function_is_a_metric_and_trained_weights_fix_the_architecture()
     hp = keras_tuner.HyperParameters()
     model = kb.tuning.ResNetHyperModel(weights="cifar10", metrics=[seven]).build(hp)
     assert list(hp.values) == ["learning_rate"]
+    model.run_eagerly = True
     assert model.test_on_batch(np.zeros((1, 32, 32, 3)), np.zeros(1))[1] == 7

@@ -108,6 +108,7 @@ def test_the_hypermodel_searches_how_to_fine_tune(hub):
     )
 
 
+@pytest.mark.slow
 def test_the_real_stacks_have_the_published_sizes():
     def parameters(stacks):
         weights, _ = timm_resnet(stacks)

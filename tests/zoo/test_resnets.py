@@ -26,6 +26,7 @@ def test_shrinkage_at_zero_is_the_keras_sample():
     np.testing.assert_array_equal(plain(images), shrinkage(images))
 
 
+@pytest.mark.slow
 def test_version_2_has_the_size_of_the_keras_sample():
     assert kb.zoo.resnet(56, 2, "plain").count_params() == 1_673_738
 
@@ -52,7 +53,8 @@ def test_options_train_together_and_reload(tmp_path):
     options = {"block": block, "max_norm": 2.0, "kernel_max_norm": 0.5, "frozen_head": True}
     model = kb.zoo.resnet(8, 1, "shared", eta=0.5, theta_bounds=(-1, 1), **options, **SMALL)
     head = model.get_layer("head").get_weights()[0]
-    model.compile("adam", "sparse_categorical_crossentropy")
+    is_tensorflow = keras.backend.backend() == "tensorflow"  # where tracing would take most time
+    model.compile("adam", "sparse_categorical_crossentropy", run_eagerly=is_tensorflow)
     model.fit(X, Y, verbose=0)
     np.testing.assert_array_equal(model.get_layer("head").get_weights()[0], head)
     assert model.get_layer("stack2_block1_add").theta.numpy() != 0
@@ -156,22 +158,21 @@ def test_registry_suggests_and_guards_names():
 
 
 @pytest.mark.parametrize("name", ["resnet20", "resnet20_shrinkage", "resnet20_shared"])
-def test_shipped_weights_know_an_airplane_and_fine_tune_to_other_classes(name):
+def test_shipped_weights_know_an_airplane(name):
     sky = np.full((1, 32, 32, 3), (110, 160, 230), "float32")
     sky[0, 15:18, 4:28] = sky[0, 8:25, 15:18] = 60  # a fuselage and wings
     trained = kb.zoo.create(name, weights="cifar10")
     assert np.argmax(trained(sky)) == 0  # airplane
-    tuned = kb.zoo.create(name, weights="cifar10", num_classes=3)
-    np.testing.assert_array_equal(tuned.get_weights()[0], trained.get_weights()[0])
-    assert tuned(sky).shape == (1, 3)
 
 
-def test_shipped_weights_resize_other_sizes_and_refuse_other_channels():
+def test_shipped_weights_take_other_sizes_and_classes_but_not_other_channels():
     model = kb.zoo.resnet20(weights="cifar10", input_shape=(None, None, 3))
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 20, 3), "uint8"))
     resized = 127.5 * (1 + model.get_layer("rescaling")(np.asarray(image)[None])[0])
     np.testing.assert_allclose(resized, image.resize((32, 32), Image.Resampling.BILINEAR), atol=1.1)
     assert model.class_names[3] == "cat"
+    tuned = kb.zoo.resnet20(weights="cifar10", num_classes=3)
+    np.testing.assert_equal(tuned.get_weights()[:-2], model.get_weights()[:-2])
     with pytest.raises(ValueError, match="need 3 channels"):
         kb.zoo.resnet20(weights="cifar10", input_shape=(32, 32, 1))
 
@@ -185,7 +186,7 @@ def test_shared_loss_is_the_same_for_a_copy_of_the_prediction():
         model.compute_loss(y=Y, y_pred=model(X) + 0)
 
 
-@pytest.mark.parametrize("variant", ["plain", "shared"])
+@pytest.mark.parametrize("variant", [pytest.param("plain", marks=pytest.mark.slow), "shared"])
 def test_options_of_keras_applications(variant, tmp_path):
     whole = kb.zoo.resnet(8, variant=variant, **SMALL)
     whole.save_weights(tmp_path / "own.weights.h5")

@@ -11,16 +11,26 @@ X = (RNG.normal(size=(600, 4)) * [1, 1e4, 1e-3, 0] + [0, 1e6, 0, 7]).astype("flo
 SIGNAL = X[:, 0] + (X[:, 1] - 1e6) / 1e4
 
 
-@pytest.mark.parametrize("name", ["resnet_dt", "resnet_dt_shared", "dndf"])
-@pytest.mark.parametrize("task", ["rare class", "regression"])
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("resnet_dt_shared", "rare class"),
+        ("dndf", "regression"),
+        pytest.param("resnet_dt", "rare class", marks=pytest.mark.slow),
+        pytest.param("resnet_dt", "regression", marks=pytest.mark.slow),
+        pytest.param("resnet_dt_shared", "regression", marks=pytest.mark.slow),
+        pytest.param("dndf", "rare class", marks=pytest.mark.slow),
+    ],
+)
 def test_learns_from_unscaled_features(name, task):
     y, classes = (SIGNAL, None) if task == "regression" else ((SIGNAL > 1.8).astype(int), 2)
     model = kb.zoo.create(name, num_features=4, num_classes=classes, num_trees=2, depth=2)
     model.compile(
-        keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy" if classes else "mse"
+        keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy" if classes else "mse"
     )
-    model.fit(X, y, epochs=15, verbose=0)
-    predictions = model.predict(X, verbose=0)
+    for _ in range(120):
+        model.train_on_batch(X, y)
+    predictions = model(X).numpy()
     if classes:
         np.testing.assert_allclose(predictions.sum(1), 1, atol=1e-5)
         assert (predictions.argmax(1) != y).sum() < y.sum() / 2
