@@ -1,18 +1,22 @@
+"""The commands, on models of tables."""
+
 import io
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import metrics
 
 import keras_boostres as kb
 from keras_boostres.data import table_files
+from keras_boostres.data.frames import as_table
 from keras_boostres.tabular.files import labelled, training
+from keras_boostres.tabular.files.predicting import prediction_tables
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(6), "kind": RNG.choice(["a", "b"], 300)})
 TABLE["Sold"] = np.where(TABLE["size"] + (TABLE["kind"] == "a") > 0.5, "yes", "no")
-QUICK = "--model dndf --max-steps 100"
 TREES = "--max-steps 3"
 pytestmark = pytest.mark.usefixtures("trees_alone")
 
@@ -23,7 +27,7 @@ def _sales_file(tmp_path):
 
 
 def test_train_predict_evaluate_update_export(boostres):
-    assert "Sold (2 classes)" in boostres(f"train sales.csv --target sold {QUICK}")
+    assert "Sold (2 classes)" in boostres("train sales.csv --target sold --max-steps 40")
     predictions = pd.read_csv(io.StringIO(boostres("predict model.keras sales.csv")))
     assert list(predictions) == ["label", "probability_no", "probability_yes"]
     accuracy = (predictions["label"] == TABLE["Sold"]).mean()
@@ -31,16 +35,36 @@ def test_train_predict_evaluate_update_export(boostres):
 
     TABLE.assign(Sold=TABLE["Sold"].str.upper() + ".").to_parquet("sales.parquet")
     assert f"accuracy: {accuracy:.7g}" in boostres("evaluate model.keras sales.parquet")
-    assert boostres("report model.keras sales.parquet") == "report.html\n"
-    assert f"<td>{accuracy:.4g}</td>" in Path("report.html").read_text()
     assert "300 rows" in boostres("update model.keras sales.csv")
     boostres("predict model.keras sales.parquet --out after.parquet")
     assert not np.allclose(pd.read_parquet("after.parquet").iloc[:, 1], predictions.iloc[:, 1])
     assert boostres("export model.keras served") == "served/1\n"
 
 
+def test_constraints_class_weights_and_the_metric_reach_the_estimator(boostres):
+    TABLE.assign(age=RNG.random(300)).to_csv("ages.csv", index=False)
+    flags = "--decreasing SIZE --increasing age --class-weight balanced --metric auc"
+    boostres(f"train ages.csv --target Sold {flags} {TREES}")
+    model = kb.load("model.keras")
+    assert (model.class_weight, model.eval_metric) == ("balanced", "auc")
+    assert model.table_.monotonic == {"size": -1, "age": 1}
+
+
+def test_a_files_decimal_mark_reaches_training_and_prediction(boostres):
+    """Only the column of rates shows that the point in 1.500 separates thousands."""
+    table = pd.DataFrame({"km": np.resize([1500, 2250, 12], 60), "rate": RNG.random(60).round(2)})
+    table.assign(y=table["km"] / 7, km=np.resize(["1.500", "2.250", "12"], 60)).to_csv(
+        "german.csv", sep="\t", decimal=",", index=False
+    )
+    boostres(f"train german.csv --target y {TREES}")
+    model = kb.load("model.keras")
+    assert model.table_.encoder.format_cell(0, 0) == "1500"
+    written = pd.read_csv(io.StringIO(boostres("predict model.keras german.csv")))
+    np.testing.assert_allclose(written["prediction"], model.predict(table), 1e-6)
+
+
 def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
-    boostres("train sales.csv --target Sold --model dndf --max-steps 1")
+    boostres("train sales.csv --target Sold --max-steps 1")
     saved = (tmp_path / "model.keras").read_bytes()
     (tmp_path / "empty.csv").touch()
     TABLE.drop(columns="kind").to_csv("narrow.csv")
@@ -54,6 +78,13 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
         "train one.csv --target Sold": "1 class",
         "train empty.csv --target Sold": "is empty",
         "train sales.csv --target Sold --out model.h5": "end in .keras",
+        "train sales.csv --target Sold --increasing kind": "'kind'",
+        "train sales.csv --target Sold --increasing size --decreasing size": "cannot be both",
+        "train sales.csv --target Sold --metric rmse": "rmse",
+        "train sales.csv --target size --objective huber --class-weight balanced": "needs a class",
+        "predict model.keras sales.csv --quantiles 0.5": "need a regression",
+        "predict model.keras sales.csv --quantiles P10": "such as 0.1,0.5,0.9",
+        "evaluate model.keras sales.csv --weight size": "non-negative",
         "update model.keras infinite.csv": "'size' holds an infinite value",
         "update model.keras new.csv": "'maybe' is not among",
         "predict model.keras garbled.csv": "In line 4: Column 'size' holds 'many'",
@@ -83,7 +114,7 @@ def test_a_long_sorted_file_without_a_header_is_streamed(boostres, monkeypatch):
 
 
 def test_tune_saves_its_best_settings(boostres):
-    printed = boostres("tune sales.csv --target size --model grownet --trials 2 --max-steps 2")
+    printed = boostres("tune sales.csv --target size --model grownet --trials 1 --max-steps 2")
     assert "held-out rmse" in printed
     assert f"hidden_units: {kb.load('model.keras').model_.members[0].hidden_units}" in printed
 
@@ -91,7 +122,7 @@ def test_tune_saves_its_best_settings(boostres):
 def test_empty_rows_neither_train_nor_get_a_prediction(boostres):
     table = TABLE.assign(Sold=[" YES", "NO ", *TABLE["Sold"][2:]])
     Path("gaps.csv").write_text(table.to_csv(index=False) + ",,\n\nNA,NA,NA\n---,---,---\n")
-    boostres("train gaps.csv --target Sold --model dndf --max-steps 1")
+    boostres("train gaps.csv --target Sold --max-steps 1")
     assert kb.load("model.keras").classes_.tolist() == ["no", "yes"]
     predictions = pd.read_csv(io.StringIO(boostres("predict model.keras gaps.csv")))
     assert predictions["label"][299:].notna().tolist() == [True, False, True, False]
@@ -102,7 +133,7 @@ def test_the_whole_target_decides_the_task_and_keeps_its_format(boostres, monkey
     monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
     table = TABLE.assign(Sold=["0 €"] * 298 + ["1.200,50 €", "1.000 €"])
     table.to_csv("costs.csv", index=False, sep=";", encoding="cp1252")
-    train = "train costs.csv --target Sold --model dndf --max-steps 1"
+    train = "train costs.csv --target Sold --max-steps 1"
     assert "--encoding" in boostres(train)
     assert "regression" in boostres(f"{train} --encoding cp1252")
     assert kb.load("model.keras").table_.targets.number_format.read(pd.Series(["2.000"])) == [2000]
@@ -134,6 +165,19 @@ def test_business_flags(boostres):
     assert {"policy it was dropped", "count it is the weight", "customer it is the group"} <= lines
     assert "text of 4 different values" in summary
 
+    model, weights = kb.load("model.keras"), np.resize([1, 2000], 300) * CLAIMS["years"]
+    rates = CLAIMS["claims"] / CLAIMS["years"], model.predict(CLAIMS) / CLAIMS["years"]
+    deviance = metrics.mean_poisson_deviance(*rates, sample_weight=weights)
+    name, value = boostres("evaluate model.keras claims.csv --weight count").split()[2:4]
+    assert (name, float(value)) == ("poisson_deviance:", pytest.approx(deviance, 1e-5))
+    assert summary.index("poisson_deviance") < summary.index("rmse")
+    assert boostres("report model.keras claims.csv --weight count") == "report.html\n"
+    assert f"poisson_deviance</th><td>{deviance:.4g}" in Path("report.html").read_text("utf-8")
+
+    table = pd.read_csv(io.StringIO(boostres("predict model.keras claims.csv --quantiles .1,0.9")))
+    expected = model.predict_quantiles(CLAIMS, [0.1, 0.9])
+    np.testing.assert_allclose(table[["quantile_0.1", "quantile_0.9"]], expected, 1e-6)
+
     CLAIMS[:4].to_csv("new.csv", index=False)
     command = "predict model.keras new.csv --keep policy --keep =note --explain --interval 0.8"
     table = pd.read_csv(io.StringIO(boostres(command)), dtype={"policy": str})
@@ -147,6 +191,18 @@ def test_business_flags(boostres):
     boostres(f"{command} --out padded.csv")
     padded = pd.read_csv("padded.csv")
     np.testing.assert_allclose(padded["prediction"], [*table["prediction"], np.nan], rtol=1e-6)
+
+
+def test_several_targets_get_numbered_columns(boostres):
+    x, y = TABLE[["size"]], np.c_[TABLE["size"], -TABLE["size"]]
+    options = {"num_trees": 1, "depth": 1}
+    model = kb.BoostResRegressor("dndf", max_steps=1, model_options=options).fit(x, y)
+    (table,) = prediction_tables(model, [as_table(x[:2])], explain=True, quantiles=[0.2, 0.8])
+    np.testing.assert_allclose(
+        table["quantile_0.2_2"], model.predict_quantiles(x[:2], [0.2])[:, 1, 0]
+    )
+    explained = table["baseline_2"] + table["contribution_size_2"]
+    np.testing.assert_allclose(explained, table["prediction_2"], atol=1e-5)
 
 
 def test_validation_by_time_or_on_a_second_table(boostres):
@@ -164,7 +220,7 @@ def test_validation_by_time_or_on_a_second_table(boostres):
     assert "in one way" in boostres(f"{train} --validation held.csv --time-column day")
 
 
-def test_a_long_files_statistics_count_each_row_once(boostres, monkeypatch):
+def test_a_long_files_target_encoding_counts_each_row_once(boostres, monkeypatch):
     monkeypatch.setattr(labelled, "SAMPLE_ROWS", 200)
     TABLE.assign(kind=[f"k{n % 32}" for n in range(300)]).to_csv("long.csv", index=False)
     boostres(f"train long.csv --target Sold {TREES}")

@@ -1,3 +1,5 @@
+"""The diagnostics of boosting, against their formulas."""
+
 import keras
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ def test_a_residual_module_has_the_norm_of_its_branch():
     assert norms.max() == pytest.approx(0.2, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_has_an_edge_and_a_norm_for_each_stage(name):
     model, x = kb.load(FIXTURES / f"{name}.keras"), inputs_of(name)

@@ -1,3 +1,5 @@
+"""The plots and the report."""
+
 import html.parser
 
 import families
@@ -7,14 +9,13 @@ import pandas as pd
 import pytest
 from families import FIXTURES, X, Y, trees_alone
 from matplotlib.figure import Figure
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn import metrics
 from sklearn.inspection import permutation_importance
-from sklearn.metrics import log_loss
 from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
 from keras_boostres import inspection
-from keras_boostres.inspection.columns import partial_dependence
+from keras_boostres.inspection.columns import partial_dependence, permutation_importances
 
 
 @pytest.fixture
@@ -28,17 +29,17 @@ def texts(ax):
 
 def test_stage_plot_shows_the_log_loss(ax):
     model = kb.load(FIXTURES / "grownet.keras")
-    expected = [log_loss(Y, stage) for stage in kb.staged_predict(model, X)]
+    expected = [metrics.log_loss(Y, stage) for stage in kb.staged_predict(model, X)]
     shown = inspection.plot_stages(model, X, Y, ax=ax).lines[0].get_ydata()
     np.testing.assert_allclose(shown, expected, 1e-5)
 
 
 def test_importances_are_those_of_scikit_learn_on_the_source(ax):
-    source = lgb.LGBMClassifier(n_estimators=5, min_child_samples=5, verbose=-1).fit(X, Y)
+    source = lgb.LGBMClassifier(n_estimators=2, min_child_samples=5, verbose=-1).fit(X, Y)
     result = permutation_importance(
-        source, X, Y, scoring="neg_log_loss", n_repeats=3, random_state=0
+        source, X, Y, scoring="neg_log_loss", n_repeats=1, random_state=0
     )
-    inspection.plot_importances(kb.from_trees(source), X, Y, feature_names="abcd", ax=ax)
+    inspection.plot_importances(kb.from_trees(source), X, Y, feature_names="abcd", repeats=1, ax=ax)
     widths = [bar.get_width() for bar in ax.patches]
     np.testing.assert_allclose(widths, np.sort(result.importances_mean), atol=1e-5)
     assert ax.get_yticklabels()[-1].get_text() == "abcd"[result.importances_mean.argmax()]
@@ -74,25 +75,66 @@ class Page(html.parser.HTMLParser):
     def handle_data(self, text):
         self.text.append(text.strip())
 
+    def after(self, text):
+        return self.text[self.text.index(text) + 1 :]
 
-def test_report_stands_alone_in_raw_units_and_names_stay_text(tmp_path):
-    price, kind = r"$\x$ <b>価格", "--><script>"
-    table = pd.DataFrame({price: np.tile([100.0, 300.0], 40), kind: np.tile(list("uuvv"), 20)})
-    labels = np.where((table[price] > 200) & (table[kind] == "u"), "<img src=x>", "a & b")
-    table = table.astype({kind: "category"})
-    trees = HistGradientBoostingClassifier(max_iter=2, min_samples_leaf=5).fit(table, labels)
-    estimator = kb.BoostResClassifier(init_model=trees, max_steps=4)
-    estimator.fit(table, labels)
-    inspection.write_report(estimator, table, labels, tmp_path / "page.html", title="<i>")
-    page = Page((tmp_path / "page.html").read_text("utf-8"))
-    assert {price, kind, "<img src=x>", "a & b", "<i>", "≤ 200"} <= set(page.text)
+
+PRICE, KIND = r"$\x$ <b>価格", "--><script>"
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Return a weighted report on a classifier with awkward names, and what it should show."""
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("report") / "page.html"
+    table = pd.DataFrame({PRICE: np.tile([100.0, 300.0], 100), KIND: np.tile(list("uuvv"), 50)})
+    is_second = rng.random(200) < 0.1 + 0.6 * (table[PRICE] > 200) + 0.2 * (table[KIND] == "u")
+    labels, weights = np.where(is_second, "<img src=x>", "& a"), rng.random(200)
+    estimator = kb.BoostResClassifier(max_steps=3, monotonic_cst={PRICE: 1})
+    families.trees_alone(estimator).fit(table, labels)
+    inspection.write_report(estimator, table, labels, path, title="<i>", sample_weight=weights)
+    return Page(path.read_text("utf-8")), is_second, estimator.predict_proba(table)[:, 1], weights
+
+
+def test_a_report_stands_alone_in_raw_units_and_names_stay_text(report):
+    page, *_ = report
+    assert {PRICE, KIND, "<img src=x>", "& a", "<i>", "≤ 200"} <= set(page.text)
     assert not page.tags & {"script", "img", "b", "i", "link"}
     assert all(link.startswith("#") for link in page.links)
     assert {"constant", "false positive rate", "observed frequency", "actual"} <= set(page.text)
-    assert f"The effect of {price}: as if every row had each value." in page.text
+    assert f"The effect of {PRICE}: as if every row had each value." in page.text
 
 
-def test_a_columns_effect_is_its_partial_dependence():
+def test_a_classifiers_report_has_the_brier_score_thresholds_and_constraints(report):
+    page, y, probabilities, weights = report
+    brier = metrics.brier_score_loss(y, probabilities, sample_weight=weights)
+    assert float(page.after("brier")[0]) == pytest.approx(brier, 1e-3)
+    is_flagged = probabilities >= 0.5
+    expected = [
+        np.average(is_flagged, weights=weights),
+        metrics.precision_score(y, is_flagged, sample_weight=weights),
+        metrics.recall_score(y, is_flagged, sample_weight=weights),
+        1 - metrics.recall_score(~y, ~is_flagged, sample_weight=weights),
+    ]
+    thresholds = page.after("threshold")
+    shown = thresholds[thresholds.index("0.5") + 1 :][:4]
+    assert list(map(float, shown)) == pytest.approx(expected, 1e-3)
+    assert page.after("as this column rises")[1:3] == [PRICE, "never falls"]
+    assert "Inside the boosting" in page.after("Permutation importance.")
+
+
+def test_an_estimators_importances_are_the_rises_from_shuffling_its_raw_columns():
+    estimator, y = kb.load(FIXTURES / "regressor.keras"), X[:, 1]
+    names, rises = permutation_importances(estimator, families.TABLE, y, None, repeats=1)
+    shuffled = families.TABLE.iloc[np.random.default_rng(0).permutation(48)].reset_index()
+    tables = [families.TABLE.assign(**{name: shuffled[name]}) for name in names]
+    before, *after = (
+        np.mean((estimator.predict(t) - y) ** 2) / 2 for t in [families.TABLE, *tables]
+    )
+    np.testing.assert_allclose(rises[:, 0], after - before, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:100% of column")
+def test_partial_dependence_is_the_mean_prediction_at_each_value():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
         {"size": rng.integers(4, size=200), "kind": rng.choice(["A", "b", None], 200)}

@@ -1,3 +1,5 @@
+"""Every model can be stopped after any of its stages."""
+
 import families
 import numpy as np
 import pytest
@@ -6,8 +8,13 @@ from sklearn.ensemble import GradientBoostingClassifier
 
 import keras_boostres as kb
 
+QUICK = ["resnet_dt_shared", "grownet", "imported", "regressor"]
 
-@pytest.mark.parametrize("name", [*MODELS, *ESTIMATORS])
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in [*MODELS, *ESTIMATORS]],
+)
 def test_stages_end_at_the_prediction_and_truncate_to_a_smaller_model(name, tmp_path):
     model = kb.load(FIXTURES / f"{name}.keras")
     last = kb.inspection.count_stages(model)

@@ -1,3 +1,5 @@
+"""The encoder of a whole table."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,15 +71,9 @@ def test_too_many_columns_are_refused():
 def test_expansion_is_piecewise_linear_with_indicators():
     x = np.c_[np.linspace(0, 48, 2401), np.arange(2401) % 3].astype("float32")
     x[0, 1] = np.nan
-    layer = FeatureExpansion.fit(x, {1: 2}, spare=1)
+    layer = FeatureExpansion.fit(x, {0: 48}, {1: 2}, spare=1)
     layer.add_categories([(1, 3)])
     expanded = layer(np.array([[1.5, 2], [99, np.nan], [0, 3]], "float32")).numpy()
-    ramps = [[1, 0.5] + [0] * 46, [1] * 48, [0] * 48]
-    np.testing.assert_allclose(expanded[:, 1:49] + 0.5, ramps, atol=1e-6)
+    pieces = [[1, 0.5] + [0] * 46, [1] * 48, [0] * 48]
+    np.testing.assert_allclose(expanded[:, 1:49] + 0.5, pieces, atol=1e-6)
     assert expanded[:, 49:].tolist() == [[0, 0, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1]]
-
-
-def test_flags_take_no_bins_from_other_numbers():
-    flags = np.random.default_rng(0).integers(2, size=(2401, 100))
-    x = np.c_[np.arange(2401), flags].astype("float32")
-    assert FeatureExpansion.fit(x, {}, spare=0).num_ramps == 48

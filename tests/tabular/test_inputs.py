@@ -21,6 +21,11 @@ TREES = {"max_steps": 60}
 TINY = {"model": "dndf", "max_steps": 1, "model_options": {"num_trees": 1, "depth": 1}}
 
 
+def rough(kind=kb.BoostResClassifier, **options):
+    """Return an estimator of one tree, for tests that are not about its predictions."""
+    return trees_alone(kind(max_steps=1, **options))
+
+
 def served(estimator, folder, **inputs):
     loaded = tf.saved_model.load(estimator.export(folder))
     return loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in inputs.items()})
@@ -50,12 +55,12 @@ def test_an_update_that_diverges_keeps_the_model_and_can_be_followed_by_another(
     assert np.isfinite(fitted.partial_fit(X, X["size"]).predict(X)).all()
 
 
-@pytest.mark.parametrize("model", ["dndf", "grownet"])
+@pytest.mark.parametrize("model", ["dndf", pytest.param("grownet", marks=pytest.mark.slow)])
 def test_fit_neither_reads_nor_moves_the_callers_seeds(model):
     def draws():
         return float(tf.random.uniform(())), np.random.random()
 
-    results, size = [], {"num_stages": 1} if model == "grownet" else {"num_trees": 1}
+    results, size = [], {"num_stages": 1} if model == "grownet" else TINY["model_options"]
     for seed in (1, 2):
         keras.utils.set_random_seed(seed)
         expected = [draws(), draws()]
@@ -89,18 +94,18 @@ def test_updates_of_any_length_come_in_a_few_shapes(monkeypatch):
 
 def test_columns_are_matched_by_labels_of_any_type():
     table = X.set_axis([10, 20], axis=1)
-    fitted = kb.BoostResClassifier(**TINY).fit(table, BIG)
+    fitted = rough().fit(table, BIG)
     for same in (table[[20, 10]], table.rename(columns=str).iloc[:, ::-1], X.to_numpy()):
         np.testing.assert_array_equal(fitted.encode(same), fitted.encode(table))
     with pytest.raises(ValueError, match="no column '20'"):
         fitted.encode(X.set_axis([30, 10], axis=1))
-    cased = kb.BoostResClassifier(**TINY).fit(X.set_axis(["Age", "age"], axis=1), BIG)
+    cased = rough().fit(X.set_axis(["Age", "age"], axis=1), BIG)
     with pytest.raises(ValueError, match="no column 'Age'"):
         cased.encode(X.set_axis(["other", "age"], axis=1))
 
 
 def test_ways_to_name_categorical_columns_survive_saving(tmp_path):
-    fitted = kb.BoostResClassifier(**TINY, categorical_features="Shop").fit(X, BIG)
+    fitted = rough(categorical_features="Shop").fit(X, BIG)
     assert [column.kind for column in fitted.table_.encoder.columns] == ["number", "category"]
     for selection in ([False, True], np.array([1]), X.columns[1:]):
         fitted.set_params(categorical_features=selection).save(tmp_path / "model.keras")
@@ -120,7 +125,14 @@ def test_sparse_matrices_empty_columns_and_missing_labels():
         fitted.fit(X, [np.nan, *["a", "b"] * 99, "a"])
 
 
-@pytest.mark.parametrize(("offset", "spread"), [(1.7e9, 50), (1e20, 1e19), (0, 1e-25)])
+@pytest.mark.parametrize(
+    ("offset", "spread"),
+    [
+        (1.7e9, 50),
+        pytest.param(1e20, 1e19, marks=pytest.mark.slow),
+        pytest.param(0, 1e-25, marks=pytest.mark.slow),
+    ],
+)
 def test_targets_that_float32_cannot_hold(offset, spread, tmp_path):
     table, y = X.rename(columns={"size": "class"}), offset + spread * X["size"]
     trees_alone(kb.BoostResRegressor(**TREES)).fit(table, y).save(tmp_path / "model.keras")
@@ -133,26 +145,15 @@ def test_targets_that_float32_cannot_hold(offset, spread, tmp_path):
         np.testing.assert_allclose(same, predictions, rtol=0, atol=1e-4 * spread)
 
 
-def test_the_export_refuses_what_python_refuses_and_folds_what_it_folds(tmp_path):
-    table = X.assign(shop=np.array(["İzmir", "Köln", "Rome"])[X["shop"]], day="2024-01-31")
-    fitted = trees_alone(kb.BoostResRegressor(**TREES)).fit(table, X["shop"])
-    loaded = tf.saved_model.load(fitted.export(tmp_path))
-
-    def call(size=0.0, day="31 Jan 2024"):
-        shops = tf.constant(["IZMIR", "KO\u0308LN\u00a0", "rome"])
-        inputs = {"size": tf.constant([size] * 3, tf.float64), "day": tf.constant([day] * 3)}
-        return loaded.signatures["serving_default"](shop=shops, **inputs)["prediction"]
-
-    as_fitted = pd.DataFrame({"size": 0.0, "shop": ["İzmir", "Köln", "Rome"], "day": "2024-01-31"})
-    np.testing.assert_allclose(call(), fitted.predict(as_fitted), atol=1e-5)
-    np.testing.assert_array_equal(np.round(call()), [0, 1, 2])
-    for cell, name in [({"size": np.inf}, "size"), ({"day": "2023-02-31"}, "day")]:
-        with pytest.raises(tf.errors.InvalidArgumentError, match=name):
-            call(**cell)
-
-
-@pytest.mark.parametrize("dtype", ["category", "int64"])
-@pytest.mark.parametrize("library", ["lightgbm", "sklearn"])
+@pytest.mark.parametrize(
+    ("library", "dtype"),
+    [
+        ("lightgbm", "category"),
+        ("sklearn", "int64"),
+        pytest.param("lightgbm", "int64", marks=pytest.mark.slow),
+        pytest.param("sklearn", "category", marks=pytest.mark.slow),
+    ],
+)
 def test_init_model_keeps_its_own_categories_and_finds_its_columns(library, dtype):
     shops = RNG.integers(200, size=1500)
     table = pd.DataFrame({"my shop": shops * 7, "price": RNG.normal(size=1500).round(2)})
@@ -162,8 +163,8 @@ def test_init_model_keeps_its_own_categories_and_finds_its_columns(library, dtyp
         source.fit(table, y, categorical_feature=[0])
     else:
         source = HistGradientBoostingRegressor(max_iter=9, categorical_features=[0]).fit(table, y)
-    estimator = kb.BoostResRegressor(init_model=source, max_steps=1)
-    estimator.fit(table.iloc[:, ::-1], y)
+    estimator = trees_alone(kb.BoostResRegressor(init_model=source, max_steps=1))
+    estimator.fit(table.iloc[100:, ::-1], y[100:], eval_set=(table[:100], y[:100]))
     imported = estimator.model_.member_scores(estimator.encode(table))[:, -1, 0]
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-4)
 
@@ -174,6 +175,6 @@ class Doubled(kb.BoostResRegressor):
 
 
 def test_a_subclass_opens_as_itself(tmp_path):
-    fitted = Doubled(**TINY).fit(X, X["size"])
+    fitted = rough(Doubled).fit(X, X["size"])
     fitted.save(tmp_path / "model.keras")
     np.testing.assert_allclose(kb.load(tmp_path / "model.keras").predict(X), fitted.predict(X))

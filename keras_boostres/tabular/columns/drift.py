@@ -7,7 +7,7 @@ from scipy.stats import betabinom
 
 from keras_boostres.tabular.columns.column import Column
 
-_MIN_ROWS = 3  # one or two odd rows are not worth a warning
+MIN_ROWS = 3  # one or two odd rows are not worth a warning
 _MIN_RISE = 0.1  # a smaller rise, as a share of all rows, does little harm
 _SIGNIFICANCE = 1e-4  # low, because every column of every batch is tested
 _GAPS = ["missing or unreadable", "rare or unseen"]
@@ -39,9 +39,7 @@ def warn_of_drift(
     """
     for gap, count, rate in zip(_GAPS, counts, rates, strict=True):
         # The rate must double or, where it is too high for that, get halfway to 1.
-        if count < _MIN_ROWS or count / rows <= max(
-            rate + _MIN_RISE, min(2 * rate, (1 + rate) / 2)
-        ):
+        if count < MIN_ROWS or count / rows <= max(rate + _MIN_RISE, min(2 * rate, (1 + rate) / 2)):
             continue
         # The beta-binomial distribution allows for the error of the training rate too.
         prior = rate * (training_rows + 2), (1 - rate) * (training_rows + 2)

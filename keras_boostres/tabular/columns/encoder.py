@@ -191,7 +191,7 @@ class ColumnEncoder:
                 hashes = hash_numbers(numbers[:, of_keyed])
                 keys[:, [slots[columns[index].name] for index in of_keyed]] = hashes
 
-        if warn:
+        if warn and len(x) >= drift.MIN_ROWS:
             self._warn_of_drift(x, starts)
         return Encoded(x, keys, self._read_exposure(table, source))
 

@@ -42,7 +42,7 @@ def distinct_texts(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
     The last text is always "", which stands for a missing value.
     """
-    if isinstance(values.array, pd.arrays.ArrowStringArray):  # Arrow is three times as quick
+    if isinstance(values.array, pd.arrays.ArrowStringArray):  # Arrow is quicker at this than pandas
         coded = values.array.__arrow_array__().combine_chunks().dictionary_encode()
         texts = [*coded.dictionary.to_pylist(), ""]
         indices = coded.indices.fill_null(len(texts) - 1) if coded.null_count else coded.indices

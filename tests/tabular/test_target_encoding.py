@@ -1,4 +1,4 @@
-"""Target statistics: their formulas, what they may see, and where they go."""
+"""Target encoding: its formulas, what it may see, and where its features go."""
 
 import dataclasses
 
@@ -7,18 +7,16 @@ import onnxruntime
 import pandas as pd
 import pytest
 import tensorflow as tf
-from families import TINY, trees_alone
+from families import trees_alone
 from sklearn import model_selection
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 import keras_boostres as kb
-from keras_boostres.tabular import pointwise
-from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular import fitting
 from keras_boostres.tabular.columns import Category, Text
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.members import BoostedTreesMember
 from keras_boostres.tabular.target_encoding.models import LevelMeans, SparseRidge
 
 RNG = np.random.default_rng(0)
@@ -40,17 +38,17 @@ class Stop(Exception):
 
 @pytest.fixture
 def task_of(monkeypatch):
-    """What the members would be given."""
+    """Return a function that starts a fit, and returns what the members would be given."""
 
-    def stop(_, task, *rest):
+    def stop(task, *rest):
         raise Stop(task)
 
-    def task(x, y, groups=None, **options):
+    def task(x, y, groups=None, kind=kb.BoostResRegressor, **options):
         with pytest.raises(Stop) as stopped:
-            kb.BoostResRegressor(**options).fit(x, y, groups=groups)
+            kind(**options).fit(x, y, groups=groups)
         return stopped.value.args[0]
 
-    monkeypatch.setattr(pointwise.PointwiseEstimator, "_fit_model", stop)
+    monkeypatch.setattr(fitting, "_validate_members", stop)
     return task
 
 
@@ -117,10 +115,10 @@ def test_no_target_reaches_its_own_row_or_the_validation(task_of):
     )
     y = RNG.normal(size=(400, 9))[x["shop"].str[4:].astype(int), x["till"].str[4:].astype(int)]
     first = task_of(x, y)
-    ((train, held_out),) = first.splits
+    ((train, held_out),) = first.folds
     assert train.x.shape[1] == 4 + 3 * 2 + 1  # two columns and a pair, and the ridge
     is_held_out = np.isin(first.rows.x[:, 3], held_out.x[:, 3])
-    ((other_train, other_held_out),) = task_of(x, np.where(is_held_out, -y, y)).splits
+    ((other_train, other_held_out),) = task_of(x, np.where(is_held_out, -y, y)).folds
     np.testing.assert_equal([other_train.x, other_held_out.x], [train.x, held_out.x])
 
     y[0] += 5
@@ -146,8 +144,8 @@ def test_a_group_is_held_out_together_and_says_nothing_of_itself(cv, task_of):
         customers,
         cv=cv,
     )
-    assert task.splits
-    for train, held_out in task.splits:
+    assert task.folds
+    for train, held_out in task.folds:
         assert not set(train.y[:, 0]) & set(held_out.y[:, 0])
         for rows in (train, held_out, task.rows):
             np.testing.assert_equal(np.unique(rows.x[:, 1:], axis=0), [[0, -1, 0]])
@@ -156,12 +154,12 @@ def test_a_group_is_held_out_together_and_says_nothing_of_itself(cv, task_of):
 def test_a_split_in_time_lets_no_row_see_a_later_one(task_of):
     x, y = pd.DataFrame({"shop": shops(600, 40)}), np.arange(600.0)
     task = task_of(x, y, cv=model_selection.TimeSeriesSplit(3))
-    assert [(t.y.max(), h.y.min(), h.y.max()) for t, h in task.splits] == [
+    assert [(t.y.max(), h.y.min(), h.y.max()) for t, h in task.folds] == [
         (449, 450, 599),
         (299, 300, 449),
         (149, 150, 299),
     ]
-    for rows in (task.rows, task.splits[0][0]):
+    for rows in (task.rows, task.folds[0][0]):
         counts = np.expm1(2 * (rows.x[:, 2] + 1)).round()
         assert (counts <= x.groupby("shop").cumcount()[: len(rows)]).all()
         assert counts[100:].mean() > 2
@@ -196,50 +194,44 @@ def test_a_few_whole_numbers_are_codes_only_if_the_target_jumps_about(seed, task
     y = x["ward"] * 5 % 3 + x["age"] / 4 + np.sin(x["hour"] / 2) + (x["visits"] == 0)
     y += 8 * (x["sensor"] > 30) + rng.normal(size=4000)
     task = task_of(x, y)
-    mean, _ = task.rows.x[:, task.level_statistics].T
+    mean, _ = task.rows.x[:, task.level_encodings].T
     assert np.corrcoef(mean, x["ward"] * 5 % 3)[0, 1] > 0.95
 
 
-def test_classes_that_a_few_cuts_separate_get_no_codes():
+def test_classes_that_a_few_cuts_separate_get_no_codes(task_of):
     rng = np.random.default_rng(0)
-    x = pd.DataFrame({"setting": rng.integers(12, size=2000)})
+    x = pd.DataFrame({"setting": rng.integers(12, size=3000)})
     y = x["setting"] % 2 == 0
-    assert trees_alone(kb.BoostResClassifier(**TREES)).fit(x, y).table_.target_encoder is None
-    assert (
-        trees_alone(kb.BoostResClassifier(**TREES))
-        .fit(x, y ^ (rng.random(2000) < 0.1))
-        .table_.target_encoder
-    )
+    assert not task_of(x, y, kind=kb.BoostResClassifier).target_encodings
+    assert task_of(x, y ^ (rng.random(3000) < 0.1), kind=kb.BoostResClassifier).target_encodings
 
 
-def test_trees_cannot_tell_a_levels_folds_apart(task_of):
+def test_trees_cannot_tell_a_levels_folds_apart():
     rng = np.random.default_rng(0)
-    x = pd.DataFrame({"shop": rng.integers(40, size=3000)}).map("shop{}".format)
-    task = task_of(x, rng.normal(size=3000), max_steps=20)
-    trees = BoostedTreesMember(task).train(task.rows, None, Budget())
-    assert len(task.level_statistics) == 2
-    for feature in task.level_statistics:
-        rows = np.tile(task.rows.x[:1], (3000, 1))
-        rows[:, feature] = task.rows.x[:, feature]
-        assert len(np.unique(rows[:, feature])) > 20
-        assert len(np.unique(trees(rows))) <= 8
-        assert np.sum(task.expansion.sources == feature) <= 1 + 6
+    shop = rng.integers(40, size=2000)
+    x, y = pd.DataFrame({"shop": shop}).map("shop{}".format), shop + rng.normal(size=2000)
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=10)).fit(x, y)
+    rows = np.tile(fitted.encode(x[:1]), (500, 1))
+    rows[:, 1] = np.linspace(-3, 3, 500)  # the level's mean
+    steps = fitted.auto_config.boosting.encoding_bins
+    assert 2 < len(np.unique(fitted.model_(rows))) <= steps < 40
 
 
-def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):
+def test_target_encoding_is_saved_exported_and_goes_on_learning(tmp_path):
     x = pd.DataFrame(
         {
             "note": sentences(2000),
             "shop": shops(2000, 150),
             "code": RNG.integers(200, size=2000),
-            "open": RNG.choice(["yes", "no"], 2000),
+            "day": RNG.choice(["2024-01-31", "2024-02-29"], 2000),
         }
     )
     y = x["note"].str.contains("worda") + (x["shop"].str[-1] == "1") * 2.0 + x["code"] % 2
     cv = model_selection.ShuffleSplit(1, test_size=0.2, random_state=0)
     trees_alone(kb.BoostResRegressor(**TREES, cv=cv)).fit(x, y).save(tmp_path / "model.keras")
     fitted = kb.load(tmp_path / "model.keras")
-    assert (fitted.table_.target_encoder.columns, repr(fitted.cv)) == (list(x), repr(cv))
+    assert fitted.table_.target_encoder.columns == ["note", "shop", "code"]
+    assert repr(fitted.cv) == repr(cv)
     assert fitted.score(x, y) > 0.8
 
     new = x[:40].assign(shop=["Ørsted", "shop1"] * 20, note=["Très BON!", "wordbb"] * 20)
@@ -251,14 +243,18 @@ def test_statistics_are_saved_exported_and_go_on_learning(tmp_path):
         "note": ["très  bon!", "", "WORDAA, wordab"],
         "shop": ["ørsted ", "N/A", "new"],
         "code": [3.0, np.nan, 1e20],
-        "open": ["true", "", "No"],
+        "day": ["31 Jan 2024", "", "29/02/2024"],
     }
     served = tf.saved_model.load(fitted.export(tmp_path / "served"))
     tensors = {k: tf.constant(v, "float64" if k == "code" else "string") for k, v in sent.items()}
     answer = served.signatures["serving_default"](**tensors)["prediction"]
     np.testing.assert_allclose(answer, fitted.predict(sent), atol=1e-5)
+    for name, cell in {"code": np.inf, "day": "2023-02-31"}.items():
+        bad = {name: tf.constant([cell] * 3, tensors[name].dtype)}
+        with pytest.raises(tf.errors.InvalidArgumentError, match=name):
+            served.signatures["serving_default"](**tensors | bad)
     np.testing.assert_equal(
-        fitted.encode(sent)[0], fitted.encode(new[:1].assign(code=3, open="yes"))[0]
+        fitted.encode(sent)[0], fitted.encode(new[:1].assign(code=3, day="2024-01-31"))[0]
     )
 
 
@@ -274,11 +270,14 @@ def test_text_features_makes_words_count_in_a_short_column():
     x = pd.DataFrame(
         {"title": ["senior clerk", "junior clerk", "senior cook", "junior nurse"] * 10}
     )
-    fitted = kb.BoostResRegressor(**TINY, text_features=["title"]).fit(x, [9, 1, 9, 1] * 10)
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=1, text_features=["title"])).fit(
+        x, [9, 1, 9, 1] * 10
+    )
     senior, junior = fitted.encode({"title": ["Senior pilot", "junior pilot"]})[:, -1]
     assert senior > 0.1 > -0.1 > junior
 
 
+@pytest.mark.slow
 def test_numbers_that_are_codes_still_export_to_onnx(tmp_path):
     x = pd.DataFrame({"product": RNG.integers(-150, 150, 3000) * 10**9, "size": RNG.random(3000)})
     fitted = trees_alone(kb.BoostResRegressor(**TREES | {"max_steps": 3})).fit(x, x["product"] % 7)
