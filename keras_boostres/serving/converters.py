@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 import tempfile
 import warnings
@@ -35,9 +36,15 @@ def write_onnx(function: Any, reference: Reference, file: Path) -> None:
     outputs = {name for batch in reference.batches for name in batch.expected}
     if clashes := sorted(outputs & {spec.name for spec in function.input_signature}):
         raise ValueError(f"ONNX cannot give an input and an output one name. Rename {clashes}.")
-    graph, _ = tf2onnx.convert.from_function(
-        function, function.input_signature, opset=18, custom_rewriter=[_keep_selections]
-    )
+    # tf2onnx logs a traceback for each optimisation that it skips, as it does for some einsums.
+    logger = logging.getLogger("tf2onnx.optimizer")
+    logger.addFilter(is_shown := lambda record: not record.exc_info)
+    try:
+        graph, _ = tf2onnx.convert.from_function(
+            function, function.input_signature, opset=18, custom_rewriter=[_keep_selections]
+        )
+    finally:
+        logger.removeFilter(is_shown)
     file.write_bytes(graph.SerializeToString())
     try:
         session = onnxruntime.InferenceSession(file.read_bytes(), None, ["CPUExecutionProvider"])

@@ -1,5 +1,7 @@
 """Predicts and scores the rows of a file with imported trees, and prepares to update them."""
 
+import collections
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,12 +16,14 @@ from keras_boostres.data.frames import Table, find_columns
 from keras_boostres.tabular.classifier import BoostResClassifier
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.number_format import NumberFormat
+from keras_boostres.tabular.columns.string_ops import NumpyOps
 from keras_boostres.tabular.files.labelled import Chunk, LabelledFile, SideColumns
 from keras_boostres.tabular.files.predicting import prediction_columns, tables_of
 from keras_boostres.tabular.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.regressor import BoostResRegressor
 from keras_boostres.tabular.scores import score_predictions
 from keras_boostres.trees import encoding
+from keras_boostres.trees.categories import codes_by_label
 from keras_boostres.trees.forest import Forest
 from keras_boostres.trees.importing import ensemble_of
 
@@ -29,10 +33,8 @@ class ImportedModel:
 
     def __init__(self, model: keras.Model) -> None:
         self.trees = encoding.exact_copy(ensemble_of(model))
-        self.labels, self.source = (
-            encoding.settled_labels(self.trees),
-            encoding.source_of(self.trees),
-        )
+        self.labels = encoding.settled_labels(self.trees)
+        self.source = encoding.source_of(self.trees)
         if count := self.trees.num_classes:
             self.classes_ = np.array(self.source.class_labels or range(count))
 
@@ -48,8 +50,7 @@ class ImportedModel:
         columns, number_format = [], NumberFormat(follows_file=True)
         for feature, (name, column) in enumerate(cells.items()):
             if feature in self.labels:
-                is_gap = missing.is_one_of(column, missing.IN_EMPTY_ROWS)
-                columns.append(column.mask(is_gap & ~column.isin(self.labels[feature])))
+                columns.append(_as_labels(column, self.labels[feature]))
             else:
                 numbers = number_format.read(column, table.source)
                 columns.append(pd.Series(numbers, x.index, name=name))
@@ -97,6 +98,37 @@ def estimator_from(forest: Forest, **parameters: Any) -> BoostResClassifier | Bo
             "Python, give the file to an estimator as `init_model`, with an `objective`."
         )
     return BoostResRegressor(init_model=forest, objective=forest.objective, **parameters)
+
+
+def _as_labels(column: pd.Series, labels: Sequence[Any]) -> pd.Series:
+    """Return a column as the trees' own labels, and warn of the cells that are none of them.
+
+    A cell that differs from exactly one label only in letter case or spacing is that label.
+    """
+    positions, cells = pd.factorize(column)
+    with warnings.catch_warnings(action="ignore"):  # The warning below names the cells.
+        codes = codes_by_label(pd.Series(cells, name=column.name), labels)
+    unseen = []
+    if len(unmatched := np.flatnonzero(np.isnan(codes))):
+        alike = collections.defaultdict(list)
+        for code, text in enumerate(NumpyOps.fold(np.array(list(map(str, labels)), object))):
+            alike[text].append(code)
+        texts = np.array([str(cells[index]) for index in unmatched], object)
+        for index, text, folded in zip(unmatched, texts, NumpyOps.fold(texts), strict=True):
+            if folded in missing.IN_EMPTY_ROWS:
+                continue
+            if len(alike[folded]) == 1:
+                codes[index] = alike[folded][0]
+            else:
+                unseen.append(text)
+    if unseen:
+        warnings.warn(
+            f"Column {column.name!r} holds categories that the trees do not know, such as "
+            f"{unseen[:3]}. They count as missing.",
+            stacklevel=2,
+        )
+    codes = np.append(np.nan_to_num(codes, nan=-1), -1).astype(int)[positions]
+    return pd.Series(pd.Categorical.from_codes(codes, labels), column.index, name=column.name)
 
 
 def _class_numbers(labels: pd.Series, probabilities: np.ndarray) -> np.ndarray:

@@ -51,6 +51,12 @@ def test_predict_and_evaluate_give_lightgbms_own_results(boostres, classifier):
     assert auc == pytest.approx(metrics.roc_auc_score(TABLE["churn"], expected))
 
 
+def test_another_letter_case_is_the_same_label_and_an_unseen_one_is_named(boostres, classifier):
+    TABLE.assign(town=X["town"].str.upper().fillna("Ulm") + " ").to_csv("loud.csv", index=False)
+    with pytest.warns(UserWarning, match=r"'town'.*\['Ulm '\]"):
+        assert boostres("predict model.txt loud.csv") == boostres("predict model.txt rows.csv")
+
+
 def test_mistakes_are_named(boostres, classifier, tmp_path):
     TABLE.replace({"yes": "gone"}).to_csv("renamed.csv", index=False)
     TABLE.astype({"member": str}).replace({"False": "n"}).to_csv("words.csv", index=False)
