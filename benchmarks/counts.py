@@ -5,8 +5,8 @@ import sys
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
-from business_tables import for_peers, split_business_table
 from common import add_missing
+from peers import for_peers, split_sample
 from sklearn.metrics import mean_poisson_deviance
 from sklearn.model_selection import train_test_split
 
@@ -46,14 +46,10 @@ def lightgbm(train, test, y):
 
 def measure(table):
     train, test, y, y_test = (
-        heavy_tailed() if table == "heavy_tailed" else split_business_table(sys.argv[1], table)
+        heavy_tailed() if table == "heavy_tailed" else split_sample(sys.argv[1], table, 0)
     )
-    # In 5 seconds no network joins.
-    ours = {
-        name: kb.BoostResRegressor(objective="poisson", exposure="exposure", time_limit=limit)
-        for name, limit in [("trees", 5), ("auto", None)]
-    }
-    predictions = {name: model.fit(train, y).predict(test) for name, model in ours.items()}
+    ours = kb.BoostResRegressor(objective="poisson", exposure="exposure").fit(train, y)
+    predictions = {"auto": ours.predict(test)}
     predictions["lightgbm"] = lightgbm(train, test, y)
     predictions["constant"] = y.sum() / train["exposure"].sum() * test["exposure"]
     return {name: mean_poisson_deviance(y_test, each) for name, each in predictions.items()}

@@ -9,6 +9,7 @@ from sklearn.model_selection import train_test_split
 
 REGRESSION = ["california_housing", "diamonds", "year_msd_sample"]
 REGRESSION += ["miami_housing", "protein", "employee_salaries", "bike_sharing", "bemtpl97"]
+REGRESSION += ["abalone", "airfoil_self_noise", "insurance_charges", "seoul_bike"]
 
 
 def read_table(data, name):
@@ -35,10 +36,10 @@ def as_numbers(x):
     return x.assign(**codes).to_numpy("float32")
 
 
-def lightgbm_baseline(name, x, y):
+def lightgbm_baseline(name, x, y, **options):
     """Stopped after 50 idle rounds on 15% of the rows, then refitted on all of them."""
     kind = lgb.LGBMRegressor if name in REGRESSION else lgb.LGBMClassifier
-    settings = {"learning_rate": 0.05, "reg_lambda": 1, "n_jobs": 1, "verbose": -1}
+    settings = {"learning_rate": 0.05, "reg_lambda": 1, "n_jobs": 1, "verbose": -1, **options}
     fit_x, stop_x, fit_y, stop_y = train_test_split(
         x, y, test_size=0.15, random_state=0, stratify=None if name in REGRESSION else y
     )

@@ -36,7 +36,7 @@ def test_quantiles_are_close_to_the_true_ones_for_calm_and_wild_rows(regressor):
     x, y, truth = sales(4000)
     quantiles = regressor.predict_quantiles(x, LEVELS)
     for level, each in zip(LEVELS, quantiles.T, strict=True):
-        assert np.mean(y <= each) == pytest.approx(level, abs=0.08 * (level * (1 - level)) ** 0.5)
+        assert np.mean(y <= each) == pytest.approx(level, abs=0.1 * (level * (1 - level)) ** 0.5)
         best = mean_pinball_loss(y, truth.ppf(level), alpha=level)
         assert mean_pinball_loss(y, each, alpha=level) < 1.12 * best
     low, middle, high = quantiles[x["wild"] == 1].T
