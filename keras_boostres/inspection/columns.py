@@ -28,7 +28,7 @@ _GRID_QUANTILES = np.linspace(0.02, 0.98, _GRID_VALUES)  # outliers would squash
 def permutation_importances(
     model: Any, x: Any, y: Any, feature_names: Sequence[str] | None, repeats: int
 ) -> tuple[list[str], np.ndarray]:
-    """Return the columns' names, and the `(columns, repeats)` rises in loss when each is shuffled."""
+    """Return the columns' names, and the `(columns, repeats)` rises in loss from shuffling each."""
     check_integer("repeats", repeats)
     rows = LabelledRows(model, x, y)
     if rows.x.ndim != 2:

@@ -73,7 +73,7 @@ class ImportedModel:
             with errors_with_line_numbers(x.frame):
                 predictions.append(self.predict(x.without(list(side.left_out(x)))))
             targets.append(Chunk(x.without(list(x.frame)), column))
-            weights.append(side.weights(x) if weight else np.ones(len(column)))
+            weights.append(np.ones(len(column)) if (given := side.weights(x)) is None else given)
         predicted, count = np.concatenate(predictions), self.trees.num_classes
         if not count and predicted.shape[1] > 1:
             raise ValueError(

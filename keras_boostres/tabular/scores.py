@@ -125,9 +125,10 @@ def _own_loss(
     if isinstance(objective, Huber) and _has_loss_of(objective, Huber):
         losses = scipy.special.huber(objective.delta, predicted - y).mean(axis=1)
         return {"huber_loss": float(np.average(losses, 0, weights))}
-    for kind, power in [(Poisson, 1), (Tweedie, getattr(objective, "power", None)), (Gamma, 2)]:
+    powers = {Poisson: 1.0, Tweedie: getattr(objective, "power", np.nan), Gamma: 2.0}
+    for kind, power in powers.items():
         if _has_loss_of(objective, kind):
-            return {f"{kind.name}_deviance": _deviance(y, predicted, weights, power)}
+            return {f"{kind.__name__.lower()}_deviance": _deviance(y, predicted, weights, power)}
     if objective.link_name not in _INVERSE_LINKS:  # then predictions do not tell the raw scores
         return {}
     raw_scores = _INVERSE_LINKS[objective.link_name](predicted)

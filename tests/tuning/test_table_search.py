@@ -17,11 +17,12 @@ def search(monkeypatch, tmp_path):
             fits.append((self.model_options, self.max_steps))
             if len(fits) <= diverging:
                 raise FloatingPointError("Training diverged in run 1.")
+            self.table_ = self.model_options  # which the stand-in for `score_chunks` receives
             return self
 
         monkeypatch.setattr(kb.BoostResRegressor, "fit", fit)
         monkeypatch.setattr(
-            tables, "scores", lambda e, _: {"rmse": e.model_options["learning_rate"]}
+            tables, "score_chunks", lambda options, _: {"rmse": options["learning_rate"]}
         )
         estimator = kb.BoostResRegressor("resnet_dt", **parameters)
         best, _, _ = tables.search(

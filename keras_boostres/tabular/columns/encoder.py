@@ -282,7 +282,7 @@ class ColumnEncoder:
             if (has_gaps or is_coded) and (rates := self.gap_rates.get(column.name)):
                 feature = x[:, starts[column.name]]
                 unseen = np.count_nonzero(feature == 0) if is_coded else 0
-                counts = [np.count_nonzero(np.isnan(feature)), unseen]
+                counts = [int(np.count_nonzero(np.isnan(feature))), int(unseen)]
                 drift.warn_of_drift(column.name, counts, len(x), rates, self.training_rows)
 
 
@@ -308,7 +308,7 @@ def _read_numbers(
         block = table if is_whole_table else table.take(positions[is_read], axis=1)
         numbers[:, is_read] = block.to_numpy("float64")
     # A column that holds an infinite value is read again, and so refused by name.
-    for index in np.flatnonzero(~is_read | np.isinf(numbers).any(axis=0)):
+    for index in np.flatnonzero(~is_read | np.isinf(numbers).any(axis=0)).tolist():
         numbers[:, index] = columns[index].read(table[labels[index]], source)
     return numbers
 

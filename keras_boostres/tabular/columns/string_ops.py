@@ -42,6 +42,8 @@ def distinct_texts(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
     The last text is always "", which stands for a missing value.
     """
+    if len(values) == 1 and type(cell := values.array[0]) is str:  # a server's usual request
+        return np.array([cell, ""], object), np.zeros(1, int)
     if isinstance(values.array, pd.arrays.ArrowStringArray):  # Arrow is quicker at this than pandas
         coded = values.array.__arrow_array__().combine_chunks().dictionary_encode()
         texts = [*coded.dictionary.to_pylist(), ""]
