@@ -115,11 +115,9 @@ def _as_labels(column: pd.Series, labels: Sequence[Any]) -> pd.Series:
             alike[text].append(code)
         texts = np.array([str(cells[index]) for index in unmatched], object)
         for index, text, folded in zip(unmatched, texts, NumpyOps.fold(texts), strict=True):
-            if folded in missing.IN_EMPTY_ROWS:
-                continue
             if len(alike[folded]) == 1:
                 codes[index] = alike[folded][0]
-            else:
+            elif folded not in missing.IN_EMPTY_ROWS:
                 unseen.append(text)
     if unseen:
         warnings.warn(

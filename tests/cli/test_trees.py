@@ -13,6 +13,7 @@ import xgboost as xgb
 from sklearn import metrics
 
 import keras_boostres as kb
+from keras_boostres.data.table_files import read_chunks
 from keras_boostres.tabular import imported_model
 from keras_boostres.trees.importing import read_forest
 
@@ -53,8 +54,9 @@ def test_predict_and_evaluate_give_lightgbms_own_results(boostres, classifier):
 
 def test_another_letter_case_is_the_same_label_and_an_unseen_one_is_named(boostres, classifier):
     TABLE.assign(town=X["town"].str.upper().fillna("Ulm") + " ").to_csv("loud.csv", index=False)
+    assert boostres("predict model.txt loud.csv") == boostres("predict model.txt rows.csv")
     with pytest.warns(UserWarning, match=r"'town'.*\['Ulm '\]"):
-        assert boostres("predict model.txt loud.csv") == boostres("predict model.txt rows.csv")
+        imported_model.ImportedModel(kb.from_trees(classifier)).predict(*read_chunks("loud.csv"))
 
 
 def test_mistakes_are_named(boostres, classifier, tmp_path):
