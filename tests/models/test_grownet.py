@@ -147,7 +147,7 @@ def test_growth_continues_in_a_new_process(python, tmp_path):
         "import keras, keras_boostres, numpy as np\n"
         "model, data = keras.saving.load_model('model.keras'), np.load('data.npz')\n"
         "np.testing.assert_allclose(model.predict(data['x']), data['before'], atol=1e-6)\n"
-        "assert len(model.fit(data['x'], data['y']).epoch) == 2\n"
+        "assert len(model.fit(data['x'], data['y'], 512).epoch) == 2\n"
         "model.save('model.keras')",
     )
     assert_same_weights(keras.saving.load_model(tmp_path / "model.keras"), unbroken)
