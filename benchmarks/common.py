@@ -14,12 +14,19 @@ def seconds(function):
     return time.perf_counter() - start
 
 
-def median_seconds(functions, rounds, repeats=1):
+def cpu_seconds(function):
+    """Return the CPU time of a call, which other jobs on the machine disturb far less."""
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+def median_seconds(functions, rounds, repeats=1, timer=seconds):
     """Time the functions in turn, after a warm-up, so that all meet the same machine."""
     samples = {name: [] for name in functions}
     for _ in range(rounds + 1):
         for name, function in functions.items():
-            samples[name].append(statistics.median(seconds(function) for _ in range(repeats)))
+            samples[name].append(statistics.median(timer(function) for _ in range(repeats)))
     return {name: statistics.median(values[1:]) for name, values in samples.items()}
 
 

@@ -5,7 +5,7 @@ import sys
 import keras
 import lightgbm as lgb
 import numpy as np
-from common import record, seconds
+from common import cpu_seconds, record
 from tables import as_numbers, read_table
 
 import keras_boostres as kb
@@ -46,7 +46,7 @@ def follow(name, learner):
     for start in range(FIRST, FIRST + CHUNK * CHUNKS, CHUNK):
         rows = slice(start, start + CHUNK)
         accuracies.append(np.mean(learner.predict(x[rows]).argmax(1) == y[rows]))
-        took += seconds(lambda rows=rows: learner.learn(x[rows], y[rows]))
+        took += cpu_seconds(lambda rows=rows: learner.learn(x[rows], y[rows]))
     return {"learner": name, "accuracy": round(np.mean(accuracies), 4), "seconds": round(took, 1)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import keras
 import torch
-from common import median_seconds, record
+from common import cpu_seconds, median_seconds, record
 from torch import nn
 
 import keras_boostres as kb
@@ -68,5 +68,5 @@ def keras_pass(name, images):
 test = kb.data.read_images(Path(sys.argv[1]) / "images/cifar10/test.parquet")["test"]
 sample = kb.data.Images(test.pixels[: BATCH * STEPS], test.labels[: BATCH * STEPS])
 passes = {n: keras_pass(n, sample) for n in ["resnet20", "resnet20_shrinkage", "resnet20_shared"]}
-timings = median_seconds(passes | {"pytorch": torch_pass(sample)}, rounds=21)
+timings = median_seconds(passes | {"pytorch": torch_pass(sample)}, rounds=5, timer=cpu_seconds)
 record("resnet_speed", [{name: round(len(sample) / t) for name, t in timings.items()}])

@@ -6,7 +6,7 @@ import sys
 import keras
 import numpy as np
 import tensorflow as tf
-from common import median_seconds, record
+from common import cpu_seconds, median_seconds, record
 from matplotlib.figure import Figure
 from tables import as_numbers, split_table
 
@@ -39,7 +39,7 @@ def measure(train):
     accuracies = np.mean(kb.staged_predict(model, x_test).argmax(-1) == y_test, axis=1)
     stages = range(1, len(accuracies) + 1)
     calls = {s: functools.partial(tf.function(kb.truncate(model, s)), rows) for s in stages}
-    timings = median_seconds(calls, rounds=5, repeats=10)
+    timings = median_seconds(calls, rounds=5, repeats=10, timer=cpu_seconds)
     return {
         "model": train.__name__,
         "accuracy": accuracies.round(4).tolist(),

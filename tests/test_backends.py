@@ -29,11 +29,16 @@ def needs_no_tensorflow(file):
     return any(map(file.is_relative_to, NEED_NO_TENSORFLOW))
 
 
-@pytest.fixture
-def run_tests(python):
+@pytest.fixture(
+    params=[
+        pytest.param(" and not slow", id="quick"),
+        pytest.param("", id="all", marks=pytest.mark.slow),
+    ]
+)
+def run_tests(request, python):
     def run(files, marks, **env):
         assert files
-        options = ["-qx", "-m", f"({marks}) and not slow", "-p", "no:cacheprovider"]
+        options = ["-qx", "-m", f"({marks}){request.param}", "-p", "no:cacheprovider"]
         python("-m", "pytest", *files, *options, **env)
 
     return run
