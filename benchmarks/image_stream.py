@@ -15,13 +15,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from common import record
 from PIL import Image, ImageOps
 
-SIZE, BATCH, ROUNDS = (224, 224), 32, 3
+SIZE, BATCH, ROUNDS = (224, 224), 32, 9
 # The (width, height) of the files, and how many of them to time.
-SOURCES = {(224, 224): 640, (320, 240): 640, (500, 375): 320, (2048, 1536): 32}
+SOURCES = {(224, 224): 320, (320, 240): 320, (500, 375): 320, (2048, 1536): 32}
 
 
 def write_photographs(data, folder, count, shape):
@@ -71,6 +72,9 @@ def speed(folder, count):
             rates[name].append(count / one_pass(iterator))
     return {
         "images_a_cpu_second": {n: round(statistics.median(r[1:])) for n, r in rates.items()},
+        "times_as_fast_as_keras": round(
+            statistics.median(np.divide(rates["resized"], rates["keras"])[1:]), 2
+        ),
         "seconds_to_start_a_pass": {n: round(statistics.median(s), 3) for n, s in starts.items()},
         "check_ms_an_image": round(
             1000 * cpu_seconds(lambda: kb.data.read_images(folder, size=SIZE)) / count, 2
