@@ -11,7 +11,7 @@ from unittest import mock
 
 import keras
 import pandas as pd
-from business_tables import error_of, split_business_table
+from peers import error_of, split_sample
 from common import RESULTS, add_missing
 from tables import REGRESSION
 

@@ -28,11 +28,16 @@ Runs = list[tuple[Member, ValidationRun]]
 
 
 class Blend(NamedTuple):
-    """A model, and what its members predicted for the held-out rows before they learnt them."""
+    """A model, and what its members predicted for the held-out rows before they learnt them.
+
+    Attributes:
+        held_out_share: The share of the training rows that a fold did without.
+    """
 
     model: TableModel
     held_out: Rows
     predictions: np.ndarray
+    held_out_share: float
 
 
 def validate_auto(task: Task, config: AutoConfig, shape: TableShape, budget: Budget) -> Runs:
@@ -107,7 +112,8 @@ def fit_blend(
     model.blend_weights.assign(weights)
     model.member_temperatures.assign(temperatures)
     model.temperature.assign(weighting.temperature)
-    return Blend(model, held_out, weighting.predictions)
+    held_out_share = 1 - len(task.folds[0].train) / len(task.rows)
+    return Blend(model, held_out, weighting.predictions, held_out_share)
 
 
 def _with_own_generator(task: Task) -> Task:

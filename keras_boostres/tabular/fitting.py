@@ -289,8 +289,11 @@ def _with_validation(
     if fitted.targets.classes is not None:
         return fitted
     y = np.concatenate([fitted.targets.encode(data.y) for data in given if data])
-    is_monotone, outcomes = bool(fitted.monotonic), outcomes_of(fitted, rows, predictions)
+    is_monotone = bool(fitted.monotonic)
     config = options.auto_config.quantiles.for_model(y.shape[1], options.max_steps, is_monotone)
+    credit = config.refit_credit * blend.held_out_share
+    predictions += credit * (fitted.model_outputs(rows.x) - predictions)
+    outcomes = outcomes_of(fitted, rows, predictions)
     distributions = fit_error_distributions(fitted, outcomes, y, config, rng)
     return dataclasses.replace(fitted, error_distributions=distributions)
 
