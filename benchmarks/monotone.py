@@ -1,4 +1,4 @@
-"""Monotone constraints, beside LightGBM under the same: python benchmarks/monotone.py DATA SEED..."""
+"""Monotone constraints, beside LightGBM's: python benchmarks/monotone.py DATA SEED..."""
 
 import sys
 import warnings

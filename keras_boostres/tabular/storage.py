@@ -73,7 +73,7 @@ def read(file: Path, shown_as: PathLike, *, safe_mode: bool = True) -> Saved | k
         with zipfile.ZipFile(file) as archive:
             damaged_part = archive.testzip()
             text = json.loads(archive.read("config.json"))["config"].get("record")
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+    except (zipfile.BadZipFile, KeyError, OSError, ValueError) as error:
         raise ValueError(f"{shown_as} is damaged, or is not a .keras model: {error}") from error
     if damaged_part:
         raise ValueError(f"{shown_as} is damaged: its {damaged_part} fails its checksum.")
