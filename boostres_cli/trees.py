@@ -73,7 +73,7 @@ def update(
         raise ValueError(f"The updated model cannot replace {model}. Pass --out, as in new.keras.")
     with options.training_file(file, _required(target), header, encoding, out) as table:
         forest = read_forest(model)
-        forest.category_labels = dict(settled_labels(ensemble_of(load(model, categories))))
+        forest.category_labels = settled_labels(ensemble_of(load(model, categories)))
         forest.unplaced_labels, forest.has_seen_rows = None, False
         estimator = estimator_from(forest, random_state=0, verbose=1)
         options.fit_on(estimator, table, weight=weight)

@@ -147,6 +147,7 @@ class TreeColumns:
         splits = slice(trees.num_nodes - trees.num_leaves)
         columns, thresholds = trees.columns.numpy()[splits], trees.thresholds.numpy()[splits]
         for feature, spec in enumerate(self.inputs):
+            gaps: list[Any]
             if feature in self.labels:
                 cells, gaps = list(map(str, self.labels[feature])), ["", "an unseen label"]
             elif feature in self.categorical:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -143,7 +142,7 @@ def column_names(trees: TreeEnsemble) -> list[str]:
     return source_of(trees).names or [f"x{index}" for index in range(trees.num_features)]
 
 
-def settled_labels(trees: TreeEnsemble) -> dict[int, Sequence[Any]]:
+def settled_labels(trees: TreeEnsemble) -> dict[int, list[Any]]:
     """Return the labels of each column that has any, or raise if the model leaves them in doubt."""
     source, names = source_of(trees), column_names(trees)
     # Without names the trees were fitted on a matrix, which holds the codes themselves.
@@ -156,7 +155,7 @@ def settled_labels(trees: TreeEnsemble) -> dict[int, Sequence[Any]]:
             "integers, give None (null in JSON)."
         )
     if not (unplaced := source.unplaced()):
-        return dict(trees.category_labels)
+        return {feature: list(labels) for feature, labels in trees.category_labels}
     if (placed := categories.likeliest_labels(unplaced)) is None:
         candidates = sorted({column for each in unplaced for column in each.columns})
         raise ValueError(
@@ -166,7 +165,7 @@ def settled_labels(trees: TreeEnsemble) -> dict[int, Sequence[Any]]:
             "dtype `category`, as in `from_trees(..., categories=[...])`, or for the command in a "
             "JSON file, `--categories FILE`."
         )
-    return dict(placed)
+    return placed
 
 
 def exact_copy(trees: TreeEnsemble) -> TreeEnsemble:
