@@ -15,7 +15,8 @@ from common import add_missing
 from keras_boostres.tabular.config import AutoConfig, BinsConfig
 
 DATA, SEED, FULL = sys.argv[1], 1, AutoConfig()
-TABLES = [*peers.FRESH, "amazon_employee_access", "give_me_some_credit", "hr_job_change", "protein"]
+TABLES = [*peers.FRESH, "amazon_employee_access", "give_me_some_credit", "hr_job_change"]
+TABLES += ["protein"]
 
 
 def changed(section, **changes):

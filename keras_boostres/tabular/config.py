@@ -91,8 +91,8 @@ _REGULARISATIONS = (
     Regularisation("exact",    (0.4, 1.0), 0.05, 0.0,   0.0,   0.0,  0.3, 0.25),
     Regularisation("sharp",    (0.1, 1.0), 0.05, 0.0,   0.0,   0.1,  0.3, 0.5),
     Regularisation("additive", (0.0, 1.0), 0.3,  0.15,  0.005, 0.05, 0.7, 0.5),
-    Regularisation("smooth",   (0.0, 0.4), 0.3,  0.1,   0.01,  0.5,  0.0, 0.0),
-    Regularisation("sparse",   (0.0, 0.7), 0.6,  0.2,   0.15,  0.3,  0.0, 1.25),
+    Regularisation("smooth",   (0.0, 0.4), 0.3,  0.1,   0.02,  0.45, 0.6, 0.1),
+    Regularisation("sparse",   (0.0, 0.7), 0.1,  0.0,   0.5,   0.05, 0.0, 0.5),
 )  # fmt: skip
 
 
