@@ -54,6 +54,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/site_hooks.py]
             heading_level: 3
             show_root_toc_entry: false
             show_source: false

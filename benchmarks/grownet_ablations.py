@@ -1,6 +1,7 @@
 """GrowNet's ablations, beside LightGBM: python benchmarks/grownet_ablations.py DATA"""
 
 import sys
+from unittest import mock
 
 import keras
 import pandas as pd
@@ -33,16 +34,38 @@ def measure(name, variants):
     yield {"table": name, "model": "lightgbm", **score(name, y_test, predictions)}
 
     train, test = (pd.get_dummies(x).to_numpy("float32") for x in (train, test))
-    for variant in variants:
-        keras.utils.set_random_seed(0)
-        objective = "squared_error" if name in REGRESSION else "binary"
-        model = kb.zoo.grownet(train.shape[1], objective, **ABLATIONS[variant])
+    objective = "squared_error" if name in REGRESSION else "binary"
+
+    def fitted_row(variant, model):
         model.compile()
         stop = keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True)
-        model.fit(train, y_train, validation_split=0.15, callbacks=[stop], verbose=0)
+        model.fit(train, y_train, epochs=40, validation_split=0.15, callbacks=[stop], verbose=0)
         scores = score(name, y_test, model.predict(test, 4096, verbose=0))
-        yield {"table": name, "model": variant, "stages": int(model.stages.numpy()), **scores}
+        return {"table": name, "model": variant, "stages": model.count_stages(), **scores}
+
+    rows = {}
+    for variant in variants:
+        keras.utils.set_random_seed(0)
+        model = kb.zoo.grownet(train.shape[1], objective, **ABLATIONS[variant])
+        rows[variant] = fitted_row(variant, model)
+    yield from rows.values()
+
+    keras.utils.set_random_seed(0)
+    model = kb.zoo.grownet(train.shape[1], objective, rows["full"]["stages"])
+    with without_growth():
+        yield fitted_row("trained jointly", model)
 
 
-plan = {"higgs_sample": ABLATIONS, **{name: ["full"] for name in REGRESSION}}
+def without_growth():
+    """Start GrowNets with all their learners in use, so that each round is one corrective pass."""
+    fit_scaling = kb.models.GrowNet._fit_scaling
+
+    def fit_scaling_and_use_all(model, passes):
+        fit_scaling(model, passes)
+        model.stages.assign(model.num_stages)
+
+    return mock.patch.object(kb.models.GrowNet, "_fit_scaling", fit_scaling_and_use_all)
+
+
+plan = {"higgs_sample": ABLATIONS, "california_housing": ["full"], "diamonds": ["full"]}
 record("grownet_ablations", [row for name in plan for row in measure(name, plan[name])])

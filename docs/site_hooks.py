@@ -15,6 +15,14 @@ ROOT = Path(__file__).resolve().parents[1]
 RELATIVE_LINK = re.compile(r"(?<=\]\()[^):#\s]+(?=[)#])")
 
 
+class DoctestExamples(griffe.Extension):
+    """Renders doctests as code, which mkdocstrings does only under the plural "Examples"."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring and ">>>" in obj.docstring.value:
+            obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
+
+
 def file_for(link, page):
     """Return the link, or the link to its README if it leads to a folder."""
     return f"{link.rstrip('/')}/README.md" if (page.parent / link).is_dir() else link
