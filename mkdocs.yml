@@ -21,6 +21,7 @@ nav:
       - Recipes: zoo/README.md
   - Tables:
       - docs/tables.md
+      - docs/constraints-and-quantiles.md
       - docs/columns.md
       - docs/importing-trees.md
       - docs/leaving-tfdf.md
