@@ -70,6 +70,7 @@ class Pipeline:
     labels: np.ndarray
     one_hot_classes: int | None
     shuffle: bool
+    crops: bool
     shift: int
     flip: bool
     cutout: int
@@ -81,7 +82,7 @@ class Pipeline:
         """Return the batches that `layout` describes."""
         labels, is_padded = tf.constant(self.labels, tf.int32), layout.weights is not None
         places = tf.constant(layout.places)
-        weights = tf.constant(layout.weights) if is_padded else tf.ones_like(places, tf.float32)
+        is_augmented = self.crops or self.shift or self.flip or self.cutout or self.mixup
 
         # A pass draws all of its random numbers at once, so that they depend neither on how the
         # images are shared among workers, nor on the order in which threads finish.
@@ -89,15 +90,19 @@ class Pipeline:
             seed = tf.stack([tf.constant(self.seed, tf.int64), number])
             draws = tf.random.stateless_uniform([len(self.labels), _DRAWS], seed)
             rows = tf.gather(tf.argsort(draws[:, _ORDER]), places) if self.shuffle else places
-            examples = (rows, tf.gather(draws, rows), tf.gather(labels, rows), weights)
+            # Every tensor that travels with an image takes time, so only those in use do.
+            examples = {"row": rows}
+            examples |= {"draws": tf.gather(draws, rows)} if is_augmented else {}
+            examples |= {"weight": layout.weights} if is_padded else {}
             return tf.data.Dataset.from_tensor_slices(examples)
 
-        def loaded(row: tf.Tensor, draws: tf.Tensor, *rest: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            pixels = self.load(row, draws[_CROP])
-            return _flipped(pixels, draws[_FLIP]) if self.flip else pixels, draws, *rest
+        def loaded(example: dict[str, tf.Tensor]) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            pixels = self.load(example["row"], example["draws"][_CROP] if self.crops else None)
+            return _flipped(pixels, example["draws"][_FLIP]) if self.flip else pixels, example
 
-        def augmented(*batch: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            return (*self._augmented(*batch[:3]), *(batch[3:] if is_padded else ()))
+        def augmented(pixels: tf.Tensor, batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, ...]:
+            pair = self._augmented(pixels, batch.get("draws"), tf.gather(labels, batch["row"]))
+            return (*pair, batch["weight"]) if is_padded else pair
 
         if self.epoch is None:
             passes = tf.data.Dataset.random(self.seed, rerandomize_each_iteration=True).take(1)

@@ -186,6 +186,7 @@ class Images:
             self.labels,
             one_hot_classes=len(self.class_names) if one_hot or mixup else None,
             shuffle=shuffle,
+            crops=bool(random_crop),
             shift=shift,
             flip=flip,
             cutout=cutout,
