@@ -31,7 +31,7 @@ class _PickledEstimator:
             "encoder": encoder | {"columns": [vars(column) for column in encoder["columns"]]},
             "arrays": {n: (v.dtype, v) for n, v in state.items() if isinstance(v, np.ndarray)},
         }
-        self.table_ = restore_table(migrate(record, model.objective.link_name)["table"], model)
+        self.table_ = restore_table(migrate(record, model.objective)["table"], model)
 
 
 _MOVED: dict[str, dict[str, type]] = {

@@ -1,4 +1,4 @@
-"""The record of an estimator that was saved in an earlier format, as today's."""
+"""Rewrites the record of an estimator that was saved in an earlier format into today's."""
 
 import base64
 import io
@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from keras_boostres.objectives import Objective
+
 _ESTIMATORS = ("BoostResClassifier", "BoostResRegressor", "BoostResRanker")
 
 
-def migrate(record: dict[str, Any], link_name: str | None) -> dict[str, Any]:
+def migrate(record: dict[str, Any], objective: Objective) -> dict[str, Any]:
     """Return a record of any format in today's layout, under which it predicts as it did.
 
     Args:
-        link_name: That of the model's objective, which bounded its intervals.
+        record: The estimator's part of a file.
+        objective: That of the file's model. It tells what older records leave out.
     """
     if record["format_version"] >= 5:
         return record
@@ -34,6 +37,7 @@ def migrate(record: dict[str, Any], link_name: str | None) -> dict[str, Any]:
         "name": record["target_name_"],
         "classes": None if classes is None else {"dtype": classes.dtype, "values": classes},
         "class_weights": array("class_weights_"),
+        "count": objective.num_outputs if classes is None else None,
         "scale": scale,
         "number_format": record.get("target_format_", {}),
     }
@@ -51,7 +55,7 @@ def migrate(record: dict[str, Any], link_name: str | None) -> dict[str, Any]:
         "importances": array("feature_importances_"),
         "validation_scores": record.get("validation_scores_"),
         "validation_notes": record.get("validation_notes_", []),
-        "error_distributions": intervals and [_migrate_intervals(intervals, scale, link_name)],
+        "error_distributions": intervals and [_migrate_intervals(intervals, scale, objective)],
         "background": _decoded(record.get("background_")),
         "seen_rows": _decoded(record.get("seen_rows_")),
     }
@@ -71,11 +75,11 @@ def _migrate_encoder(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _migrate_intervals(
-    stored: dict[str, Any], scale: dict[str, Any], link_name: str | None
+    stored: dict[str, Any], scale: dict[str, Any], objective: Objective
 ) -> dict[str, Any]:
-    """Intervals were in the model's units, and had one shape for all predictions."""
+    """Return old intervals, of one shape and in the model's units, as an error distribution."""
     offset, unit = scale.get("offset", [0.0])[0], scale.get("unit", 1.0)
-    is_signed = link_name != "exponential" and stored.get("can_be_negative", True)
+    is_signed = objective.link_name != "exponential" and stored.get("can_be_negative", True)
     return {
         "errors": stored["scores"],
         "positions": np.full(len(stored["scores"]), np.nan),

@@ -56,7 +56,7 @@ def trees_in(part: keras.Layer, wording: Wording) -> Iterator[Node]:
 def _expanded_names(expansion: FeatureExpansion, wording: Wording) -> list[str]:
     """Name the networks' inputs: the numbers, their piecewise-linear bins, and the indicators."""
     names = [wording.name(feature) for feature in expansion.numeric]
-    for feature, start, _ in expansion.ramps.numpy():
+    for feature, start, _ in expansion.bins.numpy():
         names.append(f"[{wording.name(int(feature))} > {wording.value(int(feature), start)}]")
     for feature, code in expansion.indicators.numpy():
         value = "missing" if code < 0 else wording.value(int(feature), code)

@@ -19,7 +19,7 @@ _THETA_UNIT = 0.1  # theta learns at a tenth of the rate
 class BatchedEnsemble(keras.layers.Layer):
     """Independent networks along a first axis of every weight, each with its own regularisation.
 
-    A subclass builds the variables `input_noise` and `feature_gains`, which hold each network's
+    A subclass builds the variables `input_noise` and `feature_weights`, which hold each network's
     relative noise and its fixed weight for each feature.
 
     Shapes: `(rows, features)` in, and `(rows, members, units)` raw scores out. In training, the
@@ -28,7 +28,7 @@ class BatchedEnsemble(keras.layers.Layer):
 
     Args:
         members: The number of networks.
-        units: The outputs of each.
+        units: The number of outputs of each.
     """
 
     def __init__(self, members: int, units: int, **kwargs: Any) -> None:
@@ -56,6 +56,7 @@ class BatchedEnsemble(keras.layers.Layer):
         return {**super().get_config(), "members": self.members, "units": self.units}
 
     def _blank(self, **changes: Any) -> Self:
+        """Return a built, untrained layer with these changes to the config."""
         layer = self.from_config(self.get_config() | changes)
         layer.build(self.get_build_config()["input_shape"])
         return layer
@@ -75,6 +76,13 @@ class BatchedEnsemble(keras.layers.Layer):
 class ResNetDTBank(BatchedEnsemble):
     """A batched ensemble of ResNet-DTs: each is `kb.zoo.resnet_dt`, less its norms' scales.
 
+    Saved files hold the name of this class, so it cannot change.
+
+    Args:
+        num_trees: The stages of each network.
+        depth: The depth of each tree.
+        width: The size of each network's residual stream.
+
     Attributes:
         tree_dropout: The chance, for each network, that a tree is left out for a training row.
         l1: For each network, the strength of the penalty that selects features.
@@ -86,7 +94,9 @@ class ResNetDTBank(BatchedEnsemble):
         super().__init__(members, units, **kwargs)
         self.num_trees, self.depth, self.width = num_trees, depth, width
         # One layer holds all trees, stage by stage: few variables compile and update quickly.
-        self.trees = NeuralTree(depth, width, num_trees=num_trees * members)
+        self.trees = NeuralTree(
+            depth, width, num_trees=num_trees * members, dtype=self.dtype_policy
+        )
         self.seeds = keras.random.SeedGenerator()
 
     def build(self, input_shape: Shape) -> None:
@@ -108,14 +118,14 @@ class ResNetDTBank(BatchedEnsemble):
             self.add_weight((members,), "zeros", trainable=False, name=name)
             for name in ("tree_dropout", "l1", "input_noise")
         )
-        self.feature_gains = self.add_weight(
-            (members, features), "ones", trainable=False, name="feature_gains"
+        self.feature_weights = self.add_weight(
+            (members, features), "ones", trainable=False, name="feature_weights"
         )
         self.trees.build((None, width))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         # The stream is (members, width, rows), the layout that routing is fastest in.
-        projection = self.projection * (self.feature_scales * self.feature_gains)[:, None]
+        projection = self.projection * (self.feature_scales * self.feature_weights)[:, None]
         if training:
             x = ops.einsum("mwf,mrf->mwr", projection, self._with_noise(inputs))
         else:
@@ -148,6 +158,7 @@ class ResNetDTBank(BatchedEnsemble):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
     def _tree_modules(self, training_rows: Tensor | None) -> Iterator[TreeModule]:
+        """Yield each stage of all the networks. `training_rows` is None outside training."""
         node = self.trees.node
         kept = None if training_rows is None else self._kept_trees(training_rows)
         weights = (node.kernel, node.bias, self.trees.leaf_values)
@@ -169,6 +180,7 @@ class ResNetDTBank(BatchedEnsemble):
             yield TreeModule(functools.partial(tree, stage), functools.partial(add, stage))
 
     def _kept_trees(self, rows: Tensor) -> Tensor:
+        """Return the factors of tree dropout, for each stage, network and row."""
         shape, rate = (self.num_trees, self.members, 1, rows), self.tree_dropout[:, None, None]
         draws = keras.random.uniform(shape, dtype=self.compute_dtype, seed=self.seeds)
         return ops.cast(draws >= rate, self.compute_dtype) / (1 - rate)
@@ -205,14 +217,16 @@ class MonotoneEnsemble(BatchedEnsemble):
     def build(self, input_shape: Shape) -> None:
         shape = (self.members, input_shape[-1])
         self.input_noise = self.add_weight(shape[:1], "zeros", trainable=False, name="input_noise")
-        self.feature_gains = self.add_weight(shape, "ones", trainable=False, name="feature_gains")
+        self.feature_weights = self.add_weight(
+            shape, "ones", trainable=False, name="feature_weights"
+        )
         self.first.build((None, *shape))
         for layer in (self.second, self.last):
             layer.build((None, self.members, self.width))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         x = ops.swapaxes(self._with_noise(inputs), 0, 1) if training else inputs[:, None]
-        scores = self.last(self.second(self.first(x * self.feature_gains)))
+        scores = self.last(self.second(self.first(x * self.feature_weights)))
         return ops.pad(scores, [(0, 0), (0, 0), (1, 0)]) if self.is_binary else scores
 
     def count_stages(self) -> int:

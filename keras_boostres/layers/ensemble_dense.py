@@ -1,3 +1,5 @@
+"""The first layer of an ensemble of networks that share their other weights."""
+
 from typing import Any
 
 import keras
@@ -16,11 +18,11 @@ class EnsembleDense(keras.layers.Layer):
     each member its own loss, and average their predictions.
 
     Args:
-        units: Outputs of each member.
+        units: The number of outputs of each member.
         members: The size of the ensemble.
 
     Attributes:
-        gains: A fixed emphasis on each feature: 1, until you assign another.
+        gains: A fixed weight for each feature, which is 1 until you assign another.
 
     Shapes: `(batch, ..., features)` in, `(batch, ..., members, units)` out.
 

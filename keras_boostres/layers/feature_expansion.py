@@ -13,6 +13,7 @@ from keras_boostres.layers.scaling import soft_clip
 
 _MIN_BINS = 3  # fewer say little that the number itself does not
 _IS_MISSING = -1  # the code of an indicator of missing values
+_IS_SPARE = np.inf  # the code of an indicator that waits for a new category
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -25,11 +26,11 @@ class FeatureExpansion(keras.layers.Layer):
 
     Args:
         numeric: The features that are numbers.
-        num_ramps: The number of bins of all the numbers together.
+        num_ramps: The number of bins of all the numbers together. Files store this name.
         num_indicators: The number of indicators.
 
     Attributes:
-        ramps: A row of (feature, start, slope) for each bin.
+        bins: A row of (feature, start, slope) for each bin.
         indicators: A row of (feature, code) for each indicator.
     """
 
@@ -40,7 +41,7 @@ class FeatureExpansion(keras.layers.Layer):
         self.numeric = tuple(numeric)
         self.num_ramps, self.num_indicators = num_ramps, num_indicators
         self.width = len(numeric) + num_ramps + num_indicators
-        self.ramps = self.add_weight((num_ramps, 3), "zeros", trainable=False, name="ramps")
+        self.bins = self.add_weight((num_ramps, 3), "zeros", trainable=False, name="bins")
         self.indicators = self.add_weight(
             (num_indicators, 2), "zeros", trainable=False, name="indicators"
         )
@@ -64,7 +65,7 @@ class FeatureExpansion(keras.layers.Layer):
                 pieces += [(feature, *piece) for piece in zip(edges[:-1], slopes, strict=True)]
         indicators: list[Any] = [(f, _IS_MISSING) for f in np.flatnonzero(np.isnan(x).any(axis=0))]
         indicators += [(f, code + 1) for f, count in categories.items() for code in range(count)]
-        indicators += [(0, np.inf)] * (spare if categories else 0)
+        indicators += [(0, _IS_SPARE)] * (spare if categories else 0)
 
         numeric = [feature for feature in range(x.shape[1]) if feature not in categories]
         layer = cls(numeric, len(pieces), len(indicators))
@@ -73,20 +74,21 @@ class FeatureExpansion(keras.layers.Layer):
 
     @property
     def kinds(self) -> np.ndarray:
-        """For each output, whether it is a "number", a "bin" or an "indicator"."""
-        counts = [len(self.numeric), self.num_ramps, self.num_indicators]
-        return np.repeat(["number", "bin", "indicator"], counts)
+        """For each output, whether it is a "number", a "bin", an "indicator" or a "spare" one."""
+        indicators = np.where(self.indicators.numpy()[:, 1] == _IS_SPARE, "spare", "indicator")
+        return np.r_[np.repeat(["number", "bin"], [len(self.numeric), self.num_ramps]), indicators]
 
     @property
     def sources(self) -> np.ndarray:
         """For each output, the encoded feature that it reads."""
-        read = [table.numpy()[:, 0] for table in (self.ramps, self.indicators)]
+        read = [table.numpy()[:, 0] for table in (self.bins, self.indicators)]
         return np.concatenate([self.numeric, *read]).astype(int)
 
     def add_categories(self, learnt: list[tuple[int, int]]) -> None:
         """Give spare indicators to these (feature, code) pairs."""
         table = self.indicators.numpy().copy()
-        table[np.flatnonzero(np.isinf(table[:, 1]))[: len(learnt)]] = np.reshape(learnt, (-1, 2))
+        spare = np.flatnonzero(table[:, 1] == _IS_SPARE)
+        table[spare[: len(learnt)]] = np.reshape(learnt, (-1, 2))
         self.indicators.assign(table)
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ class FeatureExpansion(keras.layers.Layer):
         if self.numeric:
             parts.append(soft_clip(gather(numbers, np.array(self.numeric))))
         if self.num_ramps:
-            feature, start, slope = ops.unstack(self.ramps.value, axis=1)
+            feature, start, slope = ops.unstack(self.bins.value, axis=1)
             values = gather(numbers, ops.cast(feature, "int32"))
             parts.append(ops.clip((values - start[:, None]) * slope[:, None], 0, 1) - 0.5)
         if self.num_indicators:
@@ -117,6 +119,7 @@ class FeatureExpansion(keras.layers.Layer):
 
 
 def _bin_edges(values: np.ndarray, bins: int) -> np.ndarray:
+    """Return the distinct edges of about so many quantile bins."""
     quantiles = np.linspace(0, 1, bins + 1)
     edges = np.unique(np.quantile(values, quantiles, method="nearest"))
     if len(edges) < bins / 2:  # a few values fill most rows, so give the others bins too

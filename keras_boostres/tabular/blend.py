@@ -31,6 +31,8 @@ class Blend(NamedTuple):
     """A model, and what its members predicted for the held-out rows before they learnt them.
 
     Attributes:
+        held_out: The rows that the folds held out, fold after fold.
+        predictions: The blend's for those rows, in the model's units.
         held_out_share: The share of the training rows that a fold did without.
     """
 
@@ -87,6 +89,7 @@ def fit_blend(
     held_out = Rows.joined([fold.held_out for fold in task.folds])[: len(scores)]
     weighting = weigh(task.objective, scores, held_out, loss, config)
 
+    # The predictors are numbered member after member. `first` is the number of a member's first.
     jobs, firsts, first = [], [], 0
     for member, run in runs:
         if (own := weighting.weights[first : first + run.scores.shape[1]]).any():
@@ -117,11 +120,12 @@ def fit_blend(
 
 
 def _with_own_generator(task: Task) -> Task:
+    """Return the task with a generator whose numbers no other member can take."""
     return dataclasses.replace(task, rng=task.rng.spawn(1)[0])
 
 
 def _first_boosters_share(task: Task, budget: Budget) -> float:
-    """Return its share of the time. If that is short, more trees gain more than anything else."""
+    """Return the first booster's share of the time. In a short limit, more trees gain the most."""
     if task.rows.roles is not None:
         return 0.3  # so that it can be grown again on what a `cv` held out, often the latest rows
     return 0.5 if budget.has_time_for_networks(len(task.rows), times=3) else 0.85
@@ -139,18 +143,14 @@ def _run(jobs: Sequence[tuple[Member, Callable[[Budget], Result]]], budget: Budg
 
     def run_in_turn(indices: list[int], of_time: float, of_progress: float) -> None:
         parts = budget.part(of_time, of_progress).split(len(indices))
-        try:
-            results.update({index: jobs[index][1](next(parts)) for index in indices})
-        except BaseException:  # after an error or Ctrl-C, the other thread stops at its next step
-            budget.cancelled.set()
-            raise
+        results.update({index: jobs[index][1](next(parts)) for index in indices})
 
     def run_trees_on(threads: int) -> None:
-        with threadpoolctl.threadpool_limits(threads, "openmp"):
+        with budget.cancelled_on_error(), threadpoolctl.threadpool_limits(threads, "openmp"):
             run_in_turn(trees, 1, 0.3)
 
     if trees and networks and (cores := _usable_cores()) > 1:
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool, budget.cancelled_on_error():
             growing = pool.submit(run_trees_on, cores // 2)
             run_in_turn(networks, 1, 0.7)  # Keras keeps its dtype policy on the calling thread
             growing.result()
@@ -167,10 +167,7 @@ def _usable_cores() -> int:
     if has_strategy():  # its scope belongs to one thread
         return 1
     limits = [joblib.cpu_count(), tf.config.threading.get_intra_op_parallelism_threads()]
-    limits += [pool["num_threads"] for pool in _openmp_pools()]
+    openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp")
+    limits += [pool["num_threads"] for pool in openmp.info()]
     limits.append(int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0))
     return min(limit for limit in limits if limit > 0)
-
-
-def _openmp_pools() -> list[dict[str, int]]:
-    return threadpoolctl.ThreadpoolController().select(user_api="openmp").info()

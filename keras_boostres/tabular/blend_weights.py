@@ -15,7 +15,8 @@ from keras_boostres.objectives import Objective
 from keras_boostres.tabular.config import BlendConfig
 from keras_boostres.tabular.rows import Rows
 
-# Takes targets, `(candidates, rows, outputs)` probabilities or scores, and the rows' weights.
+# A loss takes the targets, `(candidates, rows, outputs)` probabilities or raw scores, and the rows'
+# weights. It returns a number for each candidate.
 Loss = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -24,9 +25,9 @@ class Weighting(NamedTuple):
 
     Attributes:
         weights: One for each predictor. They sum to 1.
-        temperatures: Each divides a predictor's logits.
-        temperature: Divides the blend's logits.
-        predictions: The blend's, for the held-out rows.
+        temperatures: The divisor of each predictor's logits.
+        temperature: The divisor of the blend's logits.
+        predictions: What the blend predicts for the held-out rows.
     """
 
     weights: np.ndarray
@@ -84,6 +85,8 @@ def _choose_weights(each: np.ndarray, rows: Rows, loss: Loss, config: BlendConfi
 
 
 def _choose_temperature(logits: np.ndarray, rows: Rows) -> float:
+    """Return the divisor of the logits that gives the rows the least log loss."""
+
     def loss(log_temperature: float) -> float:
         probabilities = softmax(logits / np.exp(log_temperature), axis=1)
         # A prior that weighs as much as a few rows draws the temperature towards 1.
@@ -100,9 +103,11 @@ def _log_loss(y: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> 
 
 
 def _negative_auc(y: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    is_true = y == np.arange(probabilities.shape[-1])
-    auc = functools.partial(roc_auc_score, is_true, average="weighted", sample_weight=weights)
-    return -np.array([auc(each) for each in probabilities])
+    """Average over the classes that the rows have. With only one, the log loss stands in."""
+    if len(classes := np.unique(y).astype(int)) == 1:
+        return _log_loss(y, probabilities, weights)
+    auc = functools.partial(roc_auc_score, y == classes, average="weighted", sample_weight=weights)
+    return -np.array([auc(each[:, classes]) for each in probabilities])
 
 
 _CLASS_LOSSES: dict[str, Loss] = {
@@ -117,6 +122,7 @@ _REGRESSION_LOSSES = {"rmse": np.square, "mae": np.abs}
 def _regression_loss(
     objective: Objective, metric: str | None, y: np.ndarray, scores: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
+    """Return the `Loss` of a metric or, if that is None, of the objective."""
     y, flat = np.tile(y, (len(scores), 1)), np.concatenate(scores)
     if metric is None:
         losses = _through(objective.value, y, flat)

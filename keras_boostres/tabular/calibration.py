@@ -9,7 +9,6 @@ import numpy as np
 import scipy.optimize
 from scipy.special import log_softmax
 
-from keras_boostres.tabular import repeats
 from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted import FittedTable, Labelled
 from keras_boostres.tabular.folds import MIN_ROWS
@@ -53,7 +52,7 @@ def fit_error_distributions(
     config: QuantileConfig,
     rng: np.random.Generator,
 ) -> list[ErrorDistribution]:
-    """Fit one for each target. `known_targets` are all that the model has met, for its bounds."""
+    """Fit a distribution for each target, within the bounds that the `known_targets` suggest."""
     distributions = []
     for outcomes, y in zip(held_out, known_targets.T, strict=True):
         bounds = target_bounds(y, are_totals=fitted.encoder.exposure is not None)
@@ -64,13 +63,11 @@ def fit_error_distributions(
 def calibrate(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> FittedTable:
     """Return the table with the quantiles or the probabilities that suit these recent rows."""
     rows = fitted.reader.read(data)
-    rows = repeats.merge_copies(
-        fitted.encoder, rows[rows.weights > 0], are_unique=bool(fitted.seen_rows)
-    )
+    rows = fitted.merge_copies(rows[rows.weights > 0])
     fitted.model.objective.check_labels(rows.y)
     if len(rows) < MIN_ROWS:
         raise ValueError(f"`calibrate` needs {MIN_ROWS} different rows. Received: {len(rows)}.")
-    rows = rows[~flatter_the_model(fitted, rows)]
+    rows = rows[~were_learnt(fitted, rows)]
     if len(rows) < MIN_ROWS:
         warnings.warn(
             "The model has learnt these rows, so they cannot calibrate it, and it is unchanged. "
@@ -95,16 +92,9 @@ def calibrate(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> Fi
     return dataclasses.replace(fitted, error_distributions=renewed)
 
 
-def were_seen(fitted: FittedTable, rows: Rows) -> np.ndarray:
-    """Return which rows have the features of rows that the model has learnt."""
-    if fitted.seen_rows is None:
-        return np.zeros(len(rows), bool)
-    return fitted.seen_rows.recognise(fitted.encoder, rows)
-
-
-def flatter_the_model(fitted: FittedTable, rows: Rows) -> np.ndarray:
-    """Return which rows the model has learnt with these same targets."""
-    is_seen = were_seen(fitted, rows)
+def were_learnt(fitted: FittedTable, rows: Rows) -> np.ndarray:
+    """Return which rows the model has learnt with these same targets, and so errs too little on."""
+    is_seen = fitted.were_seen(rows)
     if is_seen.any() and _have_new_targets(fitted, rows[is_seen]):
         return np.zeros(len(rows), bool)
     return is_seen

@@ -32,7 +32,9 @@ from keras_boostres.tabular.table_model import TableModel
 class TableEstimator(BaseEstimator):
     """What the classifier, the regressor and the ranker share.
 
-    All that `fit` learns is in `table_`, which is replaced only once a call has succeeded.
+    Attributes:
+        auto_config: The tuned defaults. Tests and benchmarks set others on an instance.
+        table_: All that `fit` learns. It is replaced only once a call has succeeded.
     """
 
     auto_config = AutoConfig()
@@ -142,7 +144,7 @@ class TableEstimator(BaseEstimator):
         return unpickle, (kind.__name__ if _is_ours(kind) else kind, content), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Return a copy that keeps its `init_model`, unlike a pickle, which is handed on."""
+        """Return a copy. It keeps the `init_model`, which a pickle leaves out for privacy."""
         restore, arguments, state = self.__reduce_ex__(None)
         if hasattr(self, "init_model"):
             state["init_model"] = self.init_model
@@ -157,14 +159,15 @@ class TableEstimator(BaseEstimator):
         return self.table_
 
     def _fit_options(self) -> FitOptions:
+        """Collect the parameters that this kind of estimator has. The others keep defaults."""
         names = [field.name for field in dataclasses.fields(FitOptions)]
         return FitOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
     def _quantile_config(self) -> QuantileConfig:
-        targets, is_monotone = self.model_.objective.num_outputs, bool(self.table_.monotonic)
-        return self.auto_config.quantiles.for_model(targets, self.max_steps, is_monotone)
+        return self._fitted.quantile_config(self.auto_config, self.max_steps)
 
     def _as_saved(self) -> storage.Saved:
+        """Return what a file holds of this estimator."""
         kind = type(self)
         ours = next(filter(_is_ours, kind.__mro__))
         subclass = None if kind is ours else _full_name(kind)
@@ -220,6 +223,7 @@ unpickle.__module__ = "keras_boostres.tabular"  # stored in pickles, so it must 
 
 
 def _restore(saved: storage.Saved) -> TableEstimator:
+    """Return the fitted estimator that a file holds."""
     kind = _class_of(saved)
     accepted = inspect.signature(kind).parameters
     estimator = kind(**{name: v for name, v in saved.parameters.items() if name in accepted})

@@ -13,13 +13,15 @@ from keras_boostres.tabular.rare_values import blur_rare_values, is_common
 from keras_boostres.tabular.repeats import row_hashes
 from keras_boostres.tabular.rows import Encoded
 
-_IMPORTANCE_PREDICTIONS = 8000  # for all columns together
-_STEPS_A_ROW, _FEWEST_DONORS = 240, 4  # of `explain`
-_CELLS_AT_ONCE = 4_000_000
-_BACKGROUND_ROWS, _CANDIDATES = 64, 1000
+_IMPORTANCE_PREDICTIONS = 8000  # the importances of all the columns rest on about so many
+_STEPS_A_ROW = 240  # `explain` makes about so many predictions for each row
+_FEWEST_DONORS = 4  # but on a wide table it still walks from so many background rows
+_CELLS_AT_ONCE = 4_000_000  # bounds the memory of the walks
+_BACKGROUND_ROWS, _CANDIDATES = 64, 1000  # the rows that are kept, of those that are made up
+# The background resembles a sample of the rows. A larger sample tells which values are rare.
 _SAMPLE_ROWS, _COUNTED_ROWS = 2000, 20_000
 _OUTPUT_WEIGHT = 3  # the background's mean prediction is the baseline, so it matters most
-_UNSEEN_KEY = 2  # as good as any other: a key has 60 bits
+_UNSEEN_KEY = 2  # stands for a level that the model has not met; a real key is a 60-bit hash
 
 
 def with_each_column_shuffled(
@@ -36,6 +38,7 @@ def column_importances(fitted: FittedTable, table: Encoded, rng: np.random.Gener
     count = int(np.clip(_IMPORTANCE_PREDICTIONS // len(names), 8, 256))
     rows, donors = (table[chosen] for chosen in rng.integers(len(table), size=(2, count)))
     variants = Encoded.joined([rows, *with_each_column_shuffled(fitted.encoder, rows, donors)])
+    # Each target counts relative to its own spread.
     spreads = fitted.model.score_scale.numpy() * np.array(fitted.targets.scale.unit)
     original, *shuffled = (fitted.predict(variants) / spreads).reshape(len(names) + 1, -1)
     shifts = pd.Series(np.abs(shuffled - original).mean(axis=1), names)
@@ -52,6 +55,7 @@ def explain(fitted: FittedTable, x: Any, output: int | np.ndarray | None = None)
     if fitted.background is None:
         raise ValueError("This model was saved without what `explain` needs. Fit it again.")
     rows, shapley = fitted.encode(x), _Shapley(fitted, fitted.background)
+    # For each row, `outputs` lists the numbers of the outputs to explain.
     outputs = np.arange(len(shapley.baseline))[None] if output is None else np.c_[np.ravel(output)]
     outputs = np.broadcast_to(outputs, (len(rows), outputs.shape[1]))
     pairs = zip(shapley.values(rows), outputs, strict=True)
@@ -74,7 +78,12 @@ class _Shapley:
     reverse of it, and every row takes the same walks.
 
     Attributes:
+        donors: The background row that each walk starts from.
+        ranks: For each walk, the step at which each column changes.
+        starts: The donors' predictions.
         baseline: The mean prediction of the background, for each output.
+        bias: The mean contributions of the background's own rows. Exact values average to 0 there,
+            so this comes of using few donors, and is subtracted.
     """
 
     def __init__(self, fitted: FittedTable, background: Encoded) -> None:
@@ -86,7 +95,6 @@ class _Shapley:
         self.donors = background[np.tile(np.arange(count), 2)]
         self.starts = self.predict(self.donors)
         self.baseline = self.predict(background).mean(axis=0)
-        # Exact values average to 0 over the background, so any mean is the few donors' bias.
         self.bias = np.mean([*self._walks(background)], axis=0)
 
     def values(self, rows: Encoded) -> Iterator[np.ndarray]:
@@ -131,7 +139,7 @@ def make_background(fitted: FittedTable, rows: Encoded, rng: np.random.Generator
     outputs = predict(sample)
     candidates = _recombined(encoder, cells, outputs[:, -1], rng)
 
-    # A draw may equal a real row by chance.
+    # A draw may equal a rare real row by chance, and the model must not store that.
     real = row_hashes(rows.x)
     is_real = np.isin(row_hashes(candidates.x), real[~is_common(real)])
     if not is_real.all():
@@ -140,7 +148,7 @@ def make_background(fitted: FittedTable, rows: Encoded, rng: np.random.Generator
 
 
 def _without_rare_cells(encoder: ColumnEncoder, rows: Encoded) -> Encoded:
-    """Blur rare numbers, and replace the keys of one row, of which the model knows nothing."""
+    """Blur rare numbers, and replace each level or word of a single row with an unseen one."""
     x, keys = rows.x.copy(), rows.keys.copy()
     for feature, column in zip(x.T, encoder.feature_columns, strict=True):
         if column.num_codes is None:
@@ -159,18 +167,25 @@ def _without_rare_cells(encoder: ColumnEncoder, rows: Encoded) -> Encoded:
 def _recombined(
     encoder: ColumnEncoder, cells: Encoded, outputs: np.ndarray, rng: np.random.Generator
 ) -> Encoded:
-    """Draw rows whose every feature comes from another row of `cells`."""
+    """Draw rows from a Gaussian copula, each feature of which comes from another row of `cells`.
+
+    Args:
+        outputs: The model's prediction for each row of `cells`.
+    """
     values = np.nan_to_num(np.c_[cells.x, cells.exposure], nan=-np.inf)
     for feature, column in enumerate(encoder.feature_columns):
         if column.num_codes is not None:  # levels have no order, so their predictions give one
             values[:, feature] = pd.Series(outputs).groupby(values[:, feature]).transform("mean")
     scores = scipy.stats.norm.ppf(scipy.stats.rankdata(values, axis=0) / (len(values) + 1))
+    # Random sums of the rows' normal scores have the columns' correlations. The rank of a draw then
+    # picks the row of that rank as the donor of the cell.
     draws = rng.normal(size=(_CANDIDATES, len(values))) @ (scores - scores.mean(axis=0))
     places = draws.argsort(axis=0).argsort(axis=0) * len(values) // _CANDIDATES
     # Equal values are put in a random order, or their donors would be the same in every column.
     order = np.lexsort([rng.random(values.shape), values], axis=0)
     donors = np.take_along_axis(order, places, 0)
 
+    # A level's key comes from the donor of its code, and each word from a random row.
     key_donors = rng.integers(len(cells), size=(_CANDIDATES, cells.keys.shape[1]))
     first_features = encoder.first_features
     for slot, column in encoder.key_slots.items() if cells.keys.size else ():
@@ -185,7 +200,10 @@ def _recombined(
 def _most_typical(
     x: np.ndarray, outputs: np.ndarray, real_x: np.ndarray, real_outputs: np.ndarray
 ) -> list[int]:
-    """Choose rows greedily, so that even the first few average to what the real rows do."""
+    """Choose made-up rows greedily, so that even the first few average to what the real rows do.
+
+    The averages are of the predictions, and of whether each feature lies above each quartile.
+    """
     made_up, real = (
         np.nan_to_num(np.hstack(parts), nan=-np.inf)
         for parts in [(x, outputs), (real_x, real_outputs)]

@@ -11,9 +11,10 @@ from keras_boostres._backend.prediction import in_compiled_chunks
 from keras_boostres.data.frames import Table, align_columns, as_table
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.config import AutoConfig, QuantileConfig
 from keras_boostres.tabular.folds import group_numbers
 from keras_boostres.tabular.quantiles import ErrorDistribution
-from keras_boostres.tabular.repeats import SeenRows
+from keras_boostres.tabular.repeats import SeenRows, merge_copies
 from keras_boostres.tabular.rows import AnyRows, Encoded, Rows
 from keras_boostres.tabular.scores import Scores, compare_with_constant
 from keras_boostres.tabular.table_model import TableModel
@@ -38,7 +39,7 @@ class TableReader:
     Attributes:
         encoder: Reads the columns that the model uses.
         targets: Reads the labels.
-        names: Of all the training table's columns; x0, x1 and so on, unless it `has_names`.
+        names: The training table's column names, or x0, x1 and so on if it had none.
         has_names: Whether the training table had a column with a string for its label.
         labels: The training table's column labels as text, or None if it was an array.
         weight_unit: The mean weight in training. Later weights are relative to it, so that a
@@ -70,7 +71,11 @@ class TableReader:
         return self.encoder.encode(table.frame, keyed, warn=warn, source=table.source)
 
     def read(self, data: Labelled, *, warn: bool = True) -> Rows:
-        """Return labelled rows, those without weight included. `warn` looks for drift."""
+        """Return labelled rows, including those that have no weight.
+
+        Args:
+            warn: Whether to warn of columns that have far more gaps than in training.
+        """
         keyed = [column.name for column in self.encoder.key_slots.values()]
         encoded, y = self.encode(data.x, keyed, warn=warn), self.targets.encode(data.y)
         count, exposure = len(encoded), encoded.exposure
@@ -104,7 +109,7 @@ class FittedTable:
         target_encoder: Adds features for many-valued categories and text, if there are any.
         model: The Keras model, with its calibration of probabilities.
         importances: For each of `reader.names`, its share of the effect on predictions.
-        validation_scores: Of the "model" and of a "constant" on held-out rows.
+        validation_scores: The scores of the "model" and of a "constant" on held-out rows.
         validation_notes: Whatever sets those scores apart from plain scores of `predict`.
         error_distributions: One for each target of a regression, from which quantiles come.
         background: The made-up rows against which `explain` measures a row.
@@ -127,10 +132,12 @@ class FittedTable:
 
     @property
     def encoder(self) -> ColumnEncoder:
+        """The encoder of the columns."""
         return self.reader.encoder
 
     @property
     def targets(self) -> Targets:
+        """What `fit` inferred from the labels."""
         return self.reader.targets
 
     @property
@@ -163,6 +170,21 @@ class FittedTable:
         y, predicted = (self.targets.totals(each, rows.exposure) for each in (rows.y, outputs))
         weights, exposure = rows.weights / rows.exposure, rows.exposure
         return compare_with_constant(self.objective, y, predicted, weights, exposure)
+
+    def were_seen(self, rows: Rows) -> np.ndarray:
+        """Return which rows have the features of rows that the model has learnt."""
+        if self.seen_rows is None:
+            return np.zeros(len(rows), bool)
+        return self.seen_rows.recognise(self.encoder, rows)
+
+    def merge_copies(self, rows: Rows) -> Rows:
+        """Keep one of each row's copies. `fit` has found whether rows can be equal by chance."""
+        return merge_copies(self.encoder, rows, are_unique=self.seen_rows is not None)
+
+    def quantile_config(self, config: AutoConfig, max_steps: int | None) -> QuantileConfig:
+        """Return the settings with which each target's errors are learnt."""
+        targets = self.model.objective.num_outputs
+        return config.quantiles.for_model(targets, max_steps, bool(self.monotonic))
 
     def with_own_encoder(self) -> Self:
         """Return a copy whose encoder can learn new categories without changing this one's."""

@@ -40,6 +40,7 @@ from keras_boostres.tabular.targets import Targets
 from keras_boostres.tabular.task import Fold, Task, encode_targets, make_task
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
+_FLATTERED = "The validation rows are training rows, so these scores flatter the model."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +66,12 @@ class FitOptions:
 
     @property
     def is_ranker(self) -> bool:
+        """Whether the estimator is a ranker."""
         return self.eval_at is not None
 
     @property
     def is_blend(self) -> bool:
+        """Whether `plan.py` chooses the members. A ranker's "auto" is always GrowNets."""
         return self.model == "auto" and not self.is_ranker
 
     def __post_init__(self) -> None:
@@ -97,7 +100,10 @@ def fit_table(
     objective: Objective,
     options: FitOptions,
 ) -> FittedTable:
-    """Fit a model on `data`, validating on `eval_data` or else on rows that it holds out."""
+    """Fit a model on `data`, validating on `eval_data` or else on rows that it holds out.
+
+    Every model is a blend: of the members that the plan lists, or of the one that the user names.
+    """
     require_tensorflow("An estimator")
     config, loss = options.auto_config, selection_loss(options.eval_metric, objective)
     budget_of_fit = fit_budget(options.time_limit, options.verbose)
@@ -118,22 +124,25 @@ def fit_table(
         )
         notes = _validation_notes(eval_data or data, targets)
         if eval_data:
-            given = _eval_rows(reader, eval_data, rows, notes)
+            given, repeats_training = _eval_rows(reader, eval_data, rows)
+            objective.check_labels(given.y)
             folds = [Fold(encoded, target_encoder.transform(given) if target_encoder else given)]
-        folds, bins = folds or [Fold(encoded, encoded[:0])], config.bins
-        bins = bins if options.is_blend else config.named.bins
+            if repeats_training:
+                notes.append(_FLATTERED)
+        bins = config.bins if options.is_blend else config.named.bins
         task = make_task(
             objective, reader.encoder, target_encoder, encoded, folds, monotonic, bins, rng
         )
 
         # Train the members on each split, weigh them, and let the kept ones learn all the rows.
         init_model = init_trees and InitModel.for_task(task, init_trees, reader.encoder, targets)
-        runs = _validate_members(task, options, budget)
-        if init_model and (eval_data or not init_model.has_seen_rows):
-            runs, init_model = runs + validate_members(task, [init_model], budget), None
-        elif init_model:
+        runs, unvalidated = _validate_members(task, options, budget), None
+        if init_model and init_model.has_seen_rows and not eval_data:
+            unvalidated = init_model
             notes.append("The scores leave out init_model, which only an eval_set can judge.")
-        blend = fit_blend(task, runs, loss, config.blend, budget, init_model)
+        elif init_model:
+            runs += validate_members(task, [init_model], budget)
+        blend = fit_blend(task, runs, loss, config.blend, budget, unvalidated)
         plan = {member.name: member.describe() for member, _ in runs}
         fitted = FittedTable(
             reader,
@@ -144,14 +153,15 @@ def fit_table(
             monotonic=monotonic,
         )
 
-        # Score and calibrate on the held-out rows, and keep what later calls need of the others.
+        # Score and calibrate on the held-out rows, and keep what later calls need of the table.
         if len(blend.held_out):
-            fitted = _with_validation(fitted, blend, [data, eval_data], options, rng)
+            fitted = _with_validation(fitted, blend, data, eval_data, options, rng)
         reader.encoder.hide_rare_names(rows.x)
-        return _with_facts_of(rows, fitted, rng)
+        return _with_summaries_of(rows, fitted, rng)
 
 
 def _checked_table(x: Any) -> Table:
+    """Return X as a table, unless it has cells that cannot be read or a row of totals."""
     table = as_table(x)
     check_cells(table.frame)
     if table.has_names:
@@ -187,7 +197,10 @@ def _fit_reader(
 def _training_rows(
     reader: TableReader, table: Table, data: Labelled, options: FitOptions
 ) -> tuple[TableReader, Rows]:
-    """Return the distinct rows that have any weight, and the reader once it has learnt of them."""
+    """Return the finished reader, and the distinct rows that have any weight.
+
+    The reader learns the rows' mean weight, and forgets each category that only one of them has.
+    """
     rows = reader.read(data, warn=False)
     if options.cv is not None:
         y, is_classifier = reader.targets.encode(data.y), reader.targets.classes is not None
@@ -218,6 +231,7 @@ def _split(
     splits = validation_splits(rows, by_class, rng, folds)
     if not options.is_blend or not budget.has_time_for_networks(len(rows), times=4):
         return splits[:1]
+    # A small table is validated on further folds, until enough rows have been held out.
     held_so_far = np.cumsum([held_out.sum() for _, held_out in splits])
     return splits[: min(blend.folds, int(np.searchsorted(held_so_far, blend.enough_held_out)) + 1)]
 
@@ -227,9 +241,10 @@ def _validate_members(task: Task, options: FitOptions, budget: Budget) -> Runs:
     config, objective = options.auto_config, task.objective
     if options.is_blend:
         # Trees cannot predict a class that they have not met, or several targets at once.
-        met = len(np.unique(task.rows.y)) if objective.num_classes else 1
-        has_trees = options.boosted_trees and options.init_model is None
-        tree_loss = objective.tree_loss if has_trees and met == objective.num_outputs else None
+        tree_outputs = len(np.unique(task.rows.y)) if objective.num_classes else 1
+        wants_trees = options.boosted_trees and options.init_model is None
+        has_trees = wants_trees and tree_outputs == objective.num_outputs
+        tree_loss = objective.tree_loss if has_trees else None
         shape = TableShape(
             rows=len(task.rows),
             outputs=objective.num_outputs - bool(objective.num_classes),
@@ -252,26 +267,29 @@ def _validate_members(task: Task, options: FitOptions, budget: Budget) -> Runs:
 
 
 def _validation_notes(data: Labelled, targets: Targets) -> list[str]:
+    """Return the notes with which `summary` says how the held-out rows were weighted."""
     notes = [] if data.sample_weight is None else ["Rows count by their sample weights."]
     if targets.class_weights is not None and np.ptp(targets.class_weights):
         notes.append("The scores are weighted by class_weight, which tilts the probabilities.")
     return notes
 
 
-def _eval_rows(reader: TableReader, eval_data: Labelled, training: Rows, notes: list[str]) -> Rows:
-    """Return an `eval_set`'s rows, less the copies of training rows, or add to the `notes`."""
+def _eval_rows(reader: TableReader, eval_data: Labelled, training: Rows) -> tuple[Rows, bool]:
+    """Return an `eval_set`'s rows, and whether copies of training rows are among them.
+
+    Such copies are left out, unless too few rows would remain.
+    """
     given = reader.read(eval_data)
     given = given[given.weights > 0]
-    rows = repeats.without_copies_of(training, given, reader.encoder)
-    if rows is None:
-        notes.append("The validation rows are training rows, so these scores flatter the model.")
-    return (rows or given).normalised()
+    unseen = repeats.without_copies_of(training, given, reader.encoder)
+    return (given if unseen is None else unseen).normalised(), unseen is None
 
 
 def _with_validation(
     fitted: FittedTable,
     blend: Blend,
-    given: list[Labelled | None],
+    data: Labelled,
+    eval_data: Labelled | None,
     options: FitOptions,
     rng: np.random.Generator,
 ) -> FittedTable:
@@ -288,9 +306,9 @@ def _with_validation(
     fitted = dataclasses.replace(fitted, validation_scores=fitted.score(rows, predictions))
     if fitted.targets.classes is not None:
         return fitted
-    y = np.concatenate([fitted.targets.encode(data.y) for data in given if data])
-    is_monotone = bool(fitted.monotonic)
-    config = options.auto_config.quantiles.for_model(y.shape[1], options.max_steps, is_monotone)
+    y = np.concatenate([fitted.targets.encode(each.y) for each in (data, eval_data) if each])
+    config = fitted.quantile_config(options.auto_config, options.max_steps)
+    # The final model has learnt more rows than the validated ones had, so it errs a little less.
     credit = config.refit_credit * blend.held_out_share
     predictions += credit * (fitted.model_outputs(rows.x) - predictions)
     outcomes = outcomes_of(fitted, rows, predictions)
@@ -298,8 +316,8 @@ def _with_validation(
     return dataclasses.replace(fitted, error_distributions=distributions)
 
 
-def _with_facts_of(rows: Rows, fitted: FittedTable, rng: np.random.Generator) -> FittedTable:
-    """Add what later calls need to know of the training rows, which are not kept."""
+def _with_summaries_of(rows: Rows, fitted: FittedTable, rng: np.random.Generator) -> FittedTable:
+    """Add the importances, and what `explain` and updates need in place of the training rows."""
     table = Encoded(rows.x, rows.keys if fitted.target_encoder else rows.keys[:, :0], rows.exposure)
     return dataclasses.replace(
         fitted,

@@ -12,7 +12,7 @@ from keras_boostres.tabular.rows import Rows
 
 Split = tuple[np.ndarray, np.ndarray]  # masks of training rows, and of held-out ones
 
-MIN_ROWS = 20  # fewer cannot spare any
+MIN_ROWS = 20  # a table of fewer rows cannot spare any for validation
 _INNER_FOLDS = 10
 # A row's role in a split of the user's `cv`. _PAST stands for _TRAINS if every split holds out
 # only rows that come after those it trains on.
@@ -39,7 +39,7 @@ def roles_in(cv: Any, x: Any, y: Any, groups: Any, is_classifier: bool) -> np.nd
     """
     if isinstance(cv, str):
         raise ValueError(f"`cv` must be a splitter; this one was not saved. Received: cv={cv}.")
-    if isinstance(cv, int) and groups is not None:
+    if isinstance(cv, int | np.integer) and groups is not None:
         cv = GroupKFold(cv)
     columns = collections.deque[np.ndarray](maxlen=_INNER_FOLDS)
     fold_of, count, is_partition = np.full(len(y), -1), 0, True
@@ -88,7 +88,7 @@ def validation_splits(
 
 
 def group_splits(rows: Rows, rng: np.random.Generator, folds: int) -> list[Split]:
-    """Return splits that hold each row out once, with its group, unless there is only one."""
+    """Return splits that hold each row out once, with its group. A single group gives none."""
     return _splits_of_folds(_fold_numbers(rows, False, rng, folds))
 
 
@@ -119,7 +119,7 @@ def _fold_numbers(rows: Rows, by_class: bool, rng: np.random.Generator, folds: i
     if rows.groups is not None:
         _, groups, sizes = np.unique(rows.groups, return_inverse=True, return_counts=True)
         order = rng.permutation(len(sizes))
-        # Dealt from the largest, so that folds have about as many rows.
+        # The largest groups are dealt first, so that the folds have about as many rows.
         return np.argsort(order[np.argsort(-sizes[order], kind="stable")])[groups] % folds
     order = rng.permutation(len(rows))
     if by_class:
@@ -137,6 +137,7 @@ def _splits_of_folds(fold_of: np.ndarray) -> list[Split]:
 
 
 def _given_splits(roles: np.ndarray) -> list[Split]:
+    """Return the splits of the user's `cv`, from the `(rows, splits)` roles that it gave."""
     return _usable([(each >= _TRAINS, each == _HELD_OUT) for each in roles.T])
 
 

@@ -89,7 +89,7 @@ class BoostResRanker(TableEstimator):
         data = Labelled(X, y, sample_weight, _queries(y, qid, group))
         if eval_data := read_eval_set(eval_set):
             eval_data = eval_data._replace(qid=_queries(eval_data.y, eval_qid, eval_group))
-        targets = Targets(getattr(y, "name", None))
+        targets = Targets(getattr(y, "name", None), count=1)
         self.table_ = fit_table(data, eval_data, targets, objective, self._fit_options())
         return self
 
@@ -132,6 +132,7 @@ class BoostResRanker(TableEstimator):
 
 
 def _queries(y: Any, qid: Any, group: Any) -> np.ndarray:
+    """Return each row's query, from its `qid` or from the sizes of the consecutive groups."""
     if (qid is None) == (group is None):
         raise ValueError("Ranking needs either each row's `qid` or the sizes of each `group`.")
     queries = np.ravel(qid) if group is None else np.repeat(range(np.size(group)), np.ravel(group))

@@ -96,7 +96,7 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
             raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
         scale = TargetScale.fit(numbers, objective)
         objective = objective.in_units_of(np.array(scale.unit)) or objective
-        targets = Targets(getattr(y, "name", None), scale=scale)
+        targets = Targets(getattr(y, "name", None), count=numbers.shape[1], scale=scale)
         self.table_ = fit_table(data, eval_data, targets, objective, self._fit_options())
         return self
 

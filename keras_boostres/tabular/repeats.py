@@ -15,10 +15,22 @@ from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.folds import MIN_ROWS
 from keras_boostres.tabular.rows import Rows
 
-_UNLIKELY = 0.05  # equal rows that chance would give a row, below which those it has are copies
-_NEW_MEASUREMENT = 0.001  # as how many rows a number counts that no other row has
-_FEW_CASES, _ROWS_A_CASE = 100, 5  # a table of so few cases, each so frequent, lists cases
-_FREE_TARGETS = 0.25  # of the disagreement of shuffled targets, above which features recur freely
+# Equal rows are copies if chance would give a row fewer equals than this, on average.
+_UNLIKELY = 0.05
+# A measurement that no other row has is taken to recur as often as if this many rows had it.
+_NEW_MEASUREMENT = 0.001
+# A table of fewer distinct rows than this, each that frequent on average, has no copies: it counts
+# the outcomes of a few cases.
+_FEW_CASES, _ROWS_A_CASE = 100, 5
+# Features recur on their own if their targets disagree this often, relative to shuffled targets.
+_FREE_TARGETS = 0.25
+
+# The bits of `SeenRows`: how many there are, and the shares of them that may be set.
+_BITS_A_ROW, _FEWEST_BITS, _MOST_BITS = 128, 2**16, 2**24
+_LEAST_FULL, _MOST_FULL = 1 / 8, 1 / 4
+_MOST_SHARED = 0.2  # if a larger share of the rows have another's features, none is remembered
+_SIGNIFICANCE = 1e-3  # of the test that an update has more matches than chance explains
+_FEWEST_REPEATS = 0.05  # a smaller share of repeats does less harm than false matches would
 
 
 def row_hashes(*parts: np.ndarray) -> np.ndarray:
@@ -30,40 +42,43 @@ def row_hashes(*parts: np.ndarray) -> np.ndarray:
 def find_originals(encoder: ColumnEncoder, rows: Rows, *, are_unique: bool = False) -> np.ndarray:
     """Return, for each row, the index of the first row of which it is a copy, or else its own.
 
+    Equal rows are copies if a table of this size would hardly have them by chance.
+
     Args:
         are_unique: Whether rows are known never to be equal by chance.
     """
-    cells, everyone = _cells(encoder, rows), np.arange(len(rows))
+    # A case is a distinct row, with its target. `firsts` has the first row of each.
+    cells, themselves = _cells(encoder, rows), np.arange(len(rows))
     hashes = row_hashes(cells, rows.y)
     _, firsts, cases = np.unique(hashes, return_index=True, return_inverse=True)
     if are_unique or len(firsts) == len(rows):
         return firsts[cases]
     if len(firsts) < min(_FEW_CASES, len(rows) / _ROWS_A_CASE):
-        return everyone
+        return themselves
 
+    # Work out how many equal rows each case is expected to have by chance.
     features, targets = pd.factorize(row_hashes(cells))[0], row_hashes(rows.y)
     shuffled = np.random.default_rng(0).permutation(targets)
     if _disagreements(features, targets) > _FREE_TARGETS * _disagreements(features, shuffled):
         # Features recur with other targets, so only an equal target can be a surprise.
         expected = np.bincount(features)[features[firsts]] * _chances(targets[firsts], True)
     else:
+        # The columns are taken to be independent. The last of the cells is the exposure.
         are_measured = [c.kind != "category" and not c.num_keys for c in encoder.columns]
         columns = zip(cells[firsts].T, [*are_measured, True], strict=True)
         expected = len(rows) * np.prod([_chances(*column) for column in columns], axis=0)
-    return np.where(expected[cases] < _UNLIKELY, firsts[cases], everyone)
+    return np.where(expected[cases] < _UNLIKELY, firsts[cases], themselves)
 
 
 def merge_copies(encoder: ColumnEncoder, rows: Rows, *, are_unique: bool = False) -> Rows:
-    """Keep one of each row's copies, with the weight of them all.
+    """Keep the first of each row's copies, with the weight of them all.
 
-    A ranker's document belongs in every list that has it, so there only whole queries are copies.
+    A ranker's document belongs in every query that has it, so there only whole queries are copies.
     """
     if rows.queries is not None:
-        hashes, queries = (
-            pd.Series(row_hashes(_cells(encoder, rows), rows.y)),
-            pd.Series(rows.groups),
-        )
-        alike = queries.groupby(hashes.groupby(queries).transform("sum"))
+        hashes = pd.Series(row_hashes(_cells(encoder, rows), rows.y))
+        queries = pd.Series(rows.groups)
+        alike = queries.groupby(hashes.groupby(queries).transform("sum"))  # of the same documents
         weights = rows.weights * alike.transform("nunique").to_numpy()
         is_first = (queries == alike.transform("first")).to_numpy()
         return dataclasses.replace(rows, weights=weights)[is_first]
@@ -75,28 +90,26 @@ def merge_copies(encoder: ColumnEncoder, rows: Rows, *, are_unique: bool = False
 
 
 def without_copies_of(training: Rows, validation: Rows, encoder: ColumnEncoder) -> Rows | None:
-    """Return the validation rows that are no copies of training rows, or None if too few are."""
-    both = Rows.joined(
-        [Rows(r.x, r.keys, r.exposure, r.y, r.weights) for r in (training, validation)]
-    )
-    is_copy = _in_whole_queries(
-        find_originals(encoder, both)[len(training) :] < len(training), validation
-    )
+    """Return the validation rows less the copies of training rows, or None if too few remain."""
+    parts = [Rows(r.x, r.keys, r.exposure, r.y, r.weights) for r in (training, validation)]
+    originals = find_originals(encoder, Rows.joined(parts))[len(training) :]
+    is_copy = _in_whole_queries(originals < len(training), validation)
     return None if is_copy.any() and np.sum(~is_copy) < MIN_ROWS else validation[~is_copy]
 
 
 @dataclasses.dataclass(frozen=True)
 class SeenRows:
-    """Tells whether an update repeats earlier rows, without being sure of any one row.
+    """A noisy Bloom filter of the learnt rows, which tells whether an update repeats them.
 
-    Each row sets one bit, which its features choose. Its target has no part in that. One bit in
-    eight or more is set in any case, so a row that was never seen often finds its bit set too, and
-    only many rows together are evidence.
+    Each row sets one bit, chosen by its features and not by its target. One bit in eight or more is
+    set in any case, so a row that was never seen often finds its bit set too. Only many rows
+    together are evidence, and nobody can tell whether one person's row was learnt.
 
     Attributes:
-        bits: Packed eight to a byte.
+        bits: The filter, packed eight bits to a byte.
         coincidence: The chance that a new row has the features of one given earlier row.
-        learnt, repeated: How many rows have been new, and how many have come again.
+        learnt: How many rows were new when the model learnt them.
+        repeated: How many rows it has learnt again.
     """
 
     bits: np.ndarray
@@ -104,23 +117,19 @@ class SeenRows:
     learnt: int
     repeated: int = 0
 
-    _BITS_A_ROW, _FEWEST_BITS, _MOST_BITS = 128, 2**16, 2**24
-    _LEAST_FULL, _MOST_FULL = 1 / 8, 1 / 4
-    _MOST_SHARED, _SIGNIFICANCE = 0.2, 1e-3
-    _FEWEST_REPEATS = 0.05  # as a share; fewer do less harm than the false matches would
-
     @classmethod
     def of(cls, encoder: ColumnEncoder, rows: Rows) -> Self | None:
         """Remember a training table, unless its features are too coarse to tell rows apart."""
         hashes = row_hashes(_cells(encoder, rows))
+        # A ranker's document may be in several queries, and counts once.
         _, firsts = np.unique(row_hashes(hashes, rows.y), return_index=True)
         distinct = hashes if rows.queries is None else hashes[firsts]
         shared = pd.Series(distinct).duplicated(keep=False).mean()
-        if shared > cls._MOST_SHARED:
+        if shared > _MOST_SHARED:
             return None
-        size = int(np.clip(cls._BITS_A_ROW * len(rows), cls._FEWEST_BITS, cls._MOST_BITS))
-        # Seeded by the rows, since whoever knew the seed could take the noise away.
-        bits = np.random.default_rng(hashes.sum()).random(size, "float32") < cls._LEAST_FULL
+        size = int(np.clip(_BITS_A_ROW * len(rows), _FEWEST_BITS, _MOST_BITS))
+        # The rows seed the noise, because whoever knew the seed could take the noise away.
+        bits = np.random.default_rng(hashes.sum()).random(size, "float32") < _LEAST_FULL
         return cls(np.packbits(bits), shared / len(distinct), 0).after(encoder, rows, 0)
 
     @property
@@ -132,18 +141,19 @@ class SeenRows:
         """Return which rows may have been seen: none, unless more match than chance explains."""
         bits = np.unpackbits(self.bits).view(bool)
         places = row_hashes(_cells(encoder, rows)) % len(bits)
+        # A new row matches if its bit is set anyway, or if an earlier row had the same features.
         chance = 1 - (1 - bits.mean()) * (1 - self.coincidence) ** self.learnt
-        chance += self._FEWEST_REPEATS * (1 - chance)
+        chance += _FEWEST_REPEATS * (1 - chance)
         matches = bits[np.unique(places)]
-        is_evident = binom.sf(matches.sum() - 1, len(matches), chance) < self._SIGNIFICANCE
+        is_evident = binom.sf(matches.sum() - 1, len(matches), chance) < _SIGNIFICANCE
         return _in_whole_queries(bits[places] & is_evident, rows)
 
     def after(self, encoder: ColumnEncoder, new: Rows, repeated: int) -> Self:
-        """Return the memory after an update of `new` rows and so many `repeated` ones."""
+        """Return the filter after an update of `new` rows and so many `repeated` ones."""
         bits, hashes = np.unpackbits(self.bits).view(bool), row_hashes(_cells(encoder, new))
-        if (fullness := bits.mean()) > self._MOST_FULL:  # forget some rows, at random
+        if (fullness := bits.mean()) > _MOST_FULL:  # forget some rows, at random
             draws = np.random.default_rng(hashes.sum()).random(len(bits), "float32")
-            bits &= draws < self._LEAST_FULL / fullness
+            bits &= draws < _LEAST_FULL / fullness
         bits[hashes % len(bits)] = True
         counts = {"learnt": self.learnt + len(new), "repeated": self.repeated + repeated}
         return dataclasses.replace(self, bits=np.packbits(bits), **counts)
@@ -162,7 +172,11 @@ def _cells(encoder: ColumnEncoder, rows: Rows) -> np.ndarray:
 
 
 def _chances(values: np.ndarray, is_measured: bool) -> np.ndarray:
-    """Estimate, for each of the values of distinct rows, the chance that a new row has it too."""
+    """Estimate, for each distinct row's value in one column, the chance that a new row has it too.
+
+    Args:
+        is_measured: Whether the values are measurements, which seldom recur, or else categories.
+    """
     codes = pd.factorize(values)[0]
     others = np.bincount(codes)[codes] - 1
     return (others + (_NEW_MEASUREMENT if is_measured else 1)) / len(values)
@@ -174,7 +188,7 @@ def _disagreements(features: np.ndarray, targets: np.ndarray) -> int:
 
 
 def _in_whole_queries(is_repeat: np.ndarray, rows: Rows) -> np.ndarray:
-    """A ranker's row repeats only if the whole of its query does."""
+    """Return the mask, in which a ranker's row stays only if the whole of its query repeats."""
     if rows.queries is None:
         return is_repeat
     return pd.Series(is_repeat).groupby(rows.groups).transform("all").to_numpy()

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import json
 import zipfile
-from collections.abc import Iterator, KeysView
+from collections.abc import Iterator, KeysView, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ class Saved(NamedTuple):
 
 
 def check_model_path(path: PathLike) -> None:
+    """Raise ValueError unless a model can be saved under this name."""
     if Path(path).suffix != ".keras":
         raise ValueError(f"A model's file name must end in .keras. Received: {str(path)!r}.")
 
@@ -63,8 +64,11 @@ def write(saved: Saved, file: Path) -> None:
         "table": _without_arrays(saved.table, arrays),
     }
     model.record, model.arrays = json.dumps(record, default=_json_value), arrays
-    with _without_gradients_of_few_rows(model):
-        model.save(file)
+    try:
+        with _without_gradients_of_few_rows(model):
+            model.save(file)
+    finally:
+        model.forget_record()
 
 
 def read(file: Path, shown_as: PathLike, *, safe_mode: bool = True) -> Saved | keras.Model:
@@ -87,7 +91,7 @@ def read(file: Path, shown_as: PathLike, *, safe_mode: bool = True) -> Saved | k
             f"to {FORMAT_VERSION}. Upgrade keras_boostres."
         )
     model: TableModel = load_edited(file, for_this_keras, safe_mode=safe_mode)
-    record = migrate(_with_arrays(record, model.arrays), model.objective.link_name)
+    record = migrate(_with_arrays(record, model.arrays), model.objective)
     table = restore_table(record["table"], model)
     parameters = _restore_parameters(record["parameters"], table)
     return Saved(record["estimator"], record["subclass"], parameters, table)
@@ -95,6 +99,7 @@ def read(file: Path, shown_as: PathLike, *, safe_mode: bool = True) -> Saved | k
 
 def restore_table(stored: dict[str, Any], model: TableModel) -> FittedTable:
     """Return the table of a record in today's format."""
+    model.forget_record()
     targets = stored["reader"]["targets"]
     targets |= {
         "scale": TargetScale(**targets["scale"]),
@@ -132,6 +137,7 @@ def _without_arrays(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def _with_arrays(value: Any, arrays: list[np.ndarray]) -> Any:
+    """Put the `arrays` back where `_without_arrays` took them from."""
     if isinstance(value, list):
         return [_with_arrays(item, arrays) for item in value]
     if not isinstance(value, dict):
@@ -153,9 +159,10 @@ def _json_value(value: Any) -> Any:
 
 
 def _parameters_record(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Return a constructor's arguments for JSON. An `init_model` is among the model's members."""
     record = {name: value for name, value in parameters.items() if name != "init_model"}
     for name in ("class_weight", "monotonic_cst"):
-        if isinstance(record.get(name), dict):  # JSON's keys can only be text
+        if isinstance(record.get(name), Mapping | pd.Series):  # JSON's keys can only be text
             record[name] = list(record[name].items())
     if "cv" in record:
         record["cv"] = _splitter_record(record["cv"])
@@ -163,6 +170,7 @@ def _parameters_record(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _restore_parameters(record: dict[str, Any], table: FittedTable) -> dict[str, Any]:
+    """Return the constructor's arguments that `_parameters_record` stored."""
     parameters = dict(record)
     for name in ("class_weight", "monotonic_cst"):
         if isinstance(pairs := record.get(name), list) and all(isinstance(p, list) for p in pairs):
@@ -177,7 +185,7 @@ def _restore_parameters(record: dict[str, Any], table: FittedTable) -> dict[str,
 
 def _splitter_record(cv: Any) -> Any:
     """Store one of scikit-learn's splitters by its arguments, and any other by its name alone."""
-    if cv is None or isinstance(cv, int | str):
+    if cv is None or isinstance(cv, int | np.integer | str):
         return cv
     name = type(cv).__name__
     if getattr(model_selection, name, None) is not type(cv):
@@ -189,7 +197,7 @@ def _splitter_record(cv: Any) -> Any:
 
 @contextlib.contextmanager
 def _without_gradients_of_few_rows(model: TableModel) -> Iterator[None]:
-    """Reset Adam for a while, if its last update was of few rows.
+    """Reset Adam's state inside the block, if its last update was of few rows.
 
     Its moments are averages of gradients, and one row's gradient gives away that row's features.
     """

@@ -32,26 +32,11 @@ class Summary:
 
 def summarise_table(fitted: FittedTable) -> Summary:
     """Return the tables of `summary`, leaving out the empty ones."""
-    encoder, target_encoder = fitted.encoder, fitted.target_encoder
-    importances = pd.Series(fitted.importances, fitted.reader.names)
-    slots, terms = encoder.key_slots, target_encoder.means.terms if target_encoder else []
-    notes = {slots[a].name: ", with target encoding" for a, b in terms if a == b}
-    notes |= {name: _DIRECTIONS[sign] for name, sign in fitted.monotonic.items()}
-    columns = [
-        (
-            column.name,
-            "exposure"
-            if column is encoder.exposure
-            else column.describe() + notes.get(column.name, ""),
-            f"{importances[column.name]:.1%}",
-        )
-        for column in encoder.inputs
-    ]
+    encoder, terms = fitted.encoder, _target_encoded(fitted)
+    pairs = [(first, second) for first, second in terms if first != second]
     tables = {
-        "Columns": pd.DataFrame(columns, columns=["column", "read as", "importance"]),
-        "Pairs with target encoding": pd.DataFrame(
-            [(slots[a].name, slots[b].name) for a, b in terms if a != b], columns=["column", "with"]
-        ),
+        "Columns": _columns(fitted, [first for first, second in terms if first == second]),
+        "Pairs with target encoding": pd.DataFrame(pairs, columns=["column", "with"]),
         "Left out": pd.DataFrame(encoder.left_out.items(), columns=["column", "because"]),
         "Plan": pd.DataFrame(fitted.plan.items(), columns=["member", "settings"]),
         "Members": _members(fitted.model),
@@ -63,22 +48,40 @@ def summarise_table(fitted: FittedTable) -> Summary:
     return Summary({title: table for title, table in tables.items() if len(table)})
 
 
+def _target_encoded(fitted: FittedTable) -> list[tuple[str, str]]:
+    """Return the pairs of columns that have target means. A single column is paired with itself."""
+    slots = fitted.encoder.key_slots
+    terms = fitted.target_encoder.means.terms if fitted.target_encoder else []
+    return [(slots[first].name, slots[second].name) for first, second in terms]
+
+
+def _columns(fitted: FittedTable, target_encoded: list[str]) -> pd.DataFrame:
+    """Return how each column that the model needs is read, and its importance."""
+    importances, rows = pd.Series(fitted.importances, fitted.reader.names), []
+    notes = dict.fromkeys(target_encoded, ", with target encoding")
+    notes |= {name: _DIRECTIONS[sign] for name, sign in fitted.monotonic.items()}
+    for column in fitted.encoder.inputs:
+        kind = "exposure" if column is fitted.encoder.exposure else column.describe()
+        name = column.name
+        rows.append((name, kind + notes.get(name, ""), f"{importances[name]:.1%}"))
+    return pd.DataFrame(rows, columns=["column", "read as", "importance"])
+
+
 def _members(model: TableModel) -> pd.DataFrame:
+    """Return each member's blend weight, which for a batched ensemble is that of its networks."""
     counts = [count_predictors(layer) for layer in model.members]
     weights = np.add.reduceat(model.blend_weights.numpy(), np.cumsum([0, *counts[:-1]]))
-    return pd.DataFrame(
-        {
-            "member": [layer.name for layer in model.members],
-            "weight": weights.astype(float).round(3),
-        }
-    )
+    names = [layer.name for layer in model.members]
+    return pd.DataFrame({"member": names, "weight": weights.astype(float).round(3)})
 
 
 def _as_text(table: pd.DataFrame) -> str:
+    """Return the table as indented lines, with its columns aligned on the left."""
     lines = [list(table.columns), *table.map(_format_cell).to_numpy().tolist()]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def _format_cell(cell: Any) -> str:
+    """Return a number rounded, or any other cell as text on one line."""
     return format_number(cell) if isinstance(cell, float) else " ".join(str(cell).split())

@@ -1,4 +1,4 @@
-"""An estimator's Keras model."""
+"""An estimator's Keras model, which blends the layers that its members have trained."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_boostres._backend.ops import strategy_scope
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._backend.side_channel import attach, recall
 from keras_boostres._conversion.copies import copied
@@ -23,14 +24,21 @@ from keras_boostres.stages import as_staged
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
 
+_OWN_VARIABLES = ("blend_weights", "member_temperatures", "temperature", "baseline", "score_scale")
+
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class TableModel(ObjectiveModel):
     """A weighted blend of members, on encoded columns.
 
-    A `TreeEnsemble` reads those features, and any other member reads their expansion. A member
-    gives a classifier's probabilities, or a regression's scores in units of `score_scale` about
-    `baseline`; a batched ensemble gives such scores for classes too, and a GrowNet has its own.
+    A member is any built Keras layer that keeps to these rules:
+
+    - It reads the output of `expansion`. Only a `TreeEnsemble` reads the encoded features.
+    - In a classifier, it gives `(rows, classes)` probabilities.
+    - Otherwise it gives `(rows, outputs)` scores, in units of `score_scale` about `baseline`.
+
+    There are two exceptions. A batched ensemble gives such scores for classes too, for each of its
+    networks, and a GrowNet gives the objective's raw scores.
 
     Classifiers blend probabilities, with a temperature before and after. Others blend scores.
 
@@ -38,12 +46,14 @@ class TableModel(ObjectiveModel):
         objective: The loss, and the link from the blended score to the prediction.
         expansion: Makes the networks' inputs.
         members: The layers that the members have trained.
-        record: What the estimator needs to be restored, as JSON.
-        class_offsets: Are added to the blend's logits, once `calibrate` has chosen any.
+        record: The rest of the estimator, as JSON. It is empty unless the model is being saved or
+            loaded.
+        class_offsets: What `calibrate` has chosen to add to the blend's logits, or None.
 
     Attributes:
         blend_weights: One for each member, and for each network of a batched ensemble.
-        arrays: Those that the record refers to. They are saved as an asset.
+        arrays: The arrays that the record refers to. They are saved as an asset.
+        rows_in_last_update: How many rows the optimizer learnt from last.
     """
 
     config_names = ("objective", "expansion", "members", "record", "class_offsets")
@@ -105,11 +115,10 @@ class TableModel(ObjectiveModel):
             if isinstance(layer, GrowNet):
                 parts.append(layer.scores(expanded, training)[:, None])
                 continue
-            outputs = layer(
-                rows if isinstance(layer, TreeEnsemble) else expanded, training=training
-            )
+            inputs = rows if isinstance(layer, TreeEnsemble) else expanded
+            outputs = ops.cast(layer(inputs, training=training), "float32")
             if isinstance(layer, BatchedEnsemble):
-                parts.append(self.baseline + self.score_scale * ops.cast(outputs, "float32"))
+                parts.append(self.baseline + self.score_scale * outputs)
             elif self.num_classes:
                 parts.append(_safe_log(outputs[:, None]))
             else:
@@ -144,7 +153,8 @@ class TableModel(ObjectiveModel):
     def recalibrated(self, temperature: float, offsets: np.ndarray) -> Self:
         """Return a model of the same members, whose logits are `logits / temperature + offsets`."""
         offsets = offsets + np.divide(self.class_offsets or 0.0, temperature)
-        model = self._with_members(self.expansion, self.members, offsets.tolist())
+        with strategy_scope(self):
+            model = self._with_members(self.expansion, self.members, offsets.tolist())
         model.temperature.assign(self.temperature.numpy() * temperature)
         return model
 
@@ -169,6 +179,10 @@ class TableModel(ObjectiveModel):
         """Choose XLA afresh: it suited the device of the last update, and may not suit this one."""
         super().compile_from_config({**config, "jit_compile": "auto"})
 
+    def forget_record(self) -> None:
+        """Drop the record, which an update would outdate, so that `save` writes the model alone."""
+        self.record, self.arrays = "", []
+
     def save_assets(self, dir_path: str) -> None:
         np.savez(Path(dir_path, "arrays.npz"), *self.arrays)
 
@@ -183,15 +197,10 @@ class TableModel(ObjectiveModel):
         members: Sequence[keras.Layer],
         class_offsets: Sequence[float] | None,
     ) -> Self:
+        """Return a blend of other layers, with the weights and temperatures of this one."""
         model = type(self)(self.objective, expansion, members, class_offsets=class_offsets)
         model.build(self.get_build_config()["input_shape"])
-        for name in (
-            "blend_weights",
-            "member_temperatures",
-            "temperature",
-            "baseline",
-            "score_scale",
-        ):
+        for name in _OWN_VARIABLES:
             getattr(model, name).assign(getattr(self, name))
         return model
 

@@ -1,6 +1,7 @@
 """What a model predicts: its classes or its numbers, and the units in which it learns them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +33,7 @@ class TargetScale:
 
     @classmethod
     def fit(cls, y: np.ndarray, objective: Objective) -> Self:
+        """Choose the scale of `(rows, targets)` values, if the objective allows other units."""
         scale = cls()
         if objective.in_units_of(1.0) is None:
             return scale
@@ -45,6 +47,7 @@ class TargetScale:
         return scale
 
     def to_model(self, y: np.ndarray) -> np.ndarray:
+        """Return targets in the units in which the model learns them."""
         return (y - np.array(self.offset)) / np.array(self.unit)
 
     def from_model(self, outputs: Any) -> Any:
@@ -60,13 +63,15 @@ class Targets:
         name: The name of the target's column, if it had one.
         classes: A classifier's sorted labels, or None.
         class_weights: The weight of a row of each class, or None.
-        scale: From the user's units to the model's.
+        count: The number of targets of a regression, or None if there is no such check.
+        scale: Converts from the user's units to the model's.
         number_format: How the file that the model was fitted on wrote the target.
     """
 
     name: Any = None
     classes: np.ndarray | None = None
     class_weights: np.ndarray | None = None
+    count: int | None = None
     scale: TargetScale = dataclasses.field(default_factory=TargetScale)
     number_format: NumberFormat = dataclasses.field(default_factory=NumberFormat)
 
@@ -82,6 +87,8 @@ class Targets:
                 f"{len(found):,} class{'es' * (len(found) != 1)}, starting {found[:3].tolist()}."
             )
         labels, weights = _as_labels(y), np.ones(len(found))
+        if isinstance(class_weight, Mapping):  # it also weighs the classes that `y` lacks
+            labels = found
         is_present = np.isin(found, labels)
         weights[is_present] = compute_class_weight(
             class_weight, classes=found[is_present], y=labels[np.isin(labels, found)]
@@ -91,7 +98,13 @@ class Targets:
     def encode(self, y: Any) -> np.ndarray:
         """Return checked `(rows, targets)` numbers: the user's own, or the classes' positions."""
         if self.classes is None:
-            return as_numbers(y)
+            numbers = as_numbers(y)
+            if self.count not in (None, numbers.shape[1]):
+                raise ValueError(
+                    f"The model has {self.count} target{'s' * (self.count != 1)}. "
+                    f"Received y of shape {numbers.shape}."
+                )
+            return numbers
         labels = _as_labels(y)
         codes = pd.Index(self.classes).get_indexer(labels)
         if (codes < 0).any():

@@ -1,7 +1,6 @@
 """What the members of a blend learn from: target-encoded rows, and their validation splits."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -31,13 +30,16 @@ class Task:
 
     Attributes:
         rows: All the training rows.
-        folds: At least one. With an `eval_set`, or too few rows to spare any, its training rows
-            are `rows`, and in the second case nothing is held out.
-        expansion: Makes the networks' inputs from a row's features.
+        folds: The validation splits, of which there is at least one. With an `eval_set`, or too few
+            rows to spare any, the one fold trains on `rows`. In the second case it holds none out.
+        baseline: The constant scores of the least loss, one for each output.
+        scale: The size of a typical score. A member of a regression gives scores in this unit,
+            about `baseline`.
+        expansion: The layer that makes the networks' inputs from a row's features.
         categorical: The features that are codes of categories.
-        many_levelled: Those of them that are target-encoded too.
+        many_levelled: The categorical features that are target-encoded too.
         target_encodings: The features that the target encoder added.
-        level_encodings: Those of them that are levels' means and counts.
+        level_encodings: The target encodings that are levels' means and counts.
         monotonic: For each feature, 1 or -1 for the direction that its effect must have, or 0.
         rng: The source of every random choice.
     """
@@ -45,6 +47,8 @@ class Task:
     objective: Objective
     rows: Rows
     folds: list[Fold]
+    baseline: np.ndarray
+    scale: np.ndarray
     expansion: FeatureExpansion
     categorical: list[int]
     many_levelled: list[int]
@@ -52,16 +56,6 @@ class Task:
     level_encodings: range
     monotonic: np.ndarray
     rng: np.random.Generator
-
-    @functools.cached_property
-    def baseline(self) -> np.ndarray:
-        """The constant scores of the least loss."""
-        return self.objective.baseline(self.rows.y, self.rows.weights)
-
-    @functools.cached_property
-    def scale(self) -> np.ndarray:
-        """The size of a typical score. A member's regression is in this unit, about `baseline`."""
-        return self.objective.scale(self.rows.y, self.rows.weights)
 
     @property
     def has_unused_rows(self) -> bool:
@@ -108,13 +102,16 @@ def make_task(
     config: BinsConfig,
     rng: np.random.Generator,
 ) -> Task:
-    """Describe the features of target-encoded rows, and fit the networks' expansion of them."""
+    """Describe the features of target-encoded rows, and fit the networks' expansion of them.
+
+    Without `folds`, the members train on all the rows and are validated on none.
+    """
     columns, width = encoder.feature_columns, rows.x.shape[1]
     categories = {f: c.num_codes for f, c in enumerate(columns) if c.num_codes is not None}
     num_means = target_encoder.means.num_features if target_encoder else 0
     level_encodings = range(len(columns), len(columns) + num_means)
 
-    # Bins end on values of the table, and the outermost would be one row's.
+    # A bin's edge is a value of the table, so rare values are blurred, or it would store a row's.
     x = np.column_stack(
         [each if f in categories else blur_rare_values(each) for f, each in enumerate(rows.x.T)]
     )
@@ -129,7 +126,9 @@ def make_task(
     return Task(
         objective,
         rows,
-        folds,
+        folds or [Fold(rows, rows[:0])],
+        objective.baseline(rows.y, rows.weights),
+        objective.scale(rows.y, rows.weights),
         FeatureExpansion.fit(x, bins, categories, encoder.spare_categories),
         categorical=list(categories),
         many_levelled=[feature for feature in categories if columns[feature].has_many_levels],

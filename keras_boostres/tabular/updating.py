@@ -1,6 +1,8 @@
 """Further training of a fitted table: `partial_fit`, and the later rows of a long file."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -13,42 +15,41 @@ from keras_boostres.data.datasets import as_batch, padded
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular import repeats
-from keras_boostres.tabular.calibration import flatter_the_model, outcomes_of, were_seen
+from keras_boostres.tabular.calibration import outcomes_of, were_learnt
 from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted import FittedTable, Labelled
 from keras_boostres.tabular.monotone import feature_signs, make_monotone
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.table_model import TableModel
 
-UPDATE_RATE = 5e-4
+_UPDATE_RATE = 5e-4
 _BATCH_SIZE = 256
 
 
 def update_table(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> FittedTable:
     """Learn from more rows, in one pass.
 
-    The Keras model is trained in place, and gets its weights back if anything fails.
+    The Keras model is trained in place, and is put back as it was if anything fails.
     """
-    weights = fitted.model.get_weights()
-    try:
+    with _undone_on_failure(fitted.model):
         fitted = _with_new_categories(fitted, data)
         rows = fitted.reader.read(data)
         rows = rows[rows.weights > 0]
         if fitted.error_distributions is None:
             return learn_rows(fitted, rows)
         return _learn_rows_and_errors(fitted, rows, config)
-    except BaseException:
-        fitted.model.set_weights(weights)
-        raise
 
 
-def learn_rows(fitted: FittedTable, rows: Rows, rate: float = UPDATE_RATE) -> FittedTable:
-    """Train on encoded rows, none of which may find its own target in its target encoding."""
+def learn_rows(fitted: FittedTable, rows: Rows, rate: float = _UPDATE_RATE) -> FittedTable:
+    """Train on encoded rows, and let the target encoder learn those that are new.
+
+    The encoder already holds the targets of seen rows, so those are encoded from each other.
+    """
     model, target_encoder, seen = fitted.model, fitted.target_encoder, fitted.seen_rows
     model.objective.check_labels(rows.y)
-    is_old = were_seen(fitted, rows)
+    is_old = fitted.were_seen(rows)
     old, new = rows[is_old], rows[~is_old]
-    repeated = int(flatter_the_model(fitted, rows).sum())
+    repeated = int(were_learnt(fitted, rows).sum())
     if seen and len(old):
         # The rate falls from pass to pass, or the model would learn the rows by heart.
         slower = rate / (1 + seen.repeated_passes) ** 2 if repeated else rate
@@ -58,18 +59,15 @@ def learn_rows(fitted: FittedTable, rows: Rows, rate: float = UPDATE_RATE) -> Fi
     for trees in model.trees if fitted.monotonic else ():
         make_monotone(trees, feature_signs(fitted.encoder, fitted.monotonic, trees.num_features))
     if target_encoder and len(new):
-        distinct = repeats.merge_copies(fitted.encoder, new, are_unique=bool(seen))
-        target_encoder = target_encoder.updated(distinct)
+        target_encoder = target_encoder.updated(fitted.merge_copies(new))
     seen = seen and seen.after(fitted.encoder, new, repeated)
     return dataclasses.replace(fitted, target_encoder=target_encoder, seen_rows=seen)
 
 
 def train_one_pass(model: TableModel, rows: Rows, rate: float) -> None:
     """Train every member on the blend's own loss. The optimizer's state stays with the model."""
+    _compile(model)
     with strategy_scope(model):
-        if not model.compiled:
-            model.compile(_optimizer_for(model, rate))
-            model.optimizer.build(model.trainable_variables)  # so that the guard sees its state
         model.optimizer.learning_rate = rate
         batches = _batches(rows, int(model.optimizer.iterations.numpy()))
     guard = DivergenceGuard("Check the targets and weights for outliers.", "pass")
@@ -77,13 +75,28 @@ def train_one_pass(model: TableModel, rows: Rows, rate: float) -> None:
     model.fit(batches, shuffle=False, callbacks=[guard], verbose=0)
 
 
+@contextlib.contextmanager
+def _undone_on_failure(model: TableModel) -> Iterator[None]:
+    """Restore the weights and the optimizer's state after an error or Ctrl-C."""
+    _compile(model)
+    variables = [*model.weights, *model.optimizer.variables]
+    values, rows = [np.array(each.numpy()) for each in variables], model.rows_in_last_update
+    try:
+        yield
+    except BaseException:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        model.rows_in_last_update = rows
+        raise
+
+
 def _with_new_categories(fitted: FittedTable, data: Labelled) -> FittedTable:
     """Give indicators to the new categories of the rows that are neither copies nor weightless."""
     fitted = fitted.with_own_encoder()
     rows = fitted.reader.read(data, warn=False)
     originals = repeats.find_originals(fitted.encoder, rows, are_unique=bool(fitted.seen_rows))
-    counts = (originals == np.arange(len(rows))) & (rows.weights > 0) & ~were_seen(fitted, rows)
-    table = fitted.reader.align(data.x).rows(counts)
+    is_new = (originals == np.arange(len(rows))) & (rows.weights > 0) & ~fitted.were_seen(rows)
+    table = fitted.reader.align(data.x).rows(is_new)
     learnt = fitted.encoder.learn_categories(table.frame, table.source)
     fitted.model.expansion.add_categories(learnt)
     return fitted
@@ -91,8 +104,8 @@ def _with_new_categories(fitted: FittedTable, data: Labelled) -> FittedTable:
 
 def _learn_rows_and_errors(fitted: FittedTable, rows: Rows, config: QuantileConfig) -> FittedTable:
     """Let the quantiles follow the errors that the model makes before it learns the rows."""
-    distinct = repeats.merge_copies(fitted.encoder, rows, are_unique=bool(fitted.seen_rows))
-    is_seen, unlearnt = were_seen(fitted, distinct), fitted.with_target_encoding(distinct)
+    distinct = fitted.merge_copies(rows)
+    is_seen, unlearnt = fitted.were_seen(distinct), fitted.with_target_encoding(distinct)
     before = fitted.model_outputs(unlearnt.x)
     outcomes = outcomes_of(fitted, unlearnt, before)
     updated = learn_rows(fitted, rows)
@@ -104,19 +117,24 @@ def _learn_rows_and_errors(fitted: FittedTable, rows: Rows, config: QuantileConf
         each = outcomes[index]
         distribution = distribution.widened(each.y)
         # The errors of seen rows are too small, unless their targets have changed.
-        counts = ~is_seen | (is_seen.any() and distribution.is_too_narrow_for(each.select(is_seen)))
-        if counts.any():
-            shift = shifts[counts, index].mean()
-            distribution = distribution.updated(each.select(counts), shift, config)
+        have_changed = is_seen.any() and distribution.is_too_narrow_for(each.select(is_seen))
+        if (is_used := ~is_seen | have_changed).any():
+            shift = shifts[is_used, index].mean()
+            distribution = distribution.updated(each.select(is_used), shift, config)
         distributions.append(distribution)
     return dataclasses.replace(updated, error_distributions=distributions)
 
 
-def _optimizer_for(model: TableModel, rate: float) -> keras.Optimizer:
-    """Return Adam. Keras would scale a float16 loss only if the model itself were in float16."""
-    adam = keras.optimizers.Adam(rate)
+def _compile(model: TableModel) -> None:
+    """Give the model an Adam that has all its variables, unless it has an optimizer already."""
+    if model.compiled:
+        return
+    # Keras would scale a float16 loss only if the model itself were in float16.
     is_half = any(layer.compute_dtype == "float16" for layer in layers_within(model))
-    return keras.optimizers.LossScaleOptimizer(adam) if is_half else adam
+    with strategy_scope(model):
+        adam = keras.optimizers.Adam(_UPDATE_RATE)
+        model.compile(keras.optimizers.LossScaleOptimizer(adam) if is_half else adam)
+        model.optimizer.build(model.trainable_variables)
 
 
 def _batches(rows: Rows, seed: int) -> Any:

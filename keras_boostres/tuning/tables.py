@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import keras_tuner
+import numpy as np
 import pandas as pd
 from keras_tuner import oracles
 from keras_tuner.engine.base_tuner import BaseTuner
@@ -25,24 +26,28 @@ _SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
 def search(
     estimator: Any, x: Any, y: Any, *, tuner: str, trials: int, folder: PathLike
 ) -> tuple[dict[str, Any], str, float]:
-    """The best `model_options` on a fifth of the rows, and the name and value of their score.
+    """Search for the `model_options` with which an estimator does best on a fifth of the rows.
 
-    Finished trials stay in `folder`, so a stopped search resumes.
+    Args:
+        estimator: An unfitted classifier or regressor, whose `model` is "resnet_dt" or "grownet".
+        x: The table.
+        y: A label for each row.
+        tuner: "bayesian", "random" or "hyperband".
+        trials: The most sets of options to fit.
+        folder: Where KerasTuner keeps the finished trials, so that a stopped search resumes.
+
+    Returns:
+        The best options, the name of the metric, and its value for them.
     """
     check_choice("model", estimator.model, ["resnet_dt", "grownet"])
     metric, seed = "log_loss" if is_classifier(estimator) else "rmse", estimator.random_state
     oracle = _oracle(tuner, keras_tuner.Objective(metric, "min"), trials, seed or _SEED_FOR_ZERO)
-    table = as_table(x)
-    x = table.frame
+    table, strata = as_table(x), y if is_classifier(estimator) else None
     x_train, x_held, y_train, y_held = train_test_split(
-        x, y, test_size=0.2, random_state=seed, stratify=y if is_classifier(estimator) else None
+        table.frame, y, test_size=0.2, random_state=seed, stratify=strata
     )
-    # Trials are resumed only if nothing that decided their scores has changed.
-    content = pd.util.hash_pandas_object(x.assign(**{"": y}), index=False).to_numpy().tobytes()
-    settings = [type(estimator), estimator.get_params(), list(x), getattr(oracle, "max_epochs", 0)]
-    settings.append(keras.config.dtype_policy().name)
-    digest = hashlib.sha256(content + repr(settings).encode()).hexdigest()[:16]
-    hypermodel, name = _EstimatorHyperModel(estimator), f"{estimator.model}-{tuner}-{digest}"
+    hypermodel = _EstimatorHyperModel(estimator)
+    name = f"{estimator.model}-{tuner}-{_fingerprint(estimator, table.frame, y, oracle)}"
     runner = _Runner(oracle, hypermodel, search_folder(folder), name)
     x_train, x_held = (table._replace(frame=frame) for frame in (x_train, x_held))
     runner.search((x_train, y_train), (x_held, y_held))
@@ -52,14 +57,24 @@ def search(
     return hypermodel.space(best.hyperparameters), metric, best.score
 
 
+def _fingerprint(estimator: Any, x: pd.DataFrame, y: Any, oracle: Any) -> str:
+    """Return a hash of all that decides the scores, so that only the same search resumes."""
+    rows = pd.util.hash_pandas_object(x.assign(**{"": np.asarray(y)}), index=False)
+    settings = [type(estimator), estimator.get_params(), list(x), getattr(oracle, "max_epochs", 0)]
+    settings.append(keras.config.dtype_policy().name)
+    return hashlib.sha256(rows.to_numpy().tobytes() + repr(settings).encode()).hexdigest()[:16]
+
+
 def _oracle(tuner: str, objective: keras_tuner.Objective, trials: int, seed: int) -> Any:
+    """Return the KerasTuner oracle that proposes each trial's options."""
     check_choice("tuner", tuner, ["bayesian", "random", "hyperband"])
     if tuner != "hyperband":
         kind = (
             oracles.RandomSearchOracle if tuner == "random" else oracles.BayesianOptimizationOracle
         )
         return kind(objective, max_trials=trials, seed=seed)
-    # Its first bracket takes 7 trials to reach a full run from a third, and 18 from a ninth.
+    # Hyperband's first bracket takes 7 trials to reach a full run from a third of one, and 18
+    # from a ninth.
     oracle = oracles.HyperbandOracle(
         objective, 9 if trials >= 18 else 3, hyperband_iterations=trials, seed=seed
     )
@@ -68,7 +83,7 @@ def _oracle(tuner: str, objective: keras_tuner.Objective, trials: int, seed: int
 
 
 def _grownet_space(hp: keras_tuner.HyperParameters) -> dict[str, Any]:
-    """Around the estimators' few wide learners, and not the paper's many narrow ones."""
+    """Return options near the estimators' few wide learners, not the paper's many narrow ones."""
     return {
         "num_stages": hp.Choice("num_stages", [3, 1, 6]),
         "hidden_units": hp.Choice("hidden_units", [96, 48, 160]),
@@ -79,11 +94,13 @@ def _grownet_space(hp: keras_tuner.HyperParameters) -> dict[str, Any]:
 
 
 class _EstimatorHyperModel(keras_tuner.HyperModel):
+    """Builds an unfitted copy of an estimator, with a trial's `model_options`."""
+
     def __init__(self, estimator: Any) -> None:
         super().__init__()
         self.estimator = estimator
-        # Only its space is used: the estimator knows the shapes, and builds the model.
         is_grownet = estimator.model == "grownet"
+        # Only that hypermodel's space is used, so its shapes do not matter.
         self.space = _grownet_space if is_grownet else ResNetDTHyperModel(1, None).space
 
     def build(self, hp: keras_tuner.HyperParameters) -> Any:
@@ -91,7 +108,7 @@ class _EstimatorHyperModel(keras_tuner.HyperModel):
 
 
 class _Runner(BaseTuner):
-    """KerasTuner's own tuners take only Keras models."""
+    """Fits and scores an estimator in each trial. KerasTuner's tuners take only Keras models."""
 
     def run_trial(self, trial: Any, train: Any, held_out: Any) -> Any:
         estimator = self.hypermodel.build(trial.hyperparameters)

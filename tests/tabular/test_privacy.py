@@ -94,7 +94,7 @@ def test_the_background_keeps_correlations_and_bins_end_on_no_rows_value():
     x = RNG.normal(size=(2000, 1)) + 0.3 * RNG.normal(size=(2000, 2))
     fitted = kb.BoostResRegressor(**TINY).fit(x, x[:, 0])
     assert np.corrcoef(fitted.table_.background.x.T)[0, 1] > 0.8
-    starts = fitted.model_.expansion.ramps.numpy()[:, 1]
+    starts = fitted.model_.expansion.bins.numpy()[:, 1]
     assert len(starts)
     assert not np.isin(starts, fitted.encode(x)).any()
 

@@ -28,7 +28,8 @@ class NetworkEnsemble:
     """ResNet-DTs, or monotone networks if the task has constraints.
 
     Each regularisation is one predictor. Network `fold * len(regularisations) + predictor` trains
-    on that fold, and the few that are kept then have a warm start on all the rows.
+    on that fold, and the few that are kept then have a warm start on all the rows. `plan.py` sets
+    the other attributes from those of `EnsembleConfig`.
     """
 
     is_network: ClassVar[bool] = True
@@ -66,6 +67,7 @@ class NetworkEnsemble:
             predictors = [network % num_predictors for network in kept]
             if not task.has_unused_rows or budget.seconds_left <= 0:
                 return Trained([networks.selected(kept)], predictors)
+            # Dropping the other networks first makes each step cheaper, but costs a second trace.
             saved_steps = self.warm_start_steps * (networks.members - len(kept))
             if num_folds == 1 and saved_steps > self.config.steps_worth_a_trace:
                 fewer = networks.selected(kept)
@@ -84,7 +86,8 @@ class NetworkEnsemble:
         shape, expansion = (len(settings), task.objective.num_outputs), task.expansion
         networks: BatchedEnsemble
         if task.monotonic.any():
-            signs = np.where(expansion.kinds == "indicator", 0, task.monotonic[expansion.sources])
+            rises_with_source = np.isin(expansion.kinds, ["number", "bin"])
+            signs = np.where(rises_with_source, task.monotonic[expansion.sources], 0)
             is_binary = task.objective.num_classes == 2
             networks = MonotoneEnsemble(
                 *shape, monotonic_cst=signs.tolist(), width=self.width, is_binary=is_binary
@@ -104,12 +107,13 @@ class NetworkEnsemble:
             for importances in (training.feature_importances(task, f.train) for f in task.folds)
             for each in self.regularisations
         ]
-        networks.feature_gains.assign(np.array(weights))
+        networks.feature_weights.assign(np.array(weights))
         return networks
 
     def _trainer(
         self, task: Task, networks: BatchedEnsemble, settings: Sequence[Regularisation]
     ) -> keras.Model:
+        """Return a compiled model that trains the networks, each with its own weight decay."""
         decays = np.array([each.weight_decay for each in settings])
         optimizer = EnsembleMuon(decays * math.sqrt(4000 / max(self.steps, 400)))
         trainer = EnsembleTrainer(networks, task)
@@ -117,11 +121,12 @@ class NetworkEnsemble:
         return trainer
 
     def _warm_start(self, task: Task, trainer: keras.Model, budget: Budget) -> None:
+        """Go on training every network, gently, on all the rows."""
         batches = self._batches(task, [task.rows] * len(task.folds), self.warm_start_steps)
         training.train_one_cycle(trainer, batches, self.warm_start_rate, budget)
 
     def _batches(self, task: Task, groups: list[Rows], steps: int) -> Any:
-        """Return batches in which each group of rows, shuffled on its own, has a second axis."""
+        """Return batches of `(rows, groups, ...)`, in which each group is shuffled on its own."""
         count = min(max(map(len, groups)), steps * self.batch_size)
         samples = [rows[np.resize(task.rng.permutation(len(rows)), count)] for rows in groups]
         parts = zip(*(training.network_arrays(task, rows) for rows in samples), strict=True)
@@ -130,7 +135,11 @@ class NetworkEnsemble:
 
 
 def _choose_networks(weights: np.ndarray, num_folds: int, most: int) -> list[int]:
-    """Return a network for each weighted predictor, and other folds' for the heaviest ones."""
+    """Return the numbers of the networks to keep.
+
+    Each predictor that has any weight keeps one. While there are fewer than `most`, the heaviest
+    predictors also keep the networks of other folds.
+    """
     counts = (weights > 0).astype(int)
     while counts.sum() < most and (has_more := (counts > 0) & (counts < num_folds)).any():
         counts[np.argmax(has_more * weights / (counts + 1))] += 1

@@ -1,4 +1,8 @@
-"""The user's own fitted trees, the `init_model`, as a member."""
+"""The user's own fitted trees, the `init_model`, as a member.
+
+They were fitted on raw columns, and a member reads encoded ones. So `InitTrees` first tells the
+encoder which categories to keep, and `InitModel.for_task` then rewrites every split.
+"""
 
 import dataclasses
 import functools
@@ -13,6 +17,7 @@ from sklearn.frozen import FrozenEstimator
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.data.frames import find_columns
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.objectives import Objective
 from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
@@ -25,26 +30,35 @@ from keras_boostres.trees.categories import holds_numbers, placed_labels
 from keras_boostres.trees.forest import Forest, Tree
 from keras_boostres.trees.importing import checked_forest
 
+# For each link of a regression's trees, the name that an objective gives it.
 _LINK_NAMES = {"linear": "identity", "mean": "identity", "exponential": "exponential"}
 _Rewriter = Callable[[Tree, np.ndarray], None]  # changes these nodes of a tree
 
 
 class InitTrees:
-    """The trees of an `init_model`, with their columns found in the training table."""
+    """The trees of an `init_model`, with their columns found in the training table.
 
-    def __init__(self, fitted: Any, table: pd.DataFrame, has_labels: bool) -> None:
+    Attributes:
+        forest: A copy of the trees, which `InitModel.for_task` rewrites in place.
+        classes: The labels of a classifier that knows them, or None.
+        table: The raw training table.
+        names: For each of the trees' features, the name of its column in that table.
+    """
+
+    def __init__(self, fitted: Any, table: pd.DataFrame, has_names: bool) -> None:
         # FrozenEstimator is how a fitted model survives `clone`.
         source = fitted.estimator if isinstance(fitted, FrozenEstimator) else fitted
         self.forest, self.classes = checked_forest(source), getattr(source, "classes_", None)
         self.table, self.names = table, list(table.columns)
-        if self.forest.feature_names and has_labels:
+        if self.forest.feature_names and has_names:
             self.names = find_columns(self.forest.feature_names, self.names)
         if self.forest.num_features != len(self.names):
             raise ValueError(
                 f"`init_model` was fitted on {self.forest.num_features} columns, and X has "
                 f"{len(self.names)}."
             )
-        # LightGBM does not say which columns its labels are of. Plain numbers cast doubt on that.
+        # LightGBM does not say which column each list of labels belongs to, so the importer has
+        # guessed. If it gave labels to a column of plain numbers, the table must settle it.
         presumed, unplaced = self.forest.category_labels, self.forest.unplaced_labels
         if unplaced and any(holds_numbers(table[self.names[feature]]) for feature in presumed):
             placed = placed_labels(unplaced, table[self.names])
@@ -60,9 +74,10 @@ class InitTrees:
 
 @dataclasses.dataclass(frozen=True)
 class InitModel:
-    """Trees that are already fitted.
+    """A member whose trees are already fitted.
 
     Attributes:
+        layer: The trees, rewritten to read the encoded features.
         has_seen_rows: Whether they were fitted on the training rows, which then cannot judge them.
     """
 
@@ -78,20 +93,11 @@ class InitModel:
     ) -> "InitModel":
         """Import the trees, or raise ValueError if they predict something else than the task."""
         forest, objective = trees.forest, task.objective
-        link = _LINK_NAMES.get(forest.link)
-        if not objective.num_classes and not (link and objective.has_link(link)):
-            raise ValueError(
-                f"`init_model` has a {forest.link} link, and {type(objective).__name__} does not."
-            )
+        if not objective.num_classes:
+            _check_regression(forest, objective)
         if targets.scale != TargetScale():
             _rescale(forest, targets.scale)
         layer = as_member_layer(task, _reencode(trees, encoder, task.rows.x.shape[1]))
-        outputs = (objective.num_classes, objective.num_outputs)
-        if (layer.num_classes, layer.num_classes or layer.num_outputs) != outputs:
-            raise ValueError(
-                f"`init_model` has {layer.num_classes or 'no'} classes and {layer.num_outputs} "
-                f"scores a row, and this task has {outputs[0] or 'no'} classes and {outputs[1]}."
-            )
         if targets.classes is not None:
             _check_classes(task, layer, trees.classes, targets.classes.tolist())
         return cls(layer, forest.has_seen_rows)
@@ -104,7 +110,21 @@ class InitModel:
         return ValidationRun(np.concatenate(scores), lambda *_: Trained([self.layer]))
 
 
+def _check_regression(forest: Forest, objective: Objective) -> None:
+    """Raise ValueError unless the trees have the objective's link and its number of targets."""
+    if not ((link := _LINK_NAMES.get(forest.link)) and objective.has_link(link)):
+        raise ValueError(
+            f"`init_model` has a {forest.link} link, and {type(objective).__name__} does not."
+        )
+    if (count := len(forest.baseline)) != objective.num_outputs:
+        raise ValueError(
+            f"`init_model` predicts {count} target{'s' * (count != 1)}, and y has "
+            f"{objective.num_outputs}."
+        )
+
+
 def _rescale(forest: Forest, scale: TargetScale) -> None:
+    """Change the leaves in place, from the targets' own units to the model's."""
     forest.baseline = scale.to_model(forest.baseline)
     units = np.broadcast_to(scale.unit, len(forest.baseline))
     for index, tree in enumerate(forest.trees):
@@ -118,6 +138,10 @@ def _check_classes(task: Task, layer: TreeEnsemble, own: Any, labels: list[Any])
     XGBoost and boosters know only the classes' numbers. Those stand for the labels if the trees'
     predictions for the training rows agree better with that order than with any other.
     """
+    if layer.num_classes != len(labels):
+        raise ValueError(
+            f"`init_model` predicts {layer.num_classes or 'no'} classes, and y has {len(labels)}."
+        )
     numbers = list(range(len(labels)))
     classes = numbers if own is None else np.asarray(own).tolist()
     if own is not None and classes == labels:
@@ -137,7 +161,7 @@ def _check_classes(task: Task, layer: TreeEnsemble, own: Any, labels: list[Any])
 
 def _reencode(trees: InitTrees, encoder: ColumnEncoder, num_features: int) -> Forest:
     """Rewrite trees that were fitted on raw columns, so that they read the encoded ones."""
-    forest, sources = trees.forest, encoder.feature_columns
+    forest, columns = trees.forest, encoder.feature_columns
     features = encoder.first_features
     rewriters: dict[int, _Rewriter] = {}
     for tree in forest.trees:
@@ -151,21 +175,21 @@ def _reencode(trees: InitTrees, encoder: ColumnEncoder, num_features: int) -> Fo
                     "Fit it without that column."
                 )
             if raw not in rewriters:
-                rewriters[raw] = _rewriter(sources[features[name]], trees, raw)
+                rewriters[raw] = _rewriter(columns[features[name]], trees, raw)
             nodes = splits[raw_features[splits] == raw]
             tree.feature[nodes] = features[name]
             rewriters[raw](tree, nodes)
         tree.ties_left = True
-    known = {
-        i: np.arange(len(c.categories)) + 1
-        for i, c in enumerate(sources)
-        if isinstance(c, Category)
+    known = {  # our codes start at 1, since 0 is any other category
+        feature: np.arange(len(column.categories)) + 1
+        for feature, column in enumerate(columns)
+        if isinstance(column, Category)
     }
     return Forest(forest.trees, num_features, forest.baseline, forest.link, None, known)
 
 
 def _rewriter(column: Column, trees: InitTrees, raw: int) -> _Rewriter:
-    """Return the function that rewrites splits on one column, the source's feature `raw`."""
+    """Return the function that rewrites splits on a column, the trees' feature number `raw`."""
     if isinstance(column, Number):
         values = np.unique(column.read(trees.table[column.name]))
         return functools.partial(
@@ -176,7 +200,7 @@ def _rewriter(column: Column, trees: InitTrees, raw: int) -> _Rewriter:
             f"`init_model` splits on {column.name!r}, which is neither numbers nor unordered "
             "categories. Give both models plain numbers there."
         )
-    # What the source saw for each of our categories.
+    # Find the number that the trees were given for each of our categories: a code, or its value.
     if (labels := trees.forest.category_labels.get(raw)) is not None:
         names = column.names_in(pd.Series(labels, dtype=object))
         codes = {name: code for code, name in enumerate(names)}
@@ -192,7 +216,11 @@ def _rewriter(column: Column, trees: InitTrees, raw: int) -> _Rewriter:
 def _move_thresholds(
     column: Number, values: np.ndarray, reads_float64: bool, tree: Tree, nodes: np.ndarray
 ) -> None:
-    """Encode the thresholds, so that each of training's sorted `values` stays on its side."""
+    """Scale the nodes' thresholds as the column is scaled.
+
+    Rounding to float32 could move a threshold past a value, so each is then clipped to the gap
+    between the two sorted training `values` that it separated.
+    """
     as_read = values if reads_float64 else values.astype("float32")
     on_left = np.searchsorted(as_read, tree.threshold[nodes], "right" if tree.ties_left else "left")
     encoded, thresholds = (
@@ -213,7 +241,12 @@ def _move_thresholds(
 def _list_categories(
     seen: np.ndarray, known: np.ndarray | None, tree: Tree, nodes: np.ndarray
 ) -> None:
-    """Make each split list our codes. `seen` is what the source read for each of them."""
+    """Make each of the nodes list those of our codes that go left.
+
+    Args:
+        seen: For each of our categories, the number that the trees were given for it, or NaN.
+        known: The numbers that the trees know as categories, or None if they take any.
+    """
     is_unknown = np.isnan(seen) if known is None else ~np.isin(seen, known)
     for node in nodes.tolist():
         listed, listed_left, unknown_left = tree.categorical.get(

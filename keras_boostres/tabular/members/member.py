@@ -1,4 +1,8 @@
-"""What a blend asks of each of its members."""
+"""What a blend asks of each of its members.
+
+A *member* is one way to learn a table, such as boosted trees. A *predictor* is what gets a blend
+weight: most members are one, and the batched ensemble has one for each of its regularisations.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
@@ -11,11 +15,12 @@ from keras_boostres.tabular.task import Task
 
 
 class Trained(NamedTuple):
-    """A member's final layers. `TableModel` says what such a layer takes and gives.
+    """What a member adds to the model.
 
     Attributes:
-        predictors: For each predictor in the layers, the validated one that it stands for. Those
-            that stand for the same one share its weight.
+        layers: Built layers. `TableModel` says what such a layer takes and gives.
+        predictors: For each predictor in the layers, the number of the validated predictor that it
+            stands for. Those that stand for the same one share its weight.
     """
 
     layers: Sequence[keras.Layer]
@@ -27,10 +32,11 @@ class ValidationRun(NamedTuple):
 
     Attributes:
         scores: The raw scores of the held-out rows, fold after fold, as `(rows, predictors,
-            outputs)`. Most members are one predictor, and each predictor gets a blend weight. A
-            member that is alone may leave out the last folds, if time runs short.
-        finish: Takes those weights and a budget, and returns the final layers. It is where a
-            member learns the held-out rows, and it is not called if all the weights are 0.
+            outputs)`. `held_out_scores` gives them for a layer. A member that is alone may leave
+            out the last folds, if time runs short.
+        finish: A function that takes the predictors' blend weights and a budget, and returns the
+            final layers. It is where a member learns the held-out rows. It is not called if all
+            the weights are 0.
         boosting_rounds_used: A booster's best round, averaged over the folds.
     """
 
@@ -40,10 +46,11 @@ class ValidationRun(NamedTuple):
 
 
 class Member(Protocol):
-    """One way to learn a task.
+    """One way to learn a task. `make_plan` lists the members of "auto".
 
     Attributes:
-        is_network: Whether Keras trains it. Other members may run on a thread beside that.
+        is_network: Whether Keras trains it. Other members may run on a second thread, so they must
+            take every random number from `task.rng`, and none from a Keras initializer.
     """
 
     is_network: ClassVar[bool]

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class _NamedModel:
-    """A model of the zoo, with the user's `model_options` and `max_steps`."""
+    """A model of the zoo, with the user's `model_options` as `options`, and their `max_steps`."""
 
     is_network: ClassVar[bool] = True
 
@@ -41,6 +41,7 @@ class _NamedModel:
         return ", ".join(f"{name}={value}" for name, value in self._all_options().items())
 
     def _all_options(self) -> dict[str, Any]:
+        """Return the user's options over the defaults. The encoder has scaled the inputs."""
         return {"scale_inputs": False, **self.config.options_for(self.name), **self.options}
 
     def _steps(self, task: Task) -> int:
@@ -116,6 +117,7 @@ class NamedTreeNetwork(_NamedModel):
         return batches.enumerate().map(with_noise)
 
     def _grow(self, task: Task, model: AdaNet, rows: Rows, budget: Budget) -> None:
+        """Let an AdaNet grow, with as many passes in each round as the planned steps allow."""
         x, y, weights = training.network_arrays(task, rows)
         size = self.config.batch_size_for(len(task.rows))
         steps = model.planned_rounds() * math.ceil(len(rows) / size)  # with one pass a round
@@ -160,14 +162,13 @@ class NamedGrowNet(_NamedModel):
     def _grow(
         self, task: Task, model: GrowNet, train: Rows, held_out: Rows, budget: Budget
     ) -> None:
+        """Grow every stage, and go on correcting them while the held-out rows gain."""
         steps, size = self._steps_a_pass(task, train), self.config.batch_size_for(len(task.rows))
         corrections = self.config.corrections if len(held_out) and model.correct_every else 0
         rounds = self._rounds(model.num_stages + corrections, steps)
         passes = rounds + min(rounds, model.num_stages)
-        callbacks, validation = (
-            list[keras.callbacks.Callback]([Pacer(budget, passes * steps)]),
-            None,
-        )
+        callbacks: list[keras.callbacks.Callback] = [Pacer(budget, passes * steps)]
+        validation = None
         if len(held_out):
             validation = ArrayPasses(training.network_arrays(task, held_out), size, shuffle=False)
             callbacks.append(
@@ -225,6 +226,7 @@ class RankingGrowNets(_NamedModel):
         return ValidationRun(held_out, lambda *_: Trained(models, [0] * len(models)))
 
     def _grow(self, task: Task, fold: Fold, budget: Budget) -> keras.Model:
+        """Return a GrowNet of the stages that rank the fold's held-out queries best."""
         options = self._all_options()
         optimizer = keras.optimizers.AdamW(
             options.pop("learning_rate"), options.pop("weight_decay"), beta_2=0.95
@@ -237,7 +239,7 @@ class RankingGrowNets(_NamedModel):
         )
         batches, validation = _query_batches(task, fold.train, shuffle=True), None
         rounds = self._rounds(model.num_stages, len(batches))
-        callbacks = list[keras.callbacks.Callback]([Pacer(budget, 2 * rounds * len(batches))])
+        callbacks: list[keras.callbacks.Callback] = [Pacer(budget, 2 * rounds * len(batches))]
         if len(fold.held_out):
             validation = _query_batches(task, fold.held_out, shuffle=False)
             callbacks.append(

@@ -43,21 +43,27 @@ def feature_importances(task: Task, rows: Rows) -> np.ndarray:
 def feature_weights(
     task: Task, importances: np.ndarray, selectivity: float, bin_weight: float
 ) -> np.ndarray:
-    """Return a fixed weight for each of a network's inputs. See `config.Regularisation`."""
+    """Return a fixed weight for each of a network's inputs. See `config.Regularisation`.
+
+    A spare indicator gets a typical weight, since its category is yet to come.
+    """
     weights = importances**selectivity
     weights /= np.sqrt(np.mean(weights**2))
-    return weights * np.where(task.expansion.kinds == "bin", bin_weight, 1)
+    kinds = task.expansion.kinds
+    return np.select([kinds == "spare", kinds == "bin"], [1, weights * bin_weight], weights)
 
 
 def standardised_loss(task: Task) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return the objective of a network's outputs; in a regression, relative to a constant's."""
+    """Return the loss of a network's standardised outputs.
+
+    If the scores have a scale, it is divided by the loss of a constant, so that it is about 1.
+    """
     baseline, scale = task.baseline.astype("float32"), task.scale.astype("float32")
     unit = 1.0
     if (scale != 1).any():
         y, constant = task.rows.y.astype("float32"), np.tile(baseline, (len(task.rows), 1))
-        unit = (
-            float(ops.mean(task.objective.value(*map(ops.convert_to_tensor, (y, constant))))) or 1
-        )
+        losses = task.objective.value(ops.convert_to_tensor(y), ops.convert_to_tensor(constant))
+        unit = float(ops.mean(losses)) or 1
     return lambda y, outputs: task.objective.value(y, baseline + scale * outputs) / unit
 
 

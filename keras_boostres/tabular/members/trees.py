@@ -27,9 +27,9 @@ from keras_boostres.trees.importing import checked_forest
 _TAKES_VALIDATION = (
     "X_val" in inspect.signature(ensemble.HistGradientBoostingRegressor.fit).parameters
 )
-_BINS = 255  # scikit-learn's
-_NEARLY_ALL = 0.92  # of the rows; trees that have seen so many are not grown again
-_TREES_A_BINNING = 16  # take about as long to grow as the rows take to bin
+_BINS = 255  # the number of bins in scikit-learn's histograms
+_NEARLY_ALL = 0.92  # trees that have seen this share of the rows are not grown again
+_TREES_A_BINNING = 16  # so many trees take about as long to grow as the rows take to bin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,16 +91,17 @@ class BoostedTrees:
         self, task: Task, train: Rows, held_out: Rows, rounds: int, budget: Budget
     ) -> tuple[Any, int]:
         """Return a booster and its best round. `held_out` or the budget may stop it early."""
-        train = _with_every_class(task, train)
+        train = _with_needed_labels(task, train)
         weights = train.weights if np.ptp(train.weights) else None
         x, y = self._features(task, train, is_weighted=weights is not None), train.y[:, 0]
         validation = {}
         if len(held_out) and _TAKES_VALIDATION:
-            validation = {"X_val": held_out.x, "y_val": held_out.y[:, 0]}
-            validation["sample_weight_val"] = held_out.weights
+            rows = held_out if task.objective.num_classes else _with_needed_labels(task, held_out)
+            validation = {"X_val": rows.x, "y_val": rows.y[:, 0], "sample_weight_val": rows.weights}
         booster = self._booster(task, len(train), stops_early=bool(validation))
 
-        # If only we can stop it, it grows a few rounds first, and then doubles their number.
+        # scikit-learn cannot stop at a deadline, nor in version 1.6 on given rows. In those cases
+        # the booster grows a few rounds first, and then doubles their number while that pays.
         done, target = 0, rounds
         if math.isfinite(budget.deadline):
             target = math.ceil(_TREES_A_BINNING / max((task.objective.num_classes or 1) - 1, 1))
@@ -129,6 +130,7 @@ class BoostedTrees:
         return _on_quantiles(x) if is_weighted else x
 
     def _booster(self, task: Task, rows: int, *, stops_early: bool) -> Any:
+        """Return scikit-learn's unfitted booster for so many training rows."""
         config, is_classifier = self.config, bool(task.objective.num_classes)
         kind = ensemble.HistGradientBoostingRegressor
         kind = ensemble.HistGradientBoostingClassifier if is_classifier else kind
@@ -181,7 +183,7 @@ class ExtraTrees:
         return ValidationRun(np.concatenate(scores), finish)
 
     def _grow(self, task: Task, train: Rows) -> Any:
-        train = _with_every_class(task, task.sample(train, self.config.max_rows))
+        train = _with_needed_labels(task, task.sample(train, self.config.max_rows))
         is_classifier, width = bool(task.objective.num_classes), train.x.shape[1]
         kind = ensemble.ExtraTreesClassifier if is_classifier else ensemble.ExtraTreesRegressor
         forest = kind(
@@ -198,6 +200,7 @@ def as_member_layer(task: Task, forest: Forest) -> TreeEnsemble:
     if task.objective.num_classes:
         return pack(forest)
     trees_averaged = len(forest.trees) if forest.link == "mean" else 1
+    # Trees with one value in a leaf take turns over the targets.
     turns = len(task.scale) // forest.trees[0].values.shape[1]
     for index, tree in enumerate(forest.trees):
         scale = task.scale if turns == 1 else task.scale[index % turns]
@@ -213,9 +216,8 @@ def _should_refit(task: Task, seconds: float, budget: Budget) -> bool:
         seconds: The time that they took on one fold.
     """
     # What a user's `cv` holds out may be few rows, but the latest.
-    missed_much = task.rows.roles is not None or len(task.folds[-1].train) < _NEARLY_ALL * len(
-        task.rows
-    )
+    has_cv = task.rows.roles is not None
+    missed_much = has_cv or len(task.folds[-1].train) < _NEARLY_ALL * len(task.rows)
     return task.has_unused_rows and missed_much and budget.seconds_left > REFIT_TIME * seconds
 
 
@@ -241,6 +243,7 @@ def _after_round(booster: Any, number: int, x: np.ndarray) -> np.ndarray:
 
 
 def _raw_scores(task: Task, rows: Rows, predict: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Return the raw scores that scikit-learn's `predict` gives the rows, which may be none."""
     if not len(rows):
         return np.empty((0, 1, task.objective.num_outputs))
     return _as_scores(task, predict(rows.x))
@@ -252,14 +255,20 @@ def _as_scores(task: Task, predicted: np.ndarray) -> np.ndarray:
     return predicted if task.objective.link_name == "identity" else np.log(predicted + 1e-12)
 
 
-def _with_every_class(task: Task, rows: Rows) -> Rows:
-    """Give each absent class a row of almost no weight, since trees know only what they meet."""
-    classes, firsts = np.unique(task.rows.y[:, 0], return_index=True)
-    if not task.objective.num_classes or (is_present := np.isin(classes, rows.y)).all():
+def _with_needed_labels(task: Task, rows: Rows) -> Rows:
+    """Add a row of almost no weight for each label that scikit-learn needs and the rows lack.
+
+    Its trees predict only the classes that they meet, and refuse counts that are all 0.
+    """
+    if task.objective.num_classes:
+        absent = np.setdiff1d(np.arange(task.objective.num_classes), rows.y)
+    else:
+        absent = np.ones(int(task.objective.link_name == "exponential" and not rows.y.any()))
+    if not len(absent):
         return rows
-    absent = task.rows[firsts[~is_present]]
-    x, weights = np.tile(rows.x[:1], (len(absent), 1)), np.full(len(absent), 1e-6)
-    return Rows.joined([rows, dataclasses.replace(absent, x=x, weights=weights)])
+    extra = rows[np.zeros(len(absent), int)]
+    extra = dataclasses.replace(extra, y=absent[:, None], weights=np.full(len(absent), 1e-6))
+    return Rows.joined([rows, extra])
 
 
 def _in_even_bins(values: np.ndarray, bins: int) -> np.ndarray:
