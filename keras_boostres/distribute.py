@@ -7,19 +7,16 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_boostres._backend import require_tensorflow
+from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._backend.ops import replica_sum, safe_to_distribute
 from keras_boostres._checks import check_choice
 from keras_boostres._io.files import staged
 from keras_boostres._typing import PathLike
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 __all__ = ["devices", "get_strategy", "is_chief"]
 
@@ -39,8 +36,6 @@ def get_strategy(kind: str = "auto") -> "tf.distribute.Strategy":
         ...     model = kb.zoo.resnet(8)
     """
     require_tensorflow("A tf.distribute strategy")
-    import tensorflow as tf
-
     check_choice("kind", kind, ["auto", "tpu", "multi_worker", "mirrored", "one_device"])
     if kind == "tpu" or (kind == "auto" and os.environ.get("TPU_NAME")):
         name = os.environ.get("TPU_NAME") or "local"
@@ -65,8 +60,6 @@ def devices() -> list[str]:
     """
     if keras.backend.backend() != "tensorflow":
         return keras.distribution.list_devices()
-    import tensorflow as tf
-
     if tf.distribute.has_strategy():
         return list(tf.distribute.get_strategy().extended.worker_devices)
     return [(tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices())[0].name]
@@ -107,7 +100,6 @@ def _tf_config() -> dict[str, Any]:
 @functools.cache
 def _for_keras(strategy: type) -> type:
     """Return a subclass of the strategy whose `reduce` takes all that Keras's `fit` gives it."""
-    import tensorflow as tf
 
     def reduce(self: Any, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
         stock_reduce = functools.partial(strategy.reduce, self)  # type: ignore[attr-defined]

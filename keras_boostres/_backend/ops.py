@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 
 Body = Callable[[Tensor, list[Tensor], Any], Any]
@@ -38,8 +39,6 @@ def gradients(
             scalar, extra = function(values)
         found = torch.autograd.grad(scalar, values, create_graph=True, materialize_grads=True)
         return list(found), extra
-    import tensorflow as tf
-
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(values)
         scalar, extra = function(values)
@@ -51,8 +50,6 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
     """Return `values[indices]`, without the cost of wrapping negative indices on TensorFlow."""
     if keras.backend.backend() != "tensorflow":
         return ops.take(values, indices, axis=0)
-    import tensorflow as tf
-
     return tf.gather(tf.convert_to_tensor(values), indices)
 
 
@@ -60,8 +57,6 @@ def runs_on_tensorflow_kernels() -> bool:
     """Return whether the ops being made will run as they are, and not as XLA, ONNX or LiteRT."""
     if keras.backend.backend() != "tensorflow":
         return False
-    import tensorflow as tf
-
     if tf.executing_eagerly():
         return True
     # A user may call Keras's own `export`, and then only the call stack shows that it converts.
@@ -88,8 +83,6 @@ def without_tf32() -> Iterator[None]:
                 stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
                 flags.allow_tf32 = False
         else:
-            import tensorflow as tf
-
             switch = tf.config.experimental.enable_tensor_float_32_execution
             stack.callback(switch, tf.config.experimental.tensor_float_32_execution_enabled())
             switch(False)
@@ -103,8 +96,6 @@ def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> 
     """
     if not runs_on_tensorflow_kernels() or (rows.shape[0] or size + 1) <= size:
         return function(rows)
-    import tensorflow as tf
-
     if tf.executing_eagerly():
         starts = range(0, max(len(rows), 1), size)
         return tf.concat([function(rows[start : start + size]) for start in starts], 0)
@@ -121,11 +112,10 @@ def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> 
     return tf.ensure_shape(pieces.concat(), [rows.shape[0], *output.shape[1:]])
 
 
-def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """Run one of two branches whose shapes depend on values, which JAX can only do eagerly."""
-    if keras.backend.backend() == "tensorflow":
-        return ops.cond(condition, if_true, if_false)
-    return if_true() if condition else if_false()
+def as_integers(values: Tensor) -> Tensor:
+    """Return the bits of TensorFlow's floats, so that a comparison finds NaN equal to NaN."""
+    values = tf.convert_to_tensor(values)
+    return tf.bitcast(values, tf.int32) if values.dtype == tf.float32 else values
 
 
 def fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
@@ -156,8 +146,6 @@ def differentiable_fold(body: Body, state: Any, stacks: list[Tensor], stop: Tens
         for i in range(int(stop)):
             state = body(ops.convert_to_tensor(i), [stack[i] for stack in stacks], state)
         return state
-    import tensorflow as tf
-
     if tf.__internal__.get_enclosing_xla_context() is None:
         return _fold_by_popping(body, state, stacks, stop)
     # The gradient of a gather would have a dynamic shape, which XLA refuses.
@@ -175,8 +163,6 @@ def _fold_by_popping(body: Body, state: Any, stacks: list[Tensor], stop: Tensor)
 
     The gradient of a pop is a push. That of an indexed read adds up a whole list at every step.
     """
-    import tensorflow as tf
-
     shapes = [stack.shape[1:] for stack in stacks]
     sizes = [shape.num_elements() for shape in shapes]
     packed = tf.concat([tf.reshape(stack, (stack.shape[0], -1)) for stack in stacks], axis=1)
@@ -216,11 +202,7 @@ def strategy_scope(model: keras.Model) -> Any:
 
 def has_strategy() -> bool:
     """Return whether a tf.distribute strategy is in scope, even one with a single replica."""
-    if keras.backend.backend() != "tensorflow":
-        return False
-    import tensorflow as tf
-
-    return tf.distribute.has_strategy()
+    return keras.backend.backend() == "tensorflow" and tf.distribute.has_strategy()
 
 
 def safe_to_distribute(dataset: Any) -> Any:
@@ -232,8 +214,6 @@ def safe_to_distribute(dataset: Any) -> Any:
     copy. This switches on the cheapest rewrite, since Keras switches the default ones off for
     arrays, and so do we.
     """
-    import tensorflow as tf
-
     options = tf.data.Options()
     options.experimental_optimization.noop_elimination = True
     return dataset.with_options(options)
@@ -243,8 +223,6 @@ def takes_any_shape() -> bool:
     """Return whether a step may be given batches of several shapes, as it may on CPUs and GPUs."""
     if not has_strategy():
         return True
-    import tensorflow as tf
-
     known = ("MirroredStrategy", "CollectiveAllReduceStrategy", "OneDeviceStrategy")
     return type(tf.distribute.get_strategy()).__name__ in known
 
@@ -256,11 +234,7 @@ def can_chain_steps() -> bool:
 
 def replica_count() -> int:
     """Return the number of replicas of the strategy in scope, or 1 without one."""
-    if keras.backend.backend() != "tensorflow":
-        return 1
-    import tensorflow as tf
-
-    return tf.distribute.get_strategy().num_replicas_in_sync
+    return tf.distribute.get_strategy().num_replicas_in_sync if has_strategy() else 1
 
 
 def replica_sum(value: Tensor) -> Tensor:
@@ -270,8 +244,6 @@ def replica_sum(value: Tensor) -> Tensor:
     """
     if replica_count() == 1:
         return value
-    import tensorflow as tf
-
     if not tf.distribute.in_cross_replica_context():
         return tf.distribute.get_replica_context().all_reduce("SUM", value)
     strategy = tf.distribute.get_strategy()

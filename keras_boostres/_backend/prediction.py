@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_boostres._backend import tf
+from keras_boostres._backend.ops import as_integers
 from keras_boostres._typing import Tensor
 
 ROWS_AT_ONCE = 1024  # whose activations stay in the processor's cache
@@ -37,7 +39,7 @@ def in_chunks(function: Callable[..., Any], x: Any, size: int | None = None) -> 
 
 
 def served(model: keras.Model, rows: Tensor) -> Tensor:
-    """Predict at most `ROWS_AT_ONCE` rows, in a trace that ends if the model's trees are replaced.
+    """Predict at most `ROWS_AT_ONCE` rows, for a caller that traces anew if the trees change.
 
     Layers can then leave out their own loops and checks, which slow every op of a graph.
     """
@@ -49,16 +51,17 @@ def served(model: keras.Model, rows: Tensor) -> Tensor:
 
 
 def is_serving() -> bool:
+    """Return whether the running code was called by `served`."""
     return _is_serving.get()
 
 
 def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    """`in_chunks` of a float32 matrix, through one trace that serves every number of rows.
+    """Do what `in_chunks` does to a matrix, through one trace that serves every number of rows.
 
     The model is traced again whenever the weights in its `tree_structure` have changed.
     """
     if model not in _functions:
-        # Another backend's variables, or a strategy's, which lie on several devices.
+        # The trace can read neither another backend's variables nor those of a strategy.
         if not all(type(weight.value).__name__ == "ResourceVariable" for weight in model.weights):
             return in_chunks(model, x)
         _functions[model] = _traced(model, x.shape[1])
@@ -75,18 +78,12 @@ def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
 
 def _traced(model: keras.Model, width: int) -> Any:
     """Trace a function that also returns whether the trees are still those of the trace."""
-    import tensorflow as tf
-
-    def as_integers(weight: keras.Variable) -> Tensor:  # so that NaN equals NaN
-        values = tf.convert_to_tensor(weight.value)
-        return tf.bitcast(values, tf.int32) if values.dtype == tf.float32 else values
-
     weak: Any = weakref.proxy(model)
-    originals = [as_integers(weight) for weight in model.tree_structure]
+    originals = [as_integers(weight.value) for weight in model.tree_structure]
 
     def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = zip(map(as_integers, weak.tree_structure), originals, strict=True)
-        are_same = [tf.reduce_all(now == original) for now, original in pairs]
+        pairs = zip(weak.tree_structure, originals, strict=True)
+        are_same = [tf.reduce_all(as_integers(now.value) == original) for now, original in pairs]
         return served(weak, rows), tf.reduce_all([True, *are_same])
 
     return tf.function(predict, autograph=False).get_concrete_function(tf.TensorSpec([None, width]))

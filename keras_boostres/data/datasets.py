@@ -2,18 +2,16 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keras_boostres._backend import tf
 from keras_boostres._backend.ops import replica_count
 from keras_boostres._typing import Tensor
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 Batch = tuple[Any, np.ndarray, np.ndarray]  # features, labels, weights
 
@@ -51,7 +49,6 @@ def _as_input(values: ArrayLike, exact: bool) -> np.ndarray:
 
 def from_py_dataset(source: Any) -> "tf.data.Dataset":
     """Return a `keras.utils.PyDataset`'s batches in order. Each pass is one of its epochs."""
-    import tensorflow as tf
 
     def one_pass() -> Iterator[Any]:
         source.on_epoch_begin()
@@ -67,50 +64,28 @@ def from_py_dataset(source: Any) -> "tf.data.Dataset":
         return tf.TensorSpec((None, *tensor.shape[1:]), tensor.dtype)
 
     signature = tf.nest.map_structure(spec, keras.tree.lists_to_tuples(source[0]))
-    dataset = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
     steps = tf.data.INFINITE_CARDINALITY if source.num_batches is None else source.num_batches
-    return without_autotune(dataset.apply(tf.data.experimental.assert_cardinality(steps)))
+    return from_generator(one_pass, signature, steps)
 
 
-def from_passes(
-    one_pass: Callable[[np.random.Generator], Iterator[Any]],
-    specs: Sequence[tuple[Sequence[int | None], str]],
-    steps: int | None,
-    seed: int = 0,
+def from_generator(
+    one_pass: Callable[[], Iterator[Any]], signature: Any, steps: int
 ) -> "tf.data.Dataset":
-    """Return a dataset that calls `one_pass` for each epoch, with that epoch's random generator.
-
-    Args:
-        one_pass: A generator function that yields tuples of arrays.
-        specs: Each array's shape, without the batch axis, and dtype.
-        steps: The number of batches in a pass, if that is known.
-        seed: The seed of all the passes.
-    """
-    import tensorflow as tf
-
-    epochs = itertools.count()
-    dataset = tf.data.Dataset.from_generator(
-        lambda: one_pass(np.random.default_rng([seed, next(epochs)])),
-        output_signature=tuple(tf.TensorSpec((None, *shape), dtype) for shape, dtype in specs),
-    )
-    if steps is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps))
-    return without_autotune(dataset.prefetch(2))
+    """Return a dataset that calls `one_pass` for each epoch, and knows that it yields `steps`."""
+    dataset = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    return without_autotune(dataset.apply(tf.data.experimental.assert_cardinality(steps)))
 
 
 def without_autotune(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
     """Switch tf.data's tuning off, since the end of a pass can wait a minute for its thread."""
-    import tensorflow as tf
-
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)
 
 
-def row_chunks(count: int, size: int, rng: np.random.Generator | None) -> list[np.ndarray]:
-    """Return row numbers in batches of `size`, shuffled by `rng` if there is one."""
-    order = np.arange(count) if rng is None else rng.permutation(count)
-    return np.split(order, range(size, count, size))
+def in_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Split rows into batches of `size`, of which the last may be smaller."""
+    return np.split(rows, range(size, len(rows), size))
 
 
 def evenly_shared(rows: int) -> int:
@@ -127,7 +102,6 @@ def padded(batches: "tf.data.Dataset", size: int | None) -> "tf.data.Dataset":
         batches: A dataset of (x, y) or (x, y, weights).
         size: The rows of every batch, or None for each one's next power of two.
     """
-    import tensorflow as tf
 
     @tf.autograph.experimental.do_not_convert
     def pad(x: Tensor, y: Tensor, weights: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:

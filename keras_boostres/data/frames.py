@@ -241,9 +241,7 @@ def _dense(matrix: Any) -> np.ndarray:
 def _restore_integers(frame: pd.DataFrame, as_objects: Callable[[], Any]) -> Source:
     """Put back, in place, the long integers that pandas has made floats because of a null.
 
-    Args:
-        frame: The table as pandas made it.
-        as_objects: A function that makes the same table with Python's objects in its cells.
+    `as_objects` makes the same table with Python's objects in its cells.
     """
     floats = np.flatnonzero(frame.dtypes == "float64")
     long = floats[(abs(frame.iloc[:, floats].to_numpy()) >= _FIRST_INEXACT).any(axis=0)]

@@ -10,12 +10,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_boostres._backend import is_tf_dataset
+from keras_boostres._backend import is_tf_dataset, tf
 from keras_boostres._backend.ops import has_strategy, safe_to_distribute
 from keras_boostres._checks import check_integer
 from keras_boostres._typing import Shape, Tensor
@@ -23,13 +23,12 @@ from keras_boostres.data.datasets import (
     Batch,
     as_batch,
     evenly_shared,
+    from_generator,
     from_py_dataset,
+    in_batches,
     padded,
     without_autotune,
 )
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 SAMPLE_ROWS = 50_000  # enough rows of a stream to scale a model by
 ClassWeights = dict[float, float]
@@ -90,14 +89,10 @@ class ArrayPasses:
 
     @functools.cached_property
     def _tensors(self) -> Any:
-        import tensorflow as tf
-
         with tf.device("CPU"):
             return tf.nest.map_structure(tf.constant, tuple(self.arrays))
 
     def _in_order(self, order: np.ndarray) -> "tf.data.Dataset":
-        import tensorflow as tf
-
         tensors, steps = self._tensors, math.ceil(len(order) / self.batch_size)
         rows = tf.data.Dataset.from_tensors(order).rebatch(self.batch_size)
         rows = rows.apply(tf.data.experimental.assert_cardinality(steps))
@@ -118,8 +113,6 @@ class StreamPasses:
     def __init__(
         self, dataset: "tf.data.Dataset", steps: int | None, class_weights: ClassWeights | None
     ) -> None:
-        import tensorflow as tf
-
         if steps is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise ValueError(_ENDLESS)
         _check_is_labelled(dataset.element_spec)
@@ -134,16 +127,10 @@ class StreamPasses:
 
     def batches(self, number: int = 0) -> "tf.data.Dataset":
         """Return the next pass."""
-        import tensorflow as tf
-
         if self.steps is None:
             return self.source
-        part = tf.data.Dataset.from_generator(
-            lambda: itertools.islice(self._endless, self.steps),
-            output_signature=self.source.element_spec,
-        )
-        part = part.apply(tf.data.experimental.assert_cardinality(self.steps))
-        return without_autotune(part.prefetch(2))
+        next_batches = functools.partial(itertools.islice, self._endless, self.steps)
+        return from_generator(next_batches, self.source.element_spec, self.steps).prefetch(2)
 
     def row_shape(self) -> Shape:
         """Return the shape of one row of a single input."""
@@ -280,7 +267,7 @@ class _ArrayBatches(keras.utils.PyDataset):
 
     def __init__(self, arrays: Batch, order: np.ndarray, batch_size: int) -> None:
         super().__init__()
-        self.arrays, self.rows = arrays, np.split(order, range(batch_size, len(order), batch_size))
+        self.arrays, self.rows = arrays, in_batches(order, batch_size)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,27 +1,25 @@
 """Documents grouped into padded lists."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_boostres._backend import is_tf_dataset, require_tensorflow
+from keras_boostres._backend import is_tf_dataset, require_tensorflow, tf
 from keras_boostres._backend.ops import takes_any_shape
 from keras_boostres._checks import check_integer
 from keras_boostres.data.datasets import (
     Batch,
     as_batch,
     evenly_shared,
-    from_passes,
+    from_generator,
+    in_batches,
     padded,
-    row_chunks,
 )
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 MAX_QUERY_LENGTH = 4096
 _MAX_PAIRS_PER_BATCH = 2**20
@@ -69,15 +67,17 @@ def query_batches(
     buckets = _buckets(qid, one_length=not takes_any_shape())
     sizes = {length: min(batch_size, _MAX_PAIRS_PER_BATCH // length**2) or 1 for length in buckets}
     fixed_length = None if takes_any_shape() else max(buckets)
+    epochs = itertools.count()
 
     def plan(rng: np.random.Generator | None) -> list[np.ndarray]:
         return [
-            lists[chunk]
+            batch
             for length, lists in buckets.items()
-            for chunk in row_chunks(len(lists), sizes[length], rng)
+            for batch in in_batches(lists if rng is None else rng.permutation(lists), sizes[length])
         ]
 
-    def one_pass(rng: np.random.Generator) -> Iterator[Batch]:
+    def one_pass() -> Iterator[Batch]:
+        rng = np.random.default_rng([seed, next(epochs)])
         batches = plan(rng if shuffle else None)
         if shuffle:
             rng.shuffle(batches)
@@ -86,12 +86,9 @@ def query_batches(
             query_weights = (weights[rows] * real).sum(1) / real.sum(1)
             yield features[rows] * real[..., None], np.where(real, grades[rows], -1), query_weights
 
-    specs = [
-        ((fixed_length, features.shape[1]), "float32"),
-        ((fixed_length,), "float32"),
-        ((), "float32"),
-    ]
-    batches = from_passes(one_pass, specs, len(plan(None)), seed)
+    shapes = [None, fixed_length, features.shape[1]], [None, fixed_length], [None]
+    signature = tuple(map(tf.TensorSpec, shapes))
+    batches = from_generator(one_pass, signature, len(plan(None))).prefetch(2)
     return padded(batches, evenly_shared(sizes[fixed_length])) if fixed_length else batches
 
 

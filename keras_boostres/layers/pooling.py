@@ -12,7 +12,9 @@ def masked_mean(features: Tensor, mask: Tensor = None) -> Tensor:
         return features
     if mask is None:
         return ops.mean(features, axis=positions)
-    is_real = _for_each_channel(mask, features)
+    is_real = ops.cast(mask, "bool")
+    while len(is_real.shape) < len(features.shape):
+        is_real = ops.expand_dims(is_real, -1)
     counts = ops.sum(
         ops.cast(is_real, features.dtype) * ops.ones_like(features[..., :1]), positions
     )
@@ -33,11 +35,3 @@ def first_position(sequences: Tensor, mask: Tensor = None) -> Tensor:
     is_real = ops.cast(mask, "bool")
     is_first = ops.logical_and(is_real, ops.equal(ops.cumsum(ops.cast(is_real, "int32"), 1), 1))
     return masked_mean(sequences, is_first)
-
-
-def _for_each_channel(mask: Tensor, features: Tensor) -> Tensor:
-    """Return the mask as booleans that broadcast against the features."""
-    is_real = ops.cast(mask, "bool")
-    while len(is_real.shape) < len(features.shape):
-        is_real = ops.expand_dims(is_real, -1)
-    return is_real

@@ -114,15 +114,18 @@ class ShrinkageAdd(keras.layers.Layer):
         store["eta"] = np.float64(self.eta)
 
     def load_own_variables(self, store: Any) -> None:
-        """Refuse weights that were trained with another step size, if the file records it."""
-        stored = {name: store[name] for name in store.keys()}  # noqa: SIM118  (it is not a dict)
-        trained = float(np.asarray(stored.pop("eta", self.eta)))
-        if not np.isclose(trained, self.eta):
-            raise ValueError(
-                f"These weights were trained with eta={trained}, and compute something else with "
-                f"another. Received: eta={self.eta}."
-            )
-        super().load_own_variables(stored)
+        _check_trained_with(store, "eta", self.eta)
+        super().load_own_variables({name: store[name] for name in set(store.keys()) - {"eta"}})
+
+
+def _check_trained_with(store: Any, name: str, value: float) -> None:
+    """Raise if a file of weights records another value for this argument. Older files have none."""
+    trained = float(np.asarray(store[name])) if name in set(store.keys()) else value
+    if not np.isclose(trained, value):
+        raise ValueError(
+            f"These weights were trained with {name}={trained}, and compute something else with "
+            f"another. Received: {name}={value}."
+        )
 
 
 def shrinkage_additions(model: keras.Layer) -> list[ShrinkageAdd]:
@@ -188,14 +191,7 @@ class MaxNormResidual(keras.layers.Layer):
         store["max_norm"] = np.float64(self.max_norm)
 
     def load_own_variables(self, store: Any) -> None:
-        """Refuse weights that were trained under another bound. Older files do not record it."""
-        if "max_norm" not in store.keys():  # noqa: SIM118  (a store is not a dict)
-            return
-        if not np.isclose(trained := float(np.asarray(store["max_norm"])), self.max_norm):
-            raise ValueError(
-                f"These weights were trained with max_norm={trained}, and compute something else "
-                f"with another. Received: max_norm={self.max_norm}."
-            )
+        _check_trained_with(store, "max_norm", self.max_norm)
 
     def get_config(self) -> Config:
         module = keras.saving.serialize_keras_object(self.module)

@@ -128,7 +128,7 @@ class GrowingModel(ConfiguredModel):
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Logs:
         # Under a strategy, rows of weight 0 pad the batches, and no metric may count them.
         is_padded = sample_weight is not None and has_strategy()
-        is_real = keras.ops.cast(sample_weight > 0, "float32") if is_padded else None
+        is_real = ops.cast(sample_weight > 0, "float32") if is_padded else None
         is_binary = getattr(self, "num_classes", None) == 2 and len(y_pred.shape) == 2
         for group, weights in zip(
             compiled_metrics(self, y, y_pred), (is_real, sample_weight), strict=True

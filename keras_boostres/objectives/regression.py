@@ -167,8 +167,23 @@ class Quantile(_Regression):
         return {**super().get_config(), "quantile": self.quantile}
 
 
+class _LogLinked(Objective):
+    """An objective for targets of 0 or more, whose score is the logarithm of their mean."""
+
+    link_name = "exponential"
+
+    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.log(np.maximum(np.average(y, 0, weights), 1e-9))
+
+    def check_labels(self, y: np.ndarray) -> None:
+        super().check_labels(y)
+        if y.min() < 0:
+            name = type(self).__name__
+            raise ValueError(f"{name} labels must not be negative. Received: {y.min()}.")
+
+
 @keras.saving.register_keras_serializable(package="keras_boostres")
-class Poisson(Objective):
+class Poisson(_LogLinked):
     """The loss `exp(score) - y * score`, for counts. Predictions are `exp(score)`.
 
     Example:
@@ -178,7 +193,6 @@ class Poisson(Objective):
     """
 
     name = "poisson"
-    link_name = "exponential"
     tree_loss = {"loss": "poisson"}
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
@@ -190,17 +204,9 @@ class Poisson(Objective):
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
         return self.link(score)
 
-    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(np.average(y, 0, weights), 1e-9))
-
-    def check_labels(self, y: np.ndarray) -> None:
-        super().check_labels(y)
-        if y.min() < 0:
-            raise ValueError(f"Poisson labels must not be negative. Received: {y.min()}.")
-
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
-class Tweedie(Objective):
+class Tweedie(_LogLinked):
     """The Tweedie loss, for amounts that are often zero, such as the cost of claims.
 
     It is `mu**(2 - p) / (2 - p) - y * mu**(1 - p) / (1 - p)`. Predictions are `mu = exp(score)`.
@@ -215,15 +221,11 @@ class Tweedie(Objective):
     """
 
     name = "tweedie"
-    link_name = "exponential"
+    tree_loss = {"loss": "poisson"}  # scikit-learn's nearest: both are least at the mean
 
     def __init__(self, power: float = 1.5) -> None:
         check_number("power", power, 1, 2)
         self.power = power
-
-    @property
-    def tree_loss(self) -> dict[str, Any]:  # type: ignore[override]
-        return {"loss": "poisson"}  # scikit-learn's nearest: both are least at the mean
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         own, observed = self._terms(y, score)
@@ -236,14 +238,6 @@ class Tweedie(Objective):
     def hessian(self, y: Tensor, score: Tensor) -> Tensor:
         own, observed = self._terms(y, score)
         return (2 - self.power) * own - (1 - self.power) * observed
-
-    def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(np.average(y, 0, weights), 1e-9))
-
-    def check_labels(self, y: np.ndarray) -> None:
-        super().check_labels(y)
-        if y.min() < 0:
-            raise ValueError(f"Tweedie labels must not be negative. Received: {y.min()}.")
 
     def get_config(self) -> Config:
         return {"power": self.power}

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns import missing
@@ -260,8 +261,6 @@ class Category(StringColumn, CategoryFormat):
         return names
 
     def _keys(self, levels: Any) -> Tensor:
-        import tensorflow as tf
-
         return tf.expand_dims(hash_texts(levels), 1)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.stats import betabinom
 
 from keras_boostres.data.frames import (
     IN_MEMORY,
@@ -16,7 +17,7 @@ from keras_boostres.data.frames import (
     find_column,
     find_columns,
 )
-from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text, drift
+from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text
 from keras_boostres.tabular.columns.number import hash_numbers
 from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps
 from keras_boostres.tabular.rows import Encoded
@@ -27,6 +28,12 @@ SPARE_CATEGORIES = 64  # the room, in all columns together, for categories learn
 # A column can identify rows only if nearly all its values differ, in enough rows to show that.
 _IDENTIFIER_DISTINCT_SHARE, _IDENTIFIER_MIN_ROWS = 0.98, 50
 _CELLS_PER_BLOCK = 2**22  # bounds the float64 copy that is made of a long table's numbers
+
+# A column has drifted if it has far more gaps, which are missing or unseen values, than expected.
+_DRIFT_MIN_ROWS = 3  # one or two odd rows are not worth a warning
+_DRIFT_MIN_RISE = 0.1  # a smaller rise, as a share of all rows, does little harm
+_DRIFT_SIGNIFICANCE = 1e-4  # low, because every column of every batch is tested
+_GAPS = ["missing or unreadable", "rare or unseen"]
 
 
 @dataclasses.dataclass
@@ -89,7 +96,7 @@ class ColumnEncoder:
             else:
                 encoder.columns.append(column)
                 feature = column.encode(values, source)[0]
-                encoder.gap_rates[name] = drift.expected_gap_rates(column, feature)
+                encoder.gap_rates[name] = _expected_gap_rates(column, feature)
 
         identifiers = list(encoder.left_out)
         if not encoder.columns:
@@ -191,7 +198,7 @@ class ColumnEncoder:
                 hashes = hash_numbers(numbers[:, of_keyed])
                 keys[:, [slots[columns[index].name] for index in of_keyed]] = hashes
 
-        if warn and len(x) >= drift.MIN_ROWS:
+        if warn and len(x) >= _DRIFT_MIN_ROWS:
             self._warn_of_drift(x, starts)
         return Encoded(x, keys, self._read_exposure(table, source))
 
@@ -231,7 +238,7 @@ class ColumnEncoder:
         self.training_rows = len(x)
         for column, index in zip(self.columns, self.first_features.values(), strict=True):
             x[:, index] = column.drop_lone_levels(x[:, index], keep_codes)
-            self.gap_rates[column.name] = drift.expected_gap_rates(column, x[:, index])
+            self.gap_rates[column.name] = _expected_gap_rates(column, x[:, index])
 
     def hide_rare_names(self, x: np.ndarray) -> None:
         """Keep only a hash of each name that few of the training rows `x` have."""
@@ -283,7 +290,32 @@ class ColumnEncoder:
                 feature = x[:, starts[column.name]]
                 unseen = np.count_nonzero(feature == 0) if is_coded else 0
                 counts = [int(np.count_nonzero(np.isnan(feature))), int(unseen)]
-                drift.warn_of_drift(column.name, counts, len(x), rates, self.training_rows)
+                for gap, count, rate in zip(_GAPS, counts, rates, strict=True):
+                    if _has_drifted(count, len(x), rate, self.training_rows):
+                        warnings.warn(
+                            f"{count / len(x):.0%} of column {column.name!r} is {gap}, against "
+                            f"{rate:.0%} expected from training. Check that it is written as it "
+                            "was then.",
+                            stacklevel=2,
+                        )
+
+
+def _expected_gap_rates(column: Column, feature: np.ndarray) -> list[float]:
+    """Return the rates of missing and of rare values in new rows, from training's first feature."""
+    counts = np.count_nonzero(np.isnan(feature)), column.count_rare_rows(feature)
+    # A small table cannot show that a rate is 0, hence Laplace's rule of succession.
+    return [(count + 1) / (len(feature) + 2) for count in counts]
+
+
+def _has_drifted(gaps: int, rows: int, rate: float, training_rows: int) -> bool:
+    """Return whether a batch has far more gaps than `rate` allows, and more than by chance."""
+    # The rate must double or, where it is too high for that, get halfway to 1.
+    allowed = max(rate + _DRIFT_MIN_RISE, min(2 * rate, (1 + rate) / 2))
+    if gaps < _DRIFT_MIN_ROWS or gaps / rows <= allowed:
+        return False
+    # The beta-binomial distribution allows for the error of the training rate too.
+    prior = rate * (training_rows + 2), (1 - rate) * (training_rows + 2)
+    return betabinom.pmf(np.arange(gaps, rows + 1), rows, *prior).sum() < _DRIFT_SIGNIFICANCE
 
 
 def _is_identifier(column: Column, values: pd.Series, source: Source) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 from keras_boostres.data.frames import IN_MEMORY, Source, words_of_name
 from keras_boostres.tabular.columns import missing
@@ -73,8 +74,6 @@ class Number(ScaledColumn, NumberFormat):
         return hash_numbers(self.read(values, source))[:, None]
 
     def keys_tensor(self, values: Tensor) -> Tensor:
-        import tensorflow as tf
-
         return _hash_codes(tf.cast(_as_codes(TensorOps, values), tf.int64))[:, None]
 
     def identifies_rows(self, values: pd.Series, source: Source) -> bool:

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow
 from pyarrow import compute
 
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 
 Rules = Sequence[tuple[str, str]]  # (pattern, replacement), applied in turn
@@ -53,18 +54,16 @@ def distinct_texts(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     if values.dtype == object and not is_text:  # `factorize` would take True for 1
         values = values.map(_as_text, na_action="ignore")
     indices, cells = values.array.factorize()
-    cells = np.asarray(cells, _own_dtype(cells))
-    return np.array([*(cells if is_text else map(_as_text, cells)), ""], object), np.where(
-        indices < 0, len(cells), indices
-    )
+    # As a Python float, a float32 would gain digits that it never had.
+    cells = np.asarray(cells, "float32" if str(cells.dtype).lower() == "float32" else object)
+    texts = [*(cells if is_text else map(_as_text, cells)), ""]
+    return np.array(texts, object), np.where(indices < 0, len(cells), indices)
 
 
 class NumpyOps:
     """The operations on vectors of Python strings."""
 
-    @staticmethod
-    def where(condition: np.ndarray, chosen: Any, otherwise: Any) -> Any:
-        return np.where(condition, chosen, otherwise)
+    where: Any = staticmethod(np.where)
 
     @staticmethod
     def fold(texts: np.ndarray, ignore_case: bool = True) -> np.ndarray:
@@ -125,8 +124,6 @@ class TensorOps:
 
     @staticmethod
     def where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
-        import tensorflow as tf
-
         return tf.where(
             condition,
             *(tf.convert_to_tensor(v, dtype_hint=tf.float64) for v in (chosen, otherwise)),
@@ -138,35 +135,25 @@ class TensorOps:
 
     @staticmethod
     def rewrite(texts: Tensor, rules: Rules) -> Tensor:
-        import tensorflow as tf
-
         for pattern, replacement in rules:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
         return texts
 
     @staticmethod
     def matches(texts: Tensor, pattern: str) -> Tensor:
-        import tensorflow as tf
-
         return tf.strings.regex_full_match(texts, pattern)
 
     @staticmethod
     def split(texts: Tensor, separator: str, count: int) -> list[Tensor]:
-        import tensorflow as tf
-
         parts = tf.raw_ops.StringSplitV2(input=texts, sep=separator).values
         return tf.unstack(tf.reshape(parts, (-1, count)), axis=1)
 
     @staticmethod
     def numbers(texts: Tensor) -> Tensor:
-        import tensorflow as tf
-
         return tf.strings.to_number(texts, tf.float64)
 
     @staticmethod
     def look_up(texts: Tensor, table: Mapping[str, float], default: float) -> Tensor:
-        import tensorflow as tf
-
         # Numbering the keys and the texts together needs no hash table, which a server would
         # have to initialise.
         keys = tf.constant(list(table), tf.string)
@@ -176,8 +163,6 @@ class TensorOps:
 
     @staticmethod
     def refuse(is_bad: Tensor, cells: Tensor, name: str, reason: str) -> None:
-        import tensorflow as tf
-
         message = [f"Column {name!r} holds", cells[is_bad][:1], reason]
         tf.debugging.Assert(~tf.reduce_any(is_bad), message)
 
@@ -190,8 +175,6 @@ def hash_texts(texts: Any) -> Tensor:
 
     Models store these keys, so the hash is one that TensorFlow promises never to change.
     """
-    import tensorflow as tf
-
     return tf.strings.to_hash_bucket_fast(tf.convert_to_tensor(texts, tf.string), 2**60 - 1) + 1
 
 
@@ -233,8 +216,6 @@ def _is_hidden(name: str) -> bool:
 
 def _hash_digits(ops: StringOps, names: Any) -> Any:
     """Return the names' hashes as digits, since only text can be looked up."""
-    import tensorflow as tf
-
     keys = hash_texts(names)
     return keys.numpy().astype(str) if ops is NumpyOps else tf.strings.as_string(keys)
 
@@ -243,11 +224,6 @@ def _as_text(value: Any) -> str:
     if isinstance(value, float | np.floating) and value.is_integer():
         return str(int(value))  # a missing value turns a column of integers into floats
     return value.decode() if isinstance(value, bytes) else str(value)
-
-
-def _own_dtype(cells: Any) -> Any:
-    """Keep float32 as it is. As a Python float, it would gain digits that it never had."""
-    return "float32" if str(cells.dtype).lower() == "float32" else object
 
 
 def _as_arrow(texts: np.ndarray) -> pyarrow.Array:
@@ -274,8 +250,6 @@ def _tensor_folder(ignore_case: bool) -> Any:
 
     TensorFlow has no op for Unicode's forms, so the graph holds a table of the characters.
     """
-    import tensorflow as tf
-
     characters = map(chr, range(0x30000))
     table = {ord(c): text for c in characters if (text := _fold_character(c, ignore_case)) != c}
 

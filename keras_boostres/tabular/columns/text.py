@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns.category import MANY_LEVELS, Category
@@ -82,8 +83,6 @@ class Text(Category):
         return False
 
     def _keys(self, levels: Any) -> Tensor:
-        import tensorflow as tf
-
         spaced = TensorOps.rewrite(tf.convert_to_tensor(levels, tf.string), _WORD_BREAKS)
         words = tf.strings.split(spaced)
         keys = words.with_values(hash_texts(words.values)).to_tensor(shape=[None, self.num_words])

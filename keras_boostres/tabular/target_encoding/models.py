@@ -17,6 +17,7 @@ import pandas as pd
 import scipy.sparse
 import scipy.sparse.linalg
 
+from keras_boostres._backend import tf
 from keras_boostres._backend.ops import runs_on_tensorflow_kernels
 
 _END = np.iinfo("int64").max  # above every key, so that a search always lands in the table
@@ -258,8 +259,6 @@ _NUMPY_OPERATIONS = types.SimpleNamespace(
 
 @functools.cache
 def _tensor_operations() -> Any:
-    import tensorflow as tf
-
     def searchsorted(keys: np.ndarray, wanted: Any) -> Any:
         if runs_on_tensorflow_kernels():
             found = tf.searchsorted(keys, tf.reshape(wanted, [-1]), out_type=tf.int64)
