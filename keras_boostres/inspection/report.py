@@ -1,6 +1,10 @@
 """A report on a model and some labelled rows, as one HTML page."""
 
-from collections.abc import Iterator, Sequence
+import html
+import io
+import string
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,8 @@ from sklearn.utils import resample
 
 from keras_boostres import _subjects as subjects
 from keras_boostres._backend.prediction import in_chunks
+from keras_boostres._display import format_number
+from keras_boostres._io.files import staged
 from keras_boostres._typing import PathLike
 from keras_boostres.data.frames import Table
 from keras_boostres.inspection import outcomes, plots
@@ -22,7 +28,6 @@ from keras_boostres.inspection.columns import (
 )
 from keras_boostres.inspection.diagnostics import edges_on, learned_rates, norms_on
 from keras_boostres.inspection.losses import LabelledRows, raw_scores
-from keras_boostres.inspection.page import figure, table, write_page
 from keras_boostres.inspection.tree_text import Wording, trees_in
 from keras_boostres.stages import as_staged, staged_predict
 from keras_boostres.tabular.fitted import FittedTable
@@ -36,7 +41,7 @@ _LEADING_COLUMNS = 6  # so many get a plot of their partial dependence
 # The low thresholds serve rare classes, whose probabilities seldom reach 0.1.
 _THRESHOLDS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]
 
-Sections = dict[str, Iterator[str] | list[str]]
+Sections = dict[str, Iterable[str]]
 
 
 def write_report(
@@ -86,7 +91,7 @@ def write_report(
     footer = f"The plots of columns and stages use {count:,} rows."
     if sample_weight is not None:
         footer += " Rows count by their weights in the tables of scores, and once in the plots."
-    write_page(path, title, sections, footer)
+    _write_page(path, title, sections, footer)
 
 
 def _pointwise_sections(
@@ -106,7 +111,7 @@ def _pointwise_sections(
     exposure = np.broadcast_to(rows.exposure[:, 0], len(truth))
     scores = pd.DataFrame(compare_with_constant(objective, truth, predicted, weights, exposure))
     caption = "Metrics, beside those of the best constant for these rows"
-    tables = [table(caption, ["metric", "model", "constant"], scores.itertuples())]
+    tables = [_table(caption, ["metric", "model", "constant"], scores.itertuples())]
     if classes:
         tables.append(_class_table(truth[:, 0], predicted.argmax(axis=1), weights, names))
         tables.append(_threshold_table(truth[:, 0], predicted, weights, names))
@@ -146,10 +151,10 @@ def _ranking_sections(
     by_stage = {f"ndcg@{at}": [ndcg(each[:, 0]) for each in staged_predict(ranker, sample)]}
     stages = partial(plots.plot_by_stage, by_stage)
     return {
-        "Scores": [table(caption, ["metric", "model", "random"], ndcgs)],
-        "Predictions": [figure("The mean grade of each tenth of the rows, by score.", means)],
+        "Scores": [_table(caption, ["metric", "model", "random"], ndcgs)],
+        "Predictions": [_figure("The mean grade of each tenth of the rows, by score.", means)],
         "Columns": _column_parts(fitted, sample, *importances, []),
-        "Inside the boosting": [figure("The ranker when it stops after each stage.", stages)],
+        "Inside the boosting": [_figure("The ranker when it stops after each stage.", stages)],
     }, len(chosen)
 
 
@@ -168,7 +173,7 @@ def _class_table(
     )
     counts = np.bincount(y.astype(int), minlength=len(names))
     cells = zip(map(str, names), counts, precision, recall, strict=True)
-    return table("Classes", ["class", "rows", "precision", "recall"], cells)
+    return _table("Classes", ["class", "rows", "precision", "recall"], cells)
 
 
 def _threshold_table(
@@ -194,7 +199,7 @@ def _threshold_table(
     else:
         caption = "Thresholds: answering only where the likeliest class reaches each probability"
         headings = ["threshold", "share of rows", "accuracy"]
-    return table(caption, headings, sorted(lines))
+    return _table(caption, headings, sorted(lines))
 
 
 def _share(is_counted: np.ndarray, among: np.ndarray, weights: np.ndarray) -> float:
@@ -205,22 +210,22 @@ def _share(is_counted: np.ndarray, among: np.ndarray, weights: np.ndarray) -> fl
 
 def _class_figures(y: np.ndarray, probabilities: np.ndarray, names: list[Any]) -> Iterator[str]:
     if curves := outcomes.class_curves(y, probabilities, names):
-        yield figure("ROC curve. The dashed line is chance.", partial(outcomes.plot_roc, curves))
-        yield figure("Precision against recall.", partial(outcomes.plot_precision_recall, curves))
+        yield _figure("ROC curve. The dashed line is chance.", partial(outcomes.plot_roc, curves))
+        yield _figure("Precision against recall.", partial(outcomes.plot_precision_recall, curves))
         caption = "Calibration, in ten equal groups. On the dashed line, probabilities come true."
-        yield figure(caption, partial(outcomes.plot_calibration, curves))
+        yield _figure(caption, partial(outcomes.plot_calibration, curves))
     is_cut = len(names) > outcomes.MAX_CLASSES
     which = f" of the {outcomes.MAX_CLASSES} commonest classes" if is_cut else ""
     draw = partial(outcomes.plot_confusion, y, probabilities.argmax(axis=1), names)
-    yield figure(f"Confusion matrix{which}, shaded by row.", draw)
+    yield _figure(f"Confusion matrix{which}, shaded by row.", draw)
 
 
 def _regression_figures(y: np.ndarray, predicted: np.ndarray) -> Iterator[str]:
     which, first = " of the first target" if y.shape[1] > 1 else "", (y[:, 0], predicted[:, 0])
     caption = f"Residuals{which}: their mean and standard deviation in equal groups."
-    yield figure(caption, partial(outcomes.plot_residuals, *first))
+    yield _figure(caption, partial(outcomes.plot_residuals, *first))
     caption = f"Calibration{which}, in ten equal groups. On the dashed line, means come true."
-    yield figure(caption, partial(outcomes.plot_means, *first))
+    yield _figure(caption, partial(outcomes.plot_means, *first))
 
 
 def _column_parts(
@@ -232,15 +237,15 @@ def _column_parts(
         rules = [
             (c, "never falls" if s > 0 else "never rises") for c, s in fitted.monotonic.items()
         ]
-        yield table("Monotone constraints", ["as this column rises", subject], rules)
-    yield figure("Permutation importance.", partial(plots.plot_loss_rises, columns, rises))
+        yield _table("Monotone constraints", ["as this column rises", subject], rules)
+    yield _figure("Permutation importance.", partial(plots.plot_loss_rises, columns, rises))
     if fitted is None:
         return
     kinds = {column.name: column.kind for column in fitted.encoder.columns}
     for name in (columns[index] for index in np.argsort(-rises.mean(axis=1))[:_LEADING_COLUMNS]):
         if len(means := partial_dependence(fitted, x, name)) > 1:
             caption = f"The effect of {name}: as if every row had each value."
-            yield figure(caption, partial(outcomes.plot_dependence, means, kinds[name], names))
+            yield _figure(caption, partial(outcomes.plot_dependence, means, kinds[name], names))
 
 
 def _stage_figures(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
@@ -248,17 +253,56 @@ def _stage_figures(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str
     if stages := as_staged(inner).count_stages():
         for metric in ["loss", "accuracy"] if names else ["loss"]:
             caption = f"The {metric} of the model when it stops after each stage."
-            yield figure(caption, partial(plots.plot_metric_by_stage, rows, metric))
+            yield _figure(caption, partial(plots.plot_metric_by_stage, rows, metric))
     if learned_rates(model):
         caption = "What each stage learnt: its shrinkage of the sum so far, or its own weight."
-        yield figure(caption, partial(plots.plot_rates, model))
+        yield _figure(caption, partial(plots.plot_rates, model))
     if 0 < stages <= _MAX_MODULES:
         caption = "Each stage's edge as a weak learner. Above 0, its step points down the loss."
-        yield figure(caption, partial(plots.plot_by_stage, {"edge": edges_on(rows)}))
+        yield _figure(caption, partial(plots.plot_by_stage, {"edge": edges_on(rows)}))
         norms = norms_on(inner, rows.x, rows.scores)
         curves = {"largest norm": norms.max(axis=1), "median norm": np.median(norms, axis=1)}
-        yield figure("The size of each module's output.", partial(plots.plot_by_stage, curves))
+        yield _figure("The size of each module's output.", partial(plots.plot_by_stage, curves))
     if next(trees_in(inner, Wording()), None):
         columns = list(getattr(x, "columns", ()))
         draw = partial(plots.plot_tree, model, feature_names=columns, class_names=names)
-        yield figure("The top of the first tree. Rows that pass a test go left.", draw, wide=True)
+        yield _figure("The top of the first tree. Rows that pass a test go left.", draw, wide=True)
+
+
+def _write_page(path: PathLike, title: str, sections: Sections, footer: str) -> None:
+    """Write the page atomically, with a heading for each section that has any parts."""
+    contents = {heading: "\n".join(parts) for heading, parts in sections.items()}
+    body = "\n".join(f"<h2>{h}</h2>\n<section>\n{c}\n</section>" for h, c in contents.items() if c)
+    template = string.Template(Path(__file__).with_name("report.html").read_text("utf-8"))
+    page = template.substitute(title=html.escape(title), sections=body, footer=footer)
+    with staged(path) as scratch:
+        scratch.write_text(page, "utf-8")
+
+
+def _figure(caption: str, draw: Callable[..., Any], *, wide: bool = False) -> str:
+    """Return, as inline SVG with a caption, what `draw(ax=...)` draws."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    drawn, svg = Figure((11, 5) if wide else (5.5, 3.8), layout="constrained"), io.StringIO()
+    # Text is left to the browser, whose fonts have the letters that matplotlib's lacks.
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        draw(ax=drawn.subplots())
+        drawn.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Type"]))
+    drawing = svg.getvalue()[svg.getvalue().index("<svg") :]
+    opening = '<figure class="wide">' if wide else "<figure>"
+    return f"{opening}{drawing}<figcaption>{html.escape(caption)}</figcaption></figure>"
+
+
+def _table(caption: str, headings: list[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Return a table of texts and numbers. The first cell of each row is its heading."""
+    lines = ["".join(f'<th scope="col">{_cell(heading)}</th>' for heading in headings)]
+    for first, *others in rows:
+        cells = "".join(f"<td>{_cell(each)}</td>" for each in others)
+        lines.append(f'<th scope="row">{_cell(first)}</th>{cells}')
+    return f"<table><caption>{_cell(caption)}</caption><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+
+
+def _cell(value: Any) -> str:
+    return html.escape(value) if isinstance(value, str) else format_number(value)
