@@ -150,7 +150,8 @@ def file_loader(files: ImageFiles, *, as_uint8: bool = True) -> Loader:
     whole = whole_file_loader(files, image_decoding.needed_side(how.size, how.crop))
     if (sizes == how.size).all() and how.crop in (None, 1) and how.channels == 3:
         return lambda row, draws: tf.ensure_shape(whole(row, draws), [*how.size, 3])
-    bilinear = sizes.all() and image_decoding.can_skip_antialiasing(sizes, how.size, how.crop)
+    are_plain = bool(sizes.all())
+    bilinear = are_plain and image_decoding.can_skip_antialiasing(sizes, how.size, how.crop)
 
     def load(row: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
         pixels = image_decoding.fitted(whole(row, draws), how.size, how.crop, bilinear=bilinear)
@@ -166,7 +167,8 @@ def whole_file_loader(files: ImageFiles, side: int) -> Loader:
     The files' headers were read when they were checked, so each file's decoder is chosen now.
     """
     short_sides = files.plain_jpeg_sizes.min(axis=1)
-    decoders = [*image_decoding.JPEG_DECODERS, lambda file: image_decoding.decoded(file, side)]
+    any_file = functools.partial(image_decoding.decoded, min_side=side)
+    decoders = [*image_decoding.JPEG_DECODERS, any_file]
     numbers = np.where(short_sides, image_decoding.jpeg_decoder_numbers(short_sides, side), -1)
     used, branch_of_file = np.unique(numbers, return_inverse=True)
     paths, branch_of_row = tf.constant(files.paths), tf.constant(branch_of_file, tf.int32)

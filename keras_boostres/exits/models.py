@@ -44,7 +44,8 @@ class EarlyExitModel(ConfiguredModel):
     guarantee: dict[str, Any] | None
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        # Its layers keep their own dtypes. Under another policy Keras would round folded kernels.
+        super().__init__(**kwargs | {"dtype": "float32"})
         self.supports_jit = keras.backend.backend() == "jax"  # elsewhere the batch shrinks
         self.autocast = False
         take_inputs_as_given(self)  # each input has a dtype of its own

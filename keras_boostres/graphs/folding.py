@@ -46,7 +46,8 @@ class FoldedModel(keras.Layer):
     """Computes what a model does in inference, and holds only the variables that this takes."""
 
     def __init__(self, inputs: Any, calls: list[Call], outputs: Any, name: str) -> None:
-        super().__init__(name=name, autocast=False)
+        # Under a global half-precision policy, Keras would round the folded kernels.
+        super().__init__(name=name, autocast=False, dtype="float32")
         operations = {id(call.operation): call.operation for call in calls}.values()
         self.parts = [each for each in operations if isinstance(each, keras.Layer)]
         # Keras would track all the layers of an attribute, but it does not look into a function.

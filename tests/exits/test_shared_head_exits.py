@@ -7,6 +7,7 @@ from keras import layers
 from scipy import stats
 
 import keras_boostres as kb
+from keras_boostres.graphs.folding import with_norms_folded
 
 
 def expected_exits(staged, confidence):
@@ -66,6 +67,14 @@ def test_an_image_that_goes_on_alone_runs_twice_over_and_is_answered_once(monkey
     monkeypatch.setattr(last, "call", lambda x, call=last.call: seen.append(len(x)) or call(x))
     np.testing.assert_allclose(quick(IMAGES[:4]), expected, atol=1e-5)
     assert seen == [2]
+
+
+def test_a_global_policy_does_not_round_a_float32_models_kernels(policy):
+    model = kb.load(FIXTURES / "resnet_shared.keras")
+    expected = model(IMAGES[:2])
+    policy("mixed_float16")
+    for folded in (with_norms_folded(model), kb.early_exit(model, 1)):
+        np.testing.assert_allclose(folded(IMAGES[:2]), expected, atol=1e-6)
 
 
 def test_later_blocks_see_only_the_rows_that_are_left(monkeypatch):
