@@ -112,10 +112,16 @@ def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> 
     return tf.ensure_shape(pieces.concat(), [rows.shape[0], *output.shape[1:]])
 
 
-def as_integers(values: Tensor) -> Tensor:
-    """Return the bits of TensorFlow's floats, so that a comparison finds NaN equal to NaN."""
-    values = tf.convert_to_tensor(values)
-    return tf.bitcast(values, tf.int32) if values.dtype == tf.float32 else values
+def snapshot_of(weights: Sequence[keras.Variable]) -> list[Tensor]:
+    """Return the weights as TensorFlow's tensors. Floats become bits, so that NaN equals NaN."""
+    values = (tf.convert_to_tensor(weight.value) for weight in weights)
+    return [tf.bitcast(each, tf.int32) if each.dtype == tf.float32 else each for each in values]
+
+
+def are_unchanged(weights: Sequence[keras.Variable], snapshot: Sequence[Tensor]) -> Tensor:
+    """Return, as a tensor, whether the weights are still what `snapshot_of` found them to be."""
+    pairs = zip(snapshot_of(weights), snapshot, strict=True)
+    return tf.reduce_all([True, *(tf.reduce_all(now == before) for now, before in pairs)])
 
 
 def fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_boostres._backend import tf
-from keras_boostres._backend.ops import as_integers
+from keras_boostres._backend.ops import are_unchanged, snapshot_of
 from keras_boostres._typing import Tensor
 
 ROWS_AT_ONCE = 1024  # whose activations stay in the processor's cache
@@ -79,11 +79,9 @@ def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
 def _traced(model: keras.Model, width: int) -> Any:
     """Trace a function that also returns whether the trees are still those of the trace."""
     weak: Any = weakref.proxy(model)
-    originals = [as_integers(weight.value) for weight in model.tree_structure]
+    snapshot = snapshot_of(model.tree_structure)
 
     def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = zip(weak.tree_structure, originals, strict=True)
-        are_same = [tf.reduce_all(as_integers(now.value) == original) for now, original in pairs]
-        return served(weak, rows), tf.reduce_all([True, *are_same])
+        return served(weak, rows), are_unchanged(weak.tree_structure, snapshot)
 
     return tf.function(predict, autograph=False).get_concrete_function(tf.TensorSpec([None, width]))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_boostres._backend import require_tensorflow
+from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._typing import PathLike
 
 # One letter before the colon is a Windows drive.
@@ -75,8 +75,6 @@ def is_same(path: PathLike, other: PathLike) -> bool:
 def store() -> Iterator[Any]:
     """Yield `tf.io.gfile`, and turn its errors into `OSError`."""
     require_tensorflow("A path such as gs://")
-    import tensorflow as tf
-
     try:
         yield tf.io.gfile
     except tf.errors.NotFoundError as error:

@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
-from keras_boostres._backend.ops import gather, in_pieces, runs_on_tensorflow_kernels
+from keras_boostres._backend import tf
+from keras_boostres._backend.ops import (
+    are_unchanged,
+    gather,
+    in_pieces,
+    runs_on_tensorflow_kernels,
+    snapshot_of,
+)
 from keras_boostres._backend.prediction import is_serving
 from keras_boostres._typing import Tensor
 from keras_boostres.layers.leaf_masks import LARGEST, LeafMasks, Nodes, column_bits, node_records
@@ -19,8 +26,6 @@ def take(values: Tensor, indices: Tensor) -> Tensor:
     """Return `values[indices]`. TensorFlow's `gather_nd` copies short rows faster than `gather`."""
     if not runs_on_tensorflow_kernels():
         return gather(values, indices)
-    import tensorflow as tf
-
     return tf.gather_nd(tf.convert_to_tensor(values), tf.expand_dims(indices, -1))
 
 
@@ -41,14 +46,12 @@ class LeafLookup:
         """Return what `descend(x)` does. `weights` are the fields of `Nodes`, in their order."""
         if not runs_on_tensorflow_kernels():
             return descend(x)
-        import tensorflow as tf
-
         with tf.init_scope():
-            if not (self._snapshot and self._is_current(weights)):
+            if not (self._snapshot and are_unchanged(weights, self._snapshot)):
                 nodes = Nodes(*(weight.numpy() for weight in weights))
                 masks = LeafMasks.of(nodes, self.num_features, self.categorical)
                 self._tables = _Tables(masks, nodes, self) if masks else None
-                self._snapshot = [_as_integers(tf.constant(part)) for part in nodes[: len(weights)]]
+                self._snapshot = snapshot_of(weights)
         if (tables := self._tables) is None:
             return descend(x)
         if is_serving():
@@ -56,21 +59,13 @@ class LeafLookup:
         look_up = functools.partial(in_pieces, tables.leaves, x, tables.rows_at_once)
         if tf.executing_eagerly():
             return look_up()
-        return tf.cond(self._is_current(weights), look_up, lambda: descend(x))
-
-    def _is_current(self, weights: Sequence[keras.Variable]) -> Tensor:
-        import tensorflow as tf
-
-        pairs = zip(weights, self._snapshot, strict=True)
-        return tf.reduce_all([tf.reduce_all(_as_integers(w.value) == old) for w, old in pairs])
+        return tf.cond(are_unchanged(weights, self._snapshot), look_up, lambda: descend(x))
 
 
 class _Tables:
     """A forest's `LeafMasks` as constants, and the ops that read them."""
 
     def __init__(self, masks: LeafMasks, nodes: Nodes, lookup: LeafLookup) -> None:
-        import tensorflow as tf
-
         table, offsets, top = masks.masks, masks.offsets, masks.top
         self.features, self.groups, self.steps = masks.features, masks.groups, masks.steps
         self.num_numeric = sum(feature not in lookup.categorical for feature in self.features)
@@ -102,8 +97,6 @@ class _Tables:
 
     def _reachable(self, x: Tensor) -> Tensor:
         """Return the AND of each row's masks, as `(rows, words, trees)`."""
-        import tensorflow as tf
-
         raw = tf.gather(tf.transpose(x), self.features)
         values = tf.clip_by_value(raw, -LARGEST, LARGEST)
         if self.rounding and self.num_numeric < len(self.features):
@@ -127,8 +120,6 @@ class _Tables:
 
         As a float, a word with one bit is a power of two, and its exponent says which bit it is.
         """
-        import tensorflow as tf
-
         num_words = self.mask_shape[0]
         floats = np.finfo("float32" if num_words <= _WORDS_IN_FLOAT32 else "float64")
         powers, first_exponent = tf.cast(words, floats.dtype), 1 - floats.minexp
@@ -141,25 +132,16 @@ class _Tables:
 
     def _descend(self, x: Tensor, records: Tensor) -> Tensor:
         """Walk down the last steps from the nodes of `records`, and return the nodes reached."""
-        import tensorflow as tf
-        from tensorflow import bitwise
-
         missing, finite = tf.math.is_nan(x), tf.clip_by_value(x, -LARGEST, LARGEST)
         table = tf.concat([tf.where(missing, side, finite) for side in (-np.inf, np.inf)], 1)
         row_starts = tf.range(0, tf.size(table), table.shape[1])[:, None]
         table = tf.reshape(table, [-1])
         for _ in range(self.steps):
             lower_half = tf.cast(records, tf.int32)
-            thresholds = tf.bitcast(tf.cast(bitwise.right_shift(records, 32), tf.int32), tf.float32)
-            columns = bitwise.bitwise_and(lower_half, 2**self.column_bits - 1)
+            upper_half = tf.cast(tf.bitwise.right_shift(records, 32), tf.int32)
+            thresholds = tf.bitcast(upper_half, tf.float32)
+            columns = tf.bitwise.bitwise_and(lower_half, 2**self.column_bits - 1)
             goes_right = tf.cast(take(table, row_starts + columns) > thresholds, tf.int32)
-            left = bitwise.right_shift(lower_half, self.column_bits)
+            left = tf.bitwise.right_shift(lower_half, self.column_bits)
             records = take(self.successors, left + goes_right)
-        return bitwise.right_shift(tf.cast(records, tf.int32), self.column_bits + 1)
-
-
-def _as_integers(values: Tensor) -> Tensor:
-    """Return the bits of floats, so that a comparison finds NaN equal to NaN."""
-    import tensorflow as tf
-
-    return tf.bitcast(values, tf.int32) if values.dtype == tf.float32 else values
+        return tf.bitwise.right_shift(tf.cast(records, tf.int32), self.column_bits + 1)

@@ -107,11 +107,8 @@ class TreeEnsemble(keras.layers.Layer):
         parts = [ops.where(missing, -np.inf, finite), ops.where(missing, np.inf, finite)]
         if self.categorical_features:
             values = ops.take(x, np.array(self.categorical_features), axis=1)
-            whole = values
-            if self.category_rounding:
-                whole = (
-                    ops.trunc(values) if self.category_rounding == "trunc" else ops.floor(values)
-                )
+            rounding = self.category_rounding
+            whole = getattr(ops, rounding)(values) if rounding else values
             positions = np.arange(2, self.vocabulary_size + 2, dtype="float32")
             codes = ops.sum(ops.where(whole[..., None] == self.vocabularies, positions, 0.0), -1)
             parts.append(ops.where(ops.isnan(values), 1.0, codes))

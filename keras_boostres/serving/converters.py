@@ -88,7 +88,7 @@ def write_litert(
             return
         with _refusing(_LITERT_ADVICE):
             file.write_bytes(converter.convert())
-            runner = _interpreter(file.read_bytes()).get_signature_runner()
+            runner = tf.lite.Interpreter(model_content=file.read_bytes()).get_signature_runner()
         reference.check(lambda rows: runner(**rows), "The LiteRT file", _LITERT_ADVICE)
 
 
@@ -123,16 +123,12 @@ def _write_int8(
             ).get_nondebug_quantized_model()
         else:
             content = converter.convert()
-        runner = _interpreter(content).get_signature_runner()
+        runner = tf.lite.Interpreter(model_content=content).get_signature_runner()
     quantised = dataclasses.replace(
         reference, batches=batches, tolerance=_INT8_TOLERANCE, compare=overall_difference
     )
     quantised.check(lambda rows: runner(**rows), "The int8 file", _INT8_ADVICE)
     file.write_bytes(content)
-
-
-def _interpreter(content: bytes, **options: Any) -> Any:
-    return tf.lite.Interpreter(model_content=content, **options)
 
 
 @contextlib.contextmanager
@@ -190,7 +186,7 @@ def _tests_for_nan(function: Any) -> bool:
 
 def _tensors_with_nan(content: bytes, rows: Rows) -> list[str]:
     """Return the names of the tensors that hold NaN when a float32 file runs on the rows."""
-    interpreter = _interpreter(content, experimental_preserve_all_tensors=True)
+    interpreter = tf.lite.Interpreter(model_content=content, experimental_preserve_all_tensors=True)
     interpreter.get_signature_runner()(**rows)
     names = []
     for tensor in interpreter.get_tensor_details():

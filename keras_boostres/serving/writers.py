@@ -21,6 +21,7 @@ from keras_boostres._io import paths
 from keras_boostres._io.files import check_unused
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
+from keras_boostres.graphs.replay import UniqueNames
 from keras_boostres.serving.converters import write_litert, write_onnx
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
@@ -73,16 +74,12 @@ def input_keys(names: Sequence[str]) -> list[str]:
 
     TensorFlow rejects names such as `a/b` and `class`, and `Age` beside `age`.
     """
-    keys: list[str] = []
+    keys, unique = [], UniqueNames()
     for name in names:
         plain = unicodedata.normalize("NFKD", name.casefold()).encode("ascii", "ignore").decode()
         stem = re.sub(r"[^a-z0-9]+", "_", plain).strip("_") or "column"
         stem = stem if stem[0].isalpha() and not keyword.iskeyword(stem) else f"column_{stem}"
-        key, count = stem, 1
-        while key in keys:
-            count += 1
-            key = f"{stem}_{count}"
-        keys.append(key)
+        keys.append(unique.take(stem))
     return keys
 
 
@@ -134,10 +131,11 @@ def write_export(
 
     Args:
         model: Holds the weights and tables that the signatures use.
-        signatures: By name. Other formats than the SavedModel have "serving_default" alone.
+        signatures: Each signature with its reference, by name. ONNX and LiteRT files have
+            "serving_default" alone.
         path: As in `kb.export`.
         format: As in `kb.export`. `check_request` has accepted both.
-        extras: StringOps for the SavedModel's assets.extra/, by file name.
+        extras: Texts for the SavedModel's assets.extra/, by file name.
         sample: The rows from which LiteRT quantises to int8.
     """
     target, (default, reference) = _target(path, format), signatures["serving_default"]

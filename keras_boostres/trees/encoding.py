@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from keras_boostres._backend import tf
 from keras_boostres.data.frames import find_columns, has_labels
 from keras_boostres.layers.leaf_masks import LARGEST, LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
@@ -237,8 +238,6 @@ def encode_rows(trees: TreeEnsemble, x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return _without_unknown_gaps(trees, _encode_matrix(trees, np.asarray(x)))
     if type(x).__name__ == "SparseTensor":
-        import tensorflow as tf
-
         return tf.sparse.to_dense(tf.sparse.reorder(tf.cast(x, "float32")), _absent_value(trees))
     return x
 
