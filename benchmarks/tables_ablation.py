@@ -1,7 +1,7 @@
 """What each rule of `AutoConfig` is worth: python benchmarks/tables_ablation.py DATA [RULE ...]
 
-Each rule is switched off alone, on a split that no other benchmark reports, and only on the tables
-whose plan it touches. Results are added to results/tables_ablation.jsonl.
+Each rule is switched off alone, on a split that no other benchmark reports, and on the tables that
+it is meant for. Results are added to results/tables_ablation.jsonl.
 """
 
 import sys
@@ -15,8 +15,11 @@ from common import add_missing
 from keras_boostres.tabular.config import AutoConfig, BinsConfig
 
 DATA, SEED, FULL = sys.argv[1], 1, AutoConfig()
-TABLES = [*peers.FRESH, "amazon_employee_access", "give_me_some_credit", "hr_job_change"]
-TABLES += ["protein"]
+ALL = [*peers.FRESH, "amazon_employee_access", "give_me_some_credit", "hr_job_change", "protein"]
+SMALL = ["airfoil_self_noise", "credit_g", "insurance_charges", "qsar_biodegradation"]
+LITTLE_NOISE = ["airfoil_self_noise", "magic_gamma", "seoul_bike", "protein"]
+MANY_COLUMNS = ["madelon", "qsar_biodegradation", "students_dropout"]
+MANY_LEVELS = ["employee_salaries", "flights", "hr_job_change"]
 
 
 def changed(section, **changes):
@@ -32,23 +35,23 @@ def without_network(name):
     return with_networks(lambda each: each.name != name and each)
 
 
-# For each rule: the config without it, and a word that a plan has if the rule matters to it.
+# For each rule: the config without it, and the tables.
 RULES = {
-    "networks": (replace(FULL, ensemble=None), ""),
-    "extra trees": (replace(FULL, extra_trees=None), ""),
-    "deep booster": (replace(FULL, deep_boosting=None), "deep_boosted"),
-    "booster on levels": (replace(FULL, boost_on_levels=False), "on_levels"),
-    **{
-        f"{each.name} network": (without_network(each.name), each.name)
-        for each in FULL.ensemble.regularisations
-    },
-    "piecewise-linear encoding": (replace(FULL, bins=BinsConfig(0, 0)), ""),
-    "feature weights": (with_networks(lambda each: each._replace(selectivity=0)), ""),
-    "steps for the signal": (changed("ensemble", steps_for_signal=0), "exact"),
-    "steps for the scale": (changed("ensemble", steps_for_scale=0), "deep_boosted"),
-    "further folds": (changed("blend", enough_held_out=1), "of 64 rows"),
-    "bagged weights": (changed("blend", bags=1, bag_shape=1e6), ""),
-    "pairs of columns": (changed("target_encoding", max_pairs=0), "on_levels"),
+    "feature weights": (with_networks(lambda each: each._replace(selectivity=0)), MANY_COLUMNS),
+    "booster on levels": (replace(FULL, boost_on_levels=False), MANY_LEVELS),
+    "steps for the scale": (changed("ensemble", steps_for_scale=0), ["protein", "letter"]),
+    "networks": (replace(FULL, ensemble=None), ALL),
+    "extra trees": (replace(FULL, extra_trees=None), ALL),
+    "exact network": (without_network("exact"), LITTLE_NOISE),
+    "sparse network": (without_network("sparse"), MANY_COLUMNS),
+    "steps for the signal": (changed("ensemble", steps_for_signal=0), LITTLE_NOISE),
+    "piecewise-linear encoding": (
+        replace(FULL, bins=BinsConfig(0, 0)),
+        ["bank_churn", *LITTLE_NOISE],
+    ),
+    "deep booster": (replace(FULL, deep_boosting=None), ["protein"]),
+    "further folds": (changed("blend", enough_held_out=1), SMALL),
+    "pairs of columns": (changed("target_encoding", max_pairs=0), ["amazon_employee_access"]),
 }
 
 
@@ -57,23 +60,18 @@ def measure(table, without):
     estimator = peers.estimator_for(table)
     estimator.auto_config = RULES[without][0] if without else FULL
     _, seconds = peers.timed(lambda: estimator.fit(train, y_train))
-    row = {"error": peers.error_of(estimator, test, y_test), "seconds": round(seconds, 1)}
-    return row if without else row | {"plan": str(estimator.table_.plan)}
-
-
-def results(cases):
-    return pd.DataFrame(add_missing("tables_ablation", cases, measure)).set_index("table")
+    return {"error": peers.error_of(estimator, test, y_test), "seconds": round(seconds, 1)}
 
 
 warnings.simplefilter("ignore")
-full = results([{"table": table, "without": ""} for table in TABLES]).query("without == ''")
 cases = [
-    {"table": table, "without": rule}
+    {"table": table, "without": without}
     for rule in sys.argv[2:] or RULES
-    for table in TABLES
-    if RULES[rule][1] in full["plan"][table]
+    for table in RULES[rule][1]
+    for without in ("", rule)
 ]
-rows = results(cases).query("without != ''").join(full, rsuffix="_full")
+results = pd.DataFrame(add_missing("tables_ablation", cases, measure)).set_index("table")
+rows = results.query("without != ''").join(results.query("without == ''"), rsuffix="_full")
 rows["more_error"] = 100 * (rows["error"] / rows["error_full"] - 1)
 rows["less_time"] = 100 * (1 - rows["seconds"] / rows["seconds_full"])
 statistics = {

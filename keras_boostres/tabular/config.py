@@ -67,7 +67,6 @@ class Regularisation(NamedTuple):
     """How one network of the batched ensemble is kept from overfitting.
 
     Attributes:
-        signals: The range of the signal in which it is tried.
         weight_decay: For a run of 4,000 steps. A shorter run decays faster.
         l1: Divided by the square root of the number of rows, as in the lasso.
         noise: On the inputs of 1,000 rows or fewer. It falls with the cube root of their number.
@@ -76,7 +75,6 @@ class Regularisation(NamedTuple):
     """
 
     name: str
-    signals: tuple[float, float]
     weight_decay: float
     tree_dropout: float
     l1: float
@@ -87,12 +85,10 @@ class Regularisation(NamedTuple):
 
 # No one setting suits every table, so each is named for the kind of target that it suits.
 _REGULARISATIONS = (
-    #               name        signals    decay dropout l1    noise bins selectivity
-    Regularisation("exact",    (0.4, 1.0), 0.05, 0.0,   0.0,   0.0,  0.3, 0.25),
-    Regularisation("sharp",    (0.1, 1.0), 0.05, 0.0,   0.0,   0.1,  0.3, 0.5),
-    Regularisation("additive", (0.0, 1.0), 0.3,  0.15,  0.005, 0.05, 0.7, 0.5),
-    Regularisation("smooth",   (0.0, 0.4), 0.3,  0.1,   0.02,  0.45, 0.6, 0.1),
-    Regularisation("sparse",   (0.0, 0.7), 0.1,  0.0,   0.5,   0.05, 0.0, 0.5),
+    #               name       decay dropout l1     noise bins selectivity
+    Regularisation("exact",    0.05, 0.0,    0.0,   0.0,  0.3, 0.25),
+    Regularisation("additive", 0.3,  0.15,   0.01,  0.15, 0.7, 0.4),
+    Regularisation("sparse",   0.1,  0.0,    0.5,   0.05, 0.0, 0.5),
 )  # fmt: skip
 
 

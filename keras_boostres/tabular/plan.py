@@ -100,9 +100,7 @@ def _ensemble(
     return NetworkEnsemble(
         name="monotone_networks" if shape.is_monotone else "resnet_dts",
         config=config,
-        regularisations=tuple(
-            each for each in config.regularisations if each.signals[0] <= signal <= each.signals[1]
-        ),
+        regularisations=config.regularisations,
         num_trees=round(by_scale(config.num_trees)),
         depth=round(by_scale(config.depth)),
         width=8 * round(by_scale(config.width) / 8),

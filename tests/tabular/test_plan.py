@@ -21,7 +21,6 @@ def test_a_few_more_rows_change_little(rows, rounds):
     small, large = (plan(TableShape(n, 1, "log_loss"), rounds) for n in (rows, rows * 21 // 20))
     assert small["extra_trees"].num_trees - large["extra_trees"].num_trees <= 4
     assert 1 <= large["resnet_dts"].steps / small["resnet_dts"].steps < 1.11
-    assert small["resnet_dts"].regularisations == large["resnet_dts"].regularisations
 
 
 @given(ROWS, ROUNDS)
@@ -29,7 +28,6 @@ def test_networks_train_longer_the_longer_the_trees_went_on_gaining(rows, rounds
     shape = TableShape(rows, 1, "squared_error")
     shorter, longer = (plan(shape, each)["resnet_dts"] for each in (rounds, 2 * rounds))
     assert shorter.steps <= longer.steps
-    assert len(shorter.regularisations) >= 2
 
 
 @given(ROWS, ROUNDS, st.integers(1, 300), st.integers(1, 30))
