@@ -52,7 +52,10 @@ def train(
     ] = None,
     increasing: Annotated[
         list[str] | None,
-        typer.Option(help="As this column rises, predictions may never fall. May be repeated."),
+        typer.Option(
+            help="As this column rises, the prediction may never fall: for two classes, the "
+            "probability of the label that sorts last. May be repeated."
+        ),
     ] = None,
     decreasing: Annotated[
         list[str] | None,

@@ -88,6 +88,8 @@ def _migrate_intervals(
         "tree_config": stored["config"],
         "tree_weights": stored["weights"],
         "input_scaling": [offset, unit],
+        "constrained": [],
+        "exposure_power": 0.0,
         "num_recent": stored.get("num_recent", 0),
     }
 

@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted import FittedTable, Labelled
 from keras_boostres.tabular.folds import MIN_ROWS
+from keras_boostres.tabular.monotone import feature_signs
 from keras_boostres.tabular.quantiles import ErrorDistribution, Outcomes, target_bounds
 from keras_boostres.tabular.rows import Rows
 
@@ -33,8 +34,9 @@ def error_distributions(fitted: FittedTable) -> list[ErrorDistribution]:
     """Return each target's distribution, or raise ValueError if the model has none."""
     if fitted.error_distributions is None:
         raise ValueError(
-            "Quantiles and intervals need a whole model, whose `fit` held out rows and saved their "
-            f"errors. Fit it again, or `calibrate` it, on {MIN_ROWS} rows or more."
+            "This model knows none of its errors, from which quantiles and intervals come: it was "
+            "fitted on too few rows, truncated, or saved by an early release. Fit it again, or "
+            f"`calibrate` it, on {MIN_ROWS} rows or more."
         )
     return fitted.error_distributions
 
@@ -53,10 +55,11 @@ def fit_error_distributions(
     rng: np.random.Generator,
 ) -> list[ErrorDistribution]:
     """Fit a distribution for each target, within the bounds that the `known_targets` suggest."""
-    distributions = []
+    signs = feature_signs(fitted.encoder, fitted.monotonic, held_out[0].rows.x.shape[1])
+    constrained, distributions = np.flatnonzero(signs).tolist(), []
     for outcomes, y in zip(held_out, known_targets.T, strict=True):
         bounds = target_bounds(y, are_totals=fitted.encoder.exposure is not None)
-        distributions.append(ErrorDistribution.fit(outcomes, bounds, config, rng))
+        distributions.append(ErrorDistribution.fit(outcomes, bounds, constrained, config, rng))
     return distributions
 
 

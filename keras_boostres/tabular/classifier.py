@@ -32,9 +32,10 @@ class BoostResClassifier(ClassifierMixin, TableEstimator):
         boosted_trees: Whether "auto" has its imported members: boosted trees and extra trees.
         init_model: Your own fitted trees, in their place: anything that `kb.from_trees` takes,
             fitted on the same columns. Wrap it in `FrozenEstimator` if this will be cloned.
-        monotonic_cst: For columns of numbers, 1 if the probability of the second class may never
-            fall as the column rises, and -1 if it may never rise. As in scikit-learn, it is a
-            dictionary by name, or a list with 0 for a free column. It needs "auto" and two classes.
+        monotonic_cst: For columns of numbers or booleans, 1 if the probability of the label
+            that sorts last may never fall as the column rises, and -1 if it may never rise.
+            As in scikit-learn, it is a dictionary by name, or a list with 0 for a free column. It
+            needs "auto" and two classes.
         time_limit: Seconds that `fit` may take. Results then vary with the machine's speed.
         max_steps: A cap on each member's training steps or trees, for a quick, rough fit.
         eval_metric: What weighs the members: "log_loss" (the default), "brier", "error" or "auc".

@@ -236,11 +236,10 @@ class QuantileConfig:
     max_rows: int = 10_000
     refit_credit: float = 0.8
 
-    def for_model(self, targets: int, max_steps: int | None, is_monotone: bool) -> Self:
+    def for_model(self, targets: int, max_steps: int | None) -> Self:
         """Return the settings for each target. Many targets share the time of four."""
         trees = min(self.scale_trees, max(4 * self.scale_trees // targets, 1))
-        trees = 0 if is_monotone else min(trees, max_steps or trees)
-        return dataclasses.replace(self, scale_trees=trees)
+        return dataclasses.replace(self, scale_trees=min(trees, max_steps or trees))
 
 
 @dataclasses.dataclass(frozen=True)

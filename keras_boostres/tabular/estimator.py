@@ -97,7 +97,8 @@ class TableEstimator(BaseEstimator):
 
         Returns:
             A DataFrame of "baseline" and every input column, in which a row sums to its
-            prediction. With several targets, `explain(X)[0]` is that of the first, and so on.
+            prediction. With several targets, `explain(X)[target]` is the table of one, by its
+            name in a DataFrame y or else by its number.
         """
         return explain(self._fitted, X)
 

@@ -67,7 +67,10 @@ def explain(fitted: FittedTable, x: Any, output: int | np.ndarray | None = None)
         table = pd.DataFrame(values[..., number], index, names)
         tables[number] = table.reindex(columns=fitted.reader.names, fill_value=0.0)
         tables[number].insert(0, "baseline", shapley.baseline[chosen], allow_duplicates=True)
-    return tables[0] if len(tables) == 1 else pd.concat(tables, axis=1, names=["target", "column"])
+    if len(tables) == 1:
+        return tables[0]
+    keys = fitted.targets.columns or list(tables)
+    return pd.concat(tables.values(), axis=1, keys=keys, names=["target", "column"])
 
 
 class _Shapley:

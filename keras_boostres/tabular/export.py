@@ -88,7 +88,7 @@ def export_table(
     holder = keras.Layer()  # of every weight that the signatures read
     holder.parts, holder.built = [fitted.model], True
     if levels or fitted.error_distributions:
-        holder.parts += [each.trees for each in error_distributions(fitted) if each.trees]
+        holder.parts += [each.trees for each in error_distributions(fitted)]
         schema["quantiles"] = list(levels or DEFAULT_LEVELS)
         signatures["serving_quantiles"] = (
             (default, reference) if levels else checked_signature(DEFAULT_LEVELS)

@@ -184,7 +184,7 @@ class FittedTable:
     def quantile_config(self, config: AutoConfig, max_steps: int | None) -> QuantileConfig:
         """Return the settings with which each target's errors are learnt."""
         targets = self.model.objective.num_outputs
-        return config.quantiles.for_model(targets, max_steps, bool(self.monotonic))
+        return config.quantiles.for_model(targets, max_steps)
 
     def with_own_encoder(self) -> Self:
         """Return a copy whose encoder can learn new categories without changing this one's."""

@@ -14,8 +14,10 @@ import pandas as pd
 from keras_boostres.data.frames import Table, selected_columns
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular.columns import Number
+from keras_boostres.tabular.columns import Category, Number, Ordinal
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+
+_TRUTH_VALUES = ("false", "true")
 
 
 def constrain_columns(
@@ -30,15 +32,21 @@ def constrain_columns(
         )
     if signs and objective.link_name is None:
         raise ValueError("`monotonic_cst` needs an objective with a `link_name`, which rises.")
-    columns = {column.name: column for column in encoder.columns}
+    positions = {column.name: index for index, column in enumerate(encoder.columns)}
     for name in signs:
-        if not isinstance(column := columns.get(name), Number):
+        column = encoder.columns[positions[name]] if name in positions else None
+        if isinstance(column, Number):
+            column.may_be_codes = False
+        elif isinstance(column, Category) and {*column.categories} == {*_TRUTH_VALUES}:
+            encoder.columns[positions[name]] = Ordinal(
+                name, list(_TRUTH_VALUES), missing_words=column.missing_words
+            )
+        else:
             reason = encoder.left_out.get(name, "it is the exposure")
             raise ValueError(
-                f"`monotonic_cst` needs a column of numbers, and cannot constrain {name!r}: "
+                f"`monotonic_cst` needs numbers or booleans, and cannot constrain {name!r}: "
                 + (f"it is read as {column.describe()}." if column else f"{reason}.")
             )
-        column.may_be_codes = False
     return signs
 
 

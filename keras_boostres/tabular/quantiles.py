@@ -27,6 +27,7 @@ from keras_boostres.trees.forest import pack
 from keras_boostres.trees.importing import checked_forest
 
 DEFAULT_LEVELS = (0.1, 0.5, 0.9)
+_EXPOSURE_POWER = 0.5
 _RECENT_ROWS = 500  # after an update, the quantiles rest on at least so many errors
 _CLEARLY_LARGER = 1.2  # the ratio of two mean errors
 _ROUNDING_STEPS = 50  # between the errors' median and their outer deciles
@@ -44,6 +45,12 @@ class Outcomes(NamedTuple):
     def select(self, chosen: np.ndarray) -> "Outcomes":
         return Outcomes(self.rows[chosen], self.y[chosen], self.predicted[chosen])
 
+    def draw_by_weight(self) -> np.ndarray:
+        """Return as many indices as there are rows, each in proportion to its sample weight."""
+        weights = self.rows.weights / self.rows.exposure
+        shares = np.cumsum(weights) / weights.sum()
+        return np.searchsorted(shares, (np.arange(len(shares)) + 0.5) / len(shares))
+
 
 @dataclasses.dataclass(frozen=True)
 class ErrorDistribution:
@@ -56,8 +63,10 @@ class ErrorDistribution:
         unit: The mean size of an error.
         bounds: The least and the greatest value that the target can take.
         tree_config: With `tree_weights`, the trees that predict a row's scale in units of `unit`.
-            A monotone model has none, because they would break its constraints.
         input_scaling: The offset and the unit in which those trees read a prediction.
+        constrained: The features that have monotone constraints. The trees then read neither those
+            nor the prediction.
+        exposure_power: An error grows with this power of the exposure, as that of a sum does.
         num_recent: How many of the last `errors` came from small updates, the oldest first.
     """
 
@@ -65,9 +74,11 @@ class ErrorDistribution:
     positions: np.ndarray
     unit: float
     bounds: list[float]
-    tree_config: Config | None
+    tree_config: Config
     tree_weights: list[np.ndarray]
     input_scaling: list[float]
+    constrained: list[int]
+    exposure_power: float
     num_recent: int = 0
 
     @classmethod
@@ -75,27 +86,35 @@ class ErrorDistribution:
         cls,
         held_out: Outcomes,
         bounds: list[float],
+        constrained: list[int],
         config: QuantileConfig,
         rng: np.random.Generator,
     ) -> Self:
         """Learn from rows that were held out from the model that predicted them."""
-        rows, y, predicted = held_out.select(rng.permutation(len(held_out.y))[: config.max_rows])
-        unit = float(np.abs(y - predicted).mean()) or 1.0
-        errors, scaling = (y - predicted) / unit, [float(predicted.mean()), unit]
-        tree_config, tree_weights = None, []
-        if config.scale_trees:
-            inputs = _tree_inputs(np, rows.x, rows.exposure, predicted, scaling)
-            layer, scales = _fit_scale_trees(inputs, np.abs(errors), rows, config, rng)
-            tree_config, tree_weights = layer.get_config(), layer.get_weights()
-            errors = errors / scales
-        positions = _blurred_positions(predicted)
-        return cls(_rounded(errors), positions, unit, bounds, tree_config, tree_weights, scaling)
+        held_out = held_out.select(rng.permutation(len(held_out.y))[: config.max_rows])
+        rows, y, predicted = held_out
+        errors = (y - predicted) / rows.exposure**_EXPOSURE_POWER
+        unit = float(np.abs(errors).mean()) or 1.0
+        scaling = [float(np.mean(predicted / rows.exposure)), unit]
+        inputs = _tree_inputs(np, rows.x, rows.exposure, predicted, scaling)
+        inputs[:, [*constrained, -1] if constrained else []] = 0  # so that no tree splits on them
+        layer, scales = _fit_scale_trees(inputs, np.abs(errors) / unit, rows, config, rng)
+        drawn = held_out.draw_by_weight()
+        return cls(
+            _rounded((errors / unit / scales)[drawn]),
+            _blurred_positions(predicted)[drawn],
+            unit,
+            bounds,
+            layer.get_config(),
+            layer.get_weights(),
+            scaling,
+            constrained,
+            _EXPOSURE_POWER,
+        )
 
     @functools.cached_property
-    def trees(self) -> TreeEnsemble | None:
+    def trees(self) -> TreeEnsemble:
         """The layer that predicts a row's scale."""
-        if self.tree_config is None:
-            return None
         layer = TreeEnsemble.from_config(self.tree_config)
         layer.set_weights(self.tree_weights)
         return layer
@@ -109,13 +128,18 @@ class ErrorDistribution:
             xp: NumPy, or in an export `tf.experimental.numpy`, with tensors for arrays.
         """
         centres, shapes = self._shapes(levels)
+        scales = self._scales(x, exposure, predicted, xp)[:, None]
+        # The distances from the prediction to the quantiles, if it lay at each group's centre.
+        distances = [scales * shape for shape in shapes]
+        if self.constrained:  # then a quantile must never fall as the prediction rises
+            for group, gap in enumerate(np.diff(centres), 1):
+                distances[group] = xp.maximum(distances[group], distances[group - 1] - gap)
         # Interpolating as a sum of non-negative terms keeps the levels' order in spite of rounding.
         passed = _clip(xp, (predicted[:, None] - centres[:-1]) / np.diff(centres), 0, 1)
         ones = xp.ones_like(predicted[:, None])
         weights = xp.concatenate([ones, passed], 1) - xp.concatenate([passed, 0 * ones], 1)
-        shape = xp.sum(weights[:, :, None] * shapes, 1)
-        scales = self._scales(x, exposure, predicted, xp)
-        return _clip(xp, predicted[:, None] + scales[:, None] * shape, *self.bounds)
+        distance = xp.sum(weights[:, :, None] * xp.stack(distances, 1), 1)
+        return _clip(xp, predicted[:, None] + distance, *self.bounds)
 
     def check_coverage(self, coverage: float) -> None:
         """Raise ValueError unless there are enough errors to bound this share of the targets."""
@@ -131,12 +155,13 @@ class ErrorDistribution:
         """Return a distribution of these rows' errors alone. Few rows keep the old scale trees."""
         rng, bounds = np.random.default_rng(0), self.widened(recent.y).bounds
         if len(recent.y) >= _RECENT_ROWS:
-            return self.fit(recent, bounds, config, rng)
+            return self.fit(recent, bounds, self.constrained, config, rng)
         recent = recent.select(rng.permutation(len(recent.y)))
+        drawn = recent.draw_by_weight()
         return dataclasses.replace(
             self,
-            errors=_rounded(self._scaled_errors(recent)),
-            positions=_blurred_positions(recent.predicted),
+            errors=_rounded(self._scaled_errors(recent)[drawn]),
+            positions=_blurred_positions(recent.predicted)[drawn],
             bounds=bounds,
             num_recent=0,
         )
@@ -152,6 +177,7 @@ class ErrorDistribution:
         after = before._replace(predicted=before.predicted + shift * before.rows.exposure)
         if (count := len(after.y)) >= _RECENT_ROWS:
             return self.renewed(after, config)
+        before, after = (each.select(before.draw_by_weight()) for each in (before, after))
         new = self._scaled_errors(after)
         kept = np.arange(len(self.errors))
         # The errors of `fit` may be stored in order of size.
@@ -185,11 +211,9 @@ class ErrorDistribution:
         return (y - predicted) / self._scales(rows.x, rows.exposure, predicted, np)
 
     def _scales(self, x: Any, exposure: Any, predicted: Any, xp: Any) -> Any:
-        if self.trees is None:
-            return self.unit * xp.ones_like(predicted)
         inputs = _tree_inputs(xp, x, exposure, predicted, self.input_scaling)
         relative = in_chunks(self.trees, inputs) if xp is np else self.trees(inputs)
-        return self.unit * xp.asarray(relative[:, 0], "float64")
+        return self.unit * xp.asarray(relative[:, 0], "float64") * exposure**self.exposure_power
 
     def _shapes(self, levels: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
         """Return each group's mean prediction, and the `(groups, levels)` scaled errors."""
@@ -199,17 +223,15 @@ class ErrorDistribution:
         members = [groups == group for group in np.unique(groups)]
         centres = np.array([positions[chosen].mean() for chosen in members])
         shapes = np.array([_order_statistics(self.errors[chosen], levels) for chosen in members])
-        if self.trees is None:  # every quantile must rise with a monotone model's prediction
-            offsets = centres[:, None] / self.unit
-            shapes = np.maximum.accumulate(offsets + shapes) - offsets
         return centres, shapes
 
 
 def target_bounds(y: np.ndarray, *, are_totals: bool) -> list[float]:
     """Return the least and the greatest value that a target can take, judged by these values.
 
-    A target is taken to keep its sign, to stay a fraction or a percentage if it has been one, and
-    to end wherever many rows pile up on its extreme, as ratings and capped amounts do.
+    A target is taken to keep its sign, and to stay a fraction if it has been one. It is a
+    percentage if many rows crowd below 100, and it ends wherever many rows pile up on its extreme,
+    as ratings and capped amounts do.
 
     Args:
         are_totals: Whether they grow with an exposure, and so are bounded by zero alone.
@@ -219,8 +241,10 @@ def target_bounds(y: np.ndarray, *, are_totals: bool) -> list[float]:
     high = 0.0 if greatest <= 0 and least < 0 else math.inf
     if are_totals:
         return [low, high]
-    if least >= 0:
-        high = next(limit for limit in (1.0, 100.0, math.inf) if greatest <= limit)
+    if least >= 0 and greatest <= 1 and (y % 1).any():
+        high = 1.0
+    elif least >= 0 and greatest <= 100 and np.count_nonzero(y > 97) > FEW_ROWS:
+        high = 100.0
     is_piled = [np.count_nonzero(y == extreme) > FEW_ROWS for extreme in (least, greatest)]
     return [least if is_piled[0] else low, greatest if is_piled[1] else high]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
@@ -96,7 +97,10 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
             raise ValueError(f"{type(objective).__name__} is not an objective for regression.")
         scale = TargetScale.fit(numbers, objective)
         objective = objective.in_units_of(np.array(scale.unit)) or objective
-        targets = Targets(getattr(y, "name", None), count=numbers.shape[1], scale=scale)
+        columns = list(map(str, y.columns)) if isinstance(y, pd.DataFrame) else None
+        targets = Targets(
+            getattr(y, "name", None), count=numbers.shape[1], columns=columns, scale=scale
+        )
         self.table_ = fit_table(data, eval_data, targets, objective, self._fit_options())
         return self
 
@@ -114,7 +118,7 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
         self.table_ = update_table(self.table_, data, self._quantile_config())
         return self
 
-    def calibrate(self, X: Any, y: Any) -> Self:
+    def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Renew the quantiles and the intervals from the errors on recent rows.
 
         `predict` does not change; `partial_fit` is for that.
@@ -122,8 +126,11 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
         Args:
             X: At least 20 rows that the model has not learnt, and better 500.
             y: The rows' targets.
+            sample_weight: A weight for each row.
         """
-        self.table_ = calibrate(self._fitted, Labelled(X, y), self._quantile_config())
+        self.table_ = calibrate(
+            self._fitted, Labelled(X, y, sample_weight), self._quantile_config()
+        )
         return self
 
     def predict(self, X: Any) -> np.ndarray:

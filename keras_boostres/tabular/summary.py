@@ -11,7 +11,7 @@ from keras_boostres._display import format_number
 from keras_boostres.tabular.fitted import FittedTable
 from keras_boostres.tabular.table_model import TableModel, count_predictors
 
-_DIRECTIONS = {1: ", constrained to be increasing", -1: ", constrained to be decreasing"}
+_DIRECTIONS = {1: "never falls", -1: "never rises"}
 
 
 @dataclasses.dataclass(repr=False)
@@ -59,7 +59,10 @@ def _columns(fitted: FittedTable, target_encoded: list[str]) -> pd.DataFrame:
     """Return how each column that the model needs is read, and its importance."""
     importances, rows = pd.Series(fitted.importances, fitted.reader.names), []
     notes = dict.fromkeys(target_encoded, ", with target encoding")
-    notes |= {name: _DIRECTIONS[sign] for name, sign in fitted.monotonic.items()}
+    classes = fitted.targets.classes
+    output = "the prediction" if classes is None else f"P({classes[-1]})"
+    for name, sign in fitted.monotonic.items():
+        notes[name] = f"; as it rises, {output} {_DIRECTIONS[sign]}"
     for column in fitted.encoder.inputs:
         kind = "exposure" if column is fitted.encoder.exposure else column.describe()
         name = column.name

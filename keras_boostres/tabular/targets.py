@@ -64,6 +64,7 @@ class Targets:
         classes: A classifier's sorted labels, or None.
         class_weights: The weight of a row of each class, or None.
         count: The number of targets of a regression, or None if there is no such check.
+        columns: The names of several targets that came in a DataFrame, or None.
         scale: Converts from the user's units to the model's.
         number_format: How the file that the model was fitted on wrote the target.
     """
@@ -72,6 +73,7 @@ class Targets:
     classes: np.ndarray | None = None
     class_weights: np.ndarray | None = None
     count: int | None = None
+    columns: list[str] | None = None
     scale: TargetScale = dataclasses.field(default_factory=TargetScale)
     number_format: NumberFormat = dataclasses.field(default_factory=NumberFormat)
 
@@ -98,6 +100,9 @@ class Targets:
     def encode(self, y: Any) -> np.ndarray:
         """Return checked `(rows, targets)` numbers: the user's own, or the classes' positions."""
         if self.classes is None:
+            if self.columns and isinstance(y, pd.DataFrame):
+                named = y.rename(columns=str)
+                y = named[self.columns] if set(named) == set(self.columns) else y
             numbers = as_numbers(y)
             if self.count not in (None, numbers.shape[1]):
                 raise ValueError(

@@ -112,6 +112,7 @@ def test_predictions_are_proportional_to_the_exposure(objective, tmp_path):
     call = served.signatures["serving_default"]
     np.testing.assert_allclose(call(**tensors)["prediction"], fitted.predict(rows), rtol=1e-5)
     quantiles = served.signatures["serving_quantiles"](**tensors)["quantiles"]
+    assert not quantiles[2].numpy().any()  # no exposure, no claim
     np.testing.assert_allclose(quantiles, fitted.predict_quantiles(rows), rtol=1e-5, atol=1e-5)
     with pytest.raises(tf.errors.InvalidArgumentError, match="exposure"):
         call(**tensors | {"years": -tensors["years"]})

@@ -58,7 +58,7 @@ def test_a_classifier_keeps_to_them_through_updates_calibration_saving_and_expor
     fitted.partial_fit(X[19:500], ~y[19:500]).calibrate(X[500:], ~y[500:])
     loaded = pickle.loads(pickle.dumps(fitted))
     assert loaded.monotonic_cst == SIGNS
-    assert "constrained to be decreasing" in str(loaded.summary())
+    assert "as it rises, P(True) never rises" in str(loaded.summary())
     assert_monotone(lambda rows: loaded.predict_proba(rows)[:, 1])
 
     serve = tf.saved_model.load(loaded.export(tmp_path)).signatures["serving_default"]
@@ -81,6 +81,17 @@ def test_a_regression_and_its_quantiles_keep_to_them(objective):
     assert fitted.score(x, y) > 0.15
     assert_monotone(fitted.predict)
     assert_monotone(lambda rows: fitted.predict_quantiles(rows, [0.02, 0.5, 0.98]))
+
+
+def test_a_boolean_can_be_constrained_and_free_columns_still_set_the_spread():
+    x = pd.DataFrame({"late": RNG.random(2400) < 0.5, "free": RNG.normal(size=2400)})
+    y = np.sign(x["free"]) * x["late"] + RNG.normal(size=2400) * np.where(x["free"] > 0, 4, 1)
+    fitted = trees_alone(kb.BoostResRegressor(monotonic_cst={"late": 1}, max_steps=30)).fit(x, y)
+    late, punctual = (fitted.predict_quantiles(x.assign(late=each)) for each in (True, "FALSE"))
+    assert (late - punctual).min() > -1e-5
+    assert (late - punctual).max() > 0.2
+    widths = late[:, -1] - late[:, 0]
+    assert widths[x["free"] > 0].mean() > 2 * widths[x["free"] < 0].mean()
 
 
 @given(st.integers(0, 999), st.sampled_from([1, -1]))

@@ -58,10 +58,12 @@ def test_quantiles_never_cross_or_leave_the_targets_range(regressor, levels, siz
         (RNG.lognormal(5, size=99), [0, np.inf]),
         (-RNG.lognormal(size=99), [-np.inf, 0]),
         (RNG.random(99), [0, 1]),
+        (RNG.normal(70, 8, 999), [0, np.inf]),
+        (100 * RNG.beta(3, 1, 999), [0, 100]),
         (RNG.integers(1, 6, 99), [1, 5]),
         (np.minimum(RNG.uniform(200, 600, 99), 500), [0, 500]),
     ],
-    ids=["signed", "prices", "losses", "fractions", "ratings", "capped"],
+    ids=["signed", "prices", "losses", "fractions", "pulses", "percentages", "ratings", "capped"],
 )
 def test_a_targets_bounds(y, expected):
     assert target_bounds(y, are_totals=False) == expected
@@ -96,6 +98,14 @@ def test_calibrate_follows_a_change_in_the_rate_of_a_class_but_not_rows_that_wer
     assert np.abs(after - chance[2000:]).mean() < 0.07
 
 
+def test_quantiles_follow_sample_weights():
+    x, is_high = RNG.normal(size=(2000, 1)), RNG.random(2000) < 0.5
+    y, weights = RNG.normal(size=2000) + 10 * is_high, np.where(is_high, 0.02, 1)
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=3)).fit(x, y, weights)
+    shares = np.average(y[:, None] <= fitted.predict_quantiles(x), 0, weights)
+    np.testing.assert_allclose(shares, [0.1, 0.5, 0.9], atol=0.07)
+
+
 def test_bad_requests_are_named(regressor):
     x, y, _ = sales(5)
     for levels in ([10, 50, 90], [], ["0.5"], [0.0], [np.nan]):
@@ -105,21 +115,23 @@ def test_bad_requests_are_named(regressor):
         regressor.predict_interval(x, 0.9999)
     with pytest.raises(ValueError, match="needs 20 different rows"):
         regressor.calibrate(x, y)
-    with pytest.raises(ValueError, match="whole model"):
+    with pytest.raises(ValueError, match="knows none of its errors"):
         kb.truncate(regressor, 1).predict_quantiles(x)
 
 
 def test_each_of_several_targets_has_quantiles_explanations_and_an_export(tmp_path):
     x = pd.DataFrame({"a": RNG.normal(size=2600), "b": RNG.normal(size=2600)})
     y = np.c_[1e4 * RNG.normal(size=2600), RNG.random(2600)]
-    fitted = kb.BoostResRegressor(**TINY).fit(x[:2000], y[:2000])
+    named = pd.DataFrame(y, columns=["units", "margin"])
+    fitted = kb.BoostResRegressor(**TINY).fit(x[:1600], named[:1600])
+    fitted.calibrate(x[1600:2000], named[1600:2000][["margin", "units"]])
     quantiles = fitted.predict_quantiles(x[2000:], [0.2, 0.8])
     shares = np.mean(y[2000:, :, None] <= quantiles, axis=0)
     np.testing.assert_allclose(shares, [[0.2, 0.8]] * 2, atol=0.07)
 
     explained = fitted.explain(x[:3])
-    assert list(explained[1]) == ["baseline", "a", "b"]
-    sums = np.transpose([explained[target].sum(axis=1) for target in range(2)])
+    assert list(explained["margin"]) == ["baseline", "a", "b"]
+    sums = np.transpose([explained[target].sum(axis=1) for target in named])
     np.testing.assert_allclose(sums, fitted.predict(x[:3]), rtol=1e-4)
 
     file = fitted.export(tmp_path / "model.onnx", "onnx", quantiles=[0.2, 0.8])
