@@ -5,19 +5,29 @@ export PYTHON
 # Nothing is compiled at install, so Python must keep what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-# On the oldest libraries, a few tests of each package. Those of reading and loading run whole.
-OLDEST_TESTS := tests/test_internals.py tests/data tests/trees tests/objectives \
-	tests/tabular/test_columns.py tests/tabular/test_inputs.py tests/serving/test_requests.py \
+# The oldest libraries get a few tests of each package, and all those of reading and loading.
+OLDEST_TESTS := \
 	tests/cli/test_stores.py::test_images_recipes_checkpoints_and_weights \
-	tests/tuning/test_table_search.py tests/graphs/test_boostify.py \
-	tests/graphs/test_shared_head.py::test_a_hub_classifier_keeps_its_preprocessing_and_its_logits \
-	tests/layers/test_residual_layers.py tests/models/test_online_boosting.py \
-	tests/inspection/test_diagnostics.py tests/test_saved_models.py \
-	tests/test_examples.py::test_notebook \
-	tests/zoo/test_resnets.py::test_options_train_together_and_reload \
-	tests/experiments/test_recipes.py::test_divergence_is_named \
+	tests/data \
 	tests/distribute/test_iterators.py \
-	tests/distribute/test_tpu_rules.py::test_a_saved_grownet_grows_on_from_a_stream
+	tests/distribute/test_tpu_rules.py::test_a_saved_grownet_grows_on_from_a_stream \
+	tests/experiments/test_recipes.py::test_divergence_is_named \
+	tests/graphs/test_boostify.py \
+	tests/graphs/test_shared_head.py::test_a_hub_classifier_keeps_its_preprocessing_and_its_logits \
+	tests/inspection/test_diagnostics.py \
+	tests/layers/test_residual_layers.py \
+	tests/models/test_online_boosting.py \
+	tests/objectives \
+	tests/serving/test_requests.py \
+	tests/tabular/test_blend.py::test_trees_get_the_weight_on_narrow_stripes \
+	tests/tabular/test_columns.py \
+	tests/tabular/test_inputs.py \
+	tests/test_examples.py::test_notebook \
+	tests/test_internals.py \
+	tests/test_saved_models.py \
+	tests/trees \
+	tests/tuning/test_table_search.py::test_seed_0_decides_the_search \
+	tests/zoo/test_resnets.py::test_options_train_together_and_reload
 
 .PHONY: quickstart test test-oldest test-slow lint docs gpu-check wheel-check
 
@@ -29,7 +39,8 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal -k "not xla" $(OLDEST_TESTS)
+	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal -m "oldest or not slow" -k "not xla" \
+		$(OLDEST_TESTS)
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m slow

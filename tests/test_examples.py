@@ -63,7 +63,8 @@ def test_snippets_run_and_make_a_model(page, monkeypatch, tmp_path):
     assert any(isinstance(value, keras.Model | BaseEstimator) for value in names.values())
 
 
-@pytest.mark.slow  # `make test-oldest` runs it, on the oldest supported libraries
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_notebook(monkeypatch, tmp_path):
     """Its first cell installs the package, which `.ci/install-oldest` does for real."""
     monkeypatch.chdir(tmp_path)
