@@ -229,15 +229,6 @@ class MonotoneEnsemble(BatchedEnsemble):
         scores = self.last(self.second(self.first(x * self.feature_weights)))
         return ops.pad(scores, [(0, 0), (0, 0), (1, 0)]) if self.is_binary else scores
 
-    def count_stages(self) -> int:
-        return 1
-
-    def truncated(self, stages: int) -> Self:
-        return self
-
-    def stage_rates(self) -> Rates:
-        return []
-
     def get_config(self) -> Config:
         config = {"width": self.width, "is_binary": self.is_binary}
         return {**super().get_config(), **config, "monotonic_cst": self.first.monotonic_cst}

@@ -159,17 +159,19 @@ class TableModel(ObjectiveModel):
         return model
 
     def count_stages(self) -> int:
-        """Return the stages of the longest network, if there is one: trees have hundreds."""
-        networks = [layer for layer in self.members if not isinstance(layer, TreeEnsemble)]
-        return max(as_staged(layer).count_stages() for layer in networks or self.members)
+        """Return the stages of the longest network, or else of the trees, which have hundreds."""
+        of_trees, of_networks = [0], [0]
+        for layer in self.members:
+            counts = of_trees if isinstance(layer, TreeEnsemble) else of_networks
+            counts.append(as_staged(layer).count_stages())
+        return max(of_networks) or max(of_trees) or 1
 
     def truncated(self, stages: int) -> Self:
-        """Return a blend of copies, each of which keeps the same fraction of its stages."""
-        total = self.count_stages()
-        members = [
-            copied(member.truncated(math.ceil(member.count_stages() * stages / total)))
-            for member in map(as_staged, self.members)
-        ]
+        """Return a blend of copies, each of which keeps the same fraction of its stages, if any."""
+        members, total = [], self.count_stages()
+        for layer in self.members:
+            kept = math.ceil(as_staged(layer).count_stages() * stages / total)
+            members.append(copied(as_staged(layer).truncated(kept) if kept else layer))
         return self._with_members(copied(self.expansion), members, self.class_offsets)
 
     def stage_rates(self) -> Rates:

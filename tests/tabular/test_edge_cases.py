@@ -19,6 +19,7 @@ from keras_boostres.tabular.config import BinsConfig
 from keras_boostres.tabular.folds import roles_in
 from keras_boostres.tabular.members.training import feature_weights
 from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.table_model import TableModel
 from keras_boostres.tabular.targets import Targets
 from keras_boostres.tabular.task import make_task
 
@@ -112,7 +113,7 @@ def test_the_inner_model_is_saved_without_a_record_that_may_be_out_of_date(tmp_p
         loaded.save(tmp_path / "whole.keras")
 
 
-def test_an_update_that_fails_halfway_changes_nothing(monkeypatch):
+def test_an_update_that_fails_halfway_changes_nothing(monkeypatch, eager_updates):
     def state():
         model = fitted.model_
         variables = [*model.weights, *model.optimizer.variables]
@@ -128,6 +129,17 @@ def test_an_update_that_fails_halfway_changes_nothing(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fitted.partial_fit(X[31:], X[31:, 0])
     np.testing.assert_equal(state(), before)
+
+
+def test_a_member_without_stages_stays_whole_in_a_truncated_blend():
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=4)).fit(X[:19], X[:19, 0])
+    model, linear = fitted.model_, keras.layers.Dense(1, dtype="mixed_float16")
+    linear.build((None, model.expansion.width))
+    blend = TableModel(model.objective, model.expansion, [*model.members, linear])
+    blend.build((None, 2))
+    shorter, x = kb.truncate(blend, 1), fitted.encode(X)
+    assert (blend.count_stages(), shorter.count_stages()) == (4, 1)
+    np.testing.assert_array_equal(shorter.member_scores(x)[:, 1], blend.member_scores(x)[:, 1])
 
 
 def test_a_model_made_under_a_strategy_keeps_learning_after_calibrate():

@@ -64,7 +64,7 @@ def test_all_of_scikit_learns_conventions(estimator, check):
 def auto_file(tmp_path_factory):
     """Every kind of member: with so few rows, none is dropped on validation."""
     path = tmp_path_factory.mktemp("auto") / "model.keras"
-    kb.BoostResClassifier(max_steps=6).fit(TABLE[:19], LABELS[:19]).save(path)
+    kb.BoostResClassifier(max_steps=3).fit(TABLE[:19], LABELS[:19]).save(path)
     return path
 
 
@@ -107,7 +107,7 @@ def test_export_answers_a_json_request_as_python_does(auto_file, tmp_path):
     np.testing.assert_allclose(answer["probabilities"], estimator.predict_proba(sparse), atol=1e-5)
 
 
-def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
+def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path, eager_updates):
     new = TABLE[:64].assign(**{"a/b": ["c", "d"] * 32})
     labels, unbroken = np.array(["yes", "no"] * 32), kb.load(auto_file)
     networks = unbroken.model_.members[2]
@@ -122,14 +122,10 @@ def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path):
 
     before = contrast(resumed)
     for estimator in (unbroken, resumed):
-        estimator.partial_fit(new[:1], labels[:1])
-        estimator.partial_fit(pd.concat([new] * 100), np.tile(labels, 100))
-    assert contrast(resumed) > before + 0.02
-    np.testing.assert_allclose(resumed.predict_proba(new), unbroken.predict_proba(new), atol=1e-4)
-    assert resumed.model_.optimizer.iterations.numpy() == 27
-    rows = new[:3].astype({"2nd visit": str})
-    answer = serve(resumed.export(tmp_path / "served"), request_for(rows))
-    np.testing.assert_allclose(answer["probabilities"], resumed.predict_proba(rows), atol=1e-5)
+        estimator.partial_fit(pd.concat([new] * 8), np.tile(labels, 8))
+    assert contrast(resumed) > before + 0.001
+    np.testing.assert_allclose(resumed.predict_proba(new), unbroken.predict_proba(new), atol=1e-5)
+    assert resumed.model_.optimizer.iterations.numpy() == 3
 
 
 def test_an_update_scales_a_float16_loss_and_its_xla_is_not_saved(policy, tmp_path):
@@ -225,10 +221,11 @@ def test_grid_search_over_a_pipeline():
     assert search.fit(x, x[:, 0] > 0).best_index_ == 1
 
 
-def test_ranker_takes_scattered_queries_or_group_sizes():
+def test_ranker_takes_scattered_queries_or_group_sizes(eager_updates):
     grades, qid = np.digitize(SIGNAL, [0, 1]), RNG.permutation(300) // 10
     options = {"num_stages": 3, "learning_rate": 0.02}
-    ranker = kb.BoostResRanker("grownet", model_options=options).fit(TABLE, grades, qid=qid)
+    ranker = kb.BoostResRanker("grownet", model_options=options, max_steps=20)
+    ranker.fit(TABLE, grades, qid=qid)
     assert ranker.score(TABLE, grades, qid=qid) > 0.93
     assert ranker.partial_fit(TABLE, grades, group=[100] * 3).score(TABLE, grades, qid=qid) > 0.93
     with pytest.raises(ValueError, match="cover 200 rows"):

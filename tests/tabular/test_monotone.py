@@ -48,9 +48,9 @@ def assert_monotone(predict):
     assert np.ptp(predict(X[:12])) > 0
 
 
-def test_a_classifier_keeps_to_them_through_updates_calibration_saving_and_export(tmp_path):
+def test_a_classifier_keeps_to_them_through_updates_calibration_and_export(tmp_path, eager_updates):
     y = risk(X) > -1.5
-    fitted = kb.BoostResClassifier(monotonic_cst=SIGNS, max_steps=8)
+    fitted = kb.BoostResClassifier(monotonic_cst=SIGNS, max_steps=3)
     fitted.fit(X[:19], y[:19])  # so few rows keep every member
     assert [layer.name for layer in fitted.model_.members] == ["boosted_trees", "monotone_networks"]
     for weight in fitted.model_.trainable_weights:  # whatever training may do to them
@@ -60,6 +60,7 @@ def test_a_classifier_keeps_to_them_through_updates_calibration_saving_and_expor
     assert loaded.monotonic_cst == SIGNS
     assert "as it rises, P(True) never rises" in str(loaded.summary())
     assert_monotone(lambda rows: loaded.predict_proba(rows)[:, 1])
+    assert [len(kb.truncate(loaded, 1).model_.members), loaded.model_.count_stages()] == [2, 3]
 
     serve = tf.saved_model.load(loaded.export(tmp_path)).signatures["serving_default"]
 

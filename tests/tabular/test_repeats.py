@@ -14,6 +14,8 @@ from keras_boostres.tabular.rows import Rows
 
 RNG = np.random.default_rng(0)
 
+pytestmark = pytest.mark.usefixtures("eager_updates")
+
 
 def orders(count, noise=1.0, shift=0.0):
     """The user says nothing of the target."""
@@ -98,17 +100,13 @@ def test_seen_rows_are_recognised_together_and_never_alone():
 
 
 def test_an_update_on_seen_rows_counts_nothing_and_shows_no_row_its_target(fitted, monkeypatch):
-    passes, statistics, intervals = (
-        [],
-        fitted.table_.target_encoder,
-        fitted.table_.error_distributions[0],
-    )
+    passes, before = [], fitted.table_
     monkeypatch.setattr(
         updating, "train_one_pass", lambda _, rows, rate: passes.append((rows, rate))
     )
     fitted.partial_fit(X, Y).partial_fit(X, Y)
-    assert fitted.table_.target_encoder is statistics
-    assert fitted.table_.error_distributions[0].errors is intervals.errors
+    assert fitted.table_.target_encoder is before.target_encoder
+    assert fitted.table_.error_distributions[0].errors is before.error_distributions[0].errors
     (rows, first_rate), (_, second_rate) = passes
     assert np.corrcoef(fitted.encode(X)[:, 2], Y)[0, 1] > 0.4
     assert abs(np.corrcoef(rows.x[:, 2], Y)[0, 1]) < 0.15
