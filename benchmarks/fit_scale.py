@@ -1,4 +1,4 @@
-"""How `auto`'s fit grows, and what its caps buy: python benchmarks/fit_scale.py DATA THREADS
+"""What threads and time limits do to a large fit: python benchmarks/fit_scale.py DATA THREADS
 
 Covtype, its commonest class against the rest. Each case runs in a new process, and is added to
 results/fit_scale.jsonl unless it is there.
@@ -14,7 +14,7 @@ import numpy as np
 from common import add_missing, seconds
 from tables import read_table
 
-CAPS = [{"max_steps": 8}, {"time_limit": 15}, {"time_limit": 25}, {"time_limit": 60}]
+CAPS = [{"time_limit": 10}, {"time_limit": 30}]
 
 
 def fit(rows, options):
@@ -42,6 +42,6 @@ def measure(rows, threads, options):
 
 if __name__ == "__main__":
     threads = int(sys.argv[2])
-    cases = [(50_000, cap) for cap in CAPS if threads == 1] + [(50_000, {}), (500_000, {})]
+    cases = [(50_000, cap) for cap in CAPS if threads == 1] + [(50_000, {})]
     cases = [{"rows": rows, "threads": threads, "options": options} for rows, options in cases]
     print(*add_missing("fit_scale", cases, measure), sep="\n")

@@ -57,9 +57,9 @@ class ExtraTreesConfig:
             least. A node ends when each choice would make a leaf of one row, so it needs several.
     """
 
-    trees: tuple[int, int] = (8, 64)
+    trees: tuple[int, int] = (16, 64)
     trees_times_rows: int = 200_000
-    max_rows: int = 25_000
+    max_rows: int = 50_000
     min_features: int = 4
 
 
@@ -247,7 +247,8 @@ class AutoConfig:
     """The defaults of `fit`. A member whose section is None stays out of the blend.
 
     Attributes:
-        deep_boosting: A second booster, for a table whose scale is at least `deep_scale`.
+        deep_boosting: A second booster, for a table whose scale is at least `deep_scale`. At a
+            scale of 1 it has twice its trees, and the first booster only measures the signal.
         boost_on_levels: Whether another booster splits on the levels of many-valued categories,
             which the first reads through their target encoding alone.
         signal_rounds: The boosting rounds at which the signal is 0, and at which it is 1.
@@ -256,7 +257,7 @@ class AutoConfig:
 
     boosting: BoostingConfig = BoostingConfig()
     deep_boosting: BoostingConfig | None = BoostingConfig(
-        learning_rate=0.08,
+        learning_rate=0.1,
         max_trees=660,
         max_leaves=96,
         rows_a_leaf=(2, 8),

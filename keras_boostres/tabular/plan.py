@@ -1,5 +1,6 @@
 """Which members `auto` tries, and with what settings. Every function here is pure."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -34,7 +35,14 @@ class TableShape(NamedTuple):
 
 def first_booster(config: AutoConfig, shape: TableShape) -> BoostedTrees | None:
     """Return the member that is validated first, since its result decides the rest of the plan."""
-    return _booster("boosted_trees", config.boosting, shape) if shape.tree_loss else None
+    if shape.tree_loss is None:
+        return None
+    booster = _booster("boosted_trees", config.boosting, shape)
+    if shape.rows < config.large_table or not _has_deep_booster(config, shape, scale=1):
+        return booster
+    # If it is still gaining after so many rounds, the deep booster will do better than the rest.
+    enough = round(booster.slowdown * config.signal_rounds[1]) + booster.patience
+    return dataclasses.replace(booster, max_rounds=min(booster.max_rounds, enough))
 
 
 def make_plan(
@@ -54,8 +62,9 @@ def make_plan(
     members: list[Member] = []
     if shape.tree_loss and shape.has_many_levels and config.boost_on_levels:
         members.append(_booster("boosted_trees_on_levels", config.boosting, shape, on_levels=True))
-    if shape.tree_loss and config.deep_boosting and scale >= config.deep_scale * shape.outputs:
-        members.append(_booster("deep_boosted_trees", config.deep_boosting, shape))
+    if (deep := config.deep_boosting) and _has_deep_booster(config, shape, scale):
+        deep = dataclasses.replace(deep, max_trees=round(deep.max_trees * (1 + scale**2)))
+        members.append(_booster("deep_boosted_trees", deep, shape))
     # A forest predicts means, and scikit-learn cannot constrain one that has missing values.
     predicts_mean = shape.tree_loss in ("log_loss", "squared_error")
     if (forest := config.extra_trees) and predicts_mean and not shape.is_monotone:
@@ -76,6 +85,12 @@ def _signal(config: AutoConfig, shape: TableShape, boosting_rounds_used: float |
     # Each class has trees of its own, where a network must learn them all in the same steps.
     rounds = boosting_rounds_used / booster.slowdown * math.sqrt(shape.outputs)
     return float(np.interp(rounds, config.signal_rounds, [0, 1]))
+
+
+def _has_deep_booster(config: AutoConfig, shape: TableShape, scale: float) -> bool:
+    """Return whether deep trees repay their time, which each further class multiplies."""
+    has_trees = shape.tree_loss is not None and config.deep_boosting is not None
+    return has_trees and scale >= config.deep_scale * shape.outputs
 
 
 def _booster(
