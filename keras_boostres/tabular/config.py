@@ -117,7 +117,7 @@ class EnsembleConfig:
     steps: tuple[int, int] = (150, 800)
     steps_for_signal: int = 250
     steps_for_scale: int = 1200
-    warm_start_steps: tuple[float, float] = (0.3, 0.8)
+    warm_start_steps: tuple[float, float] = (0.3, 1.25)
     warm_start_rate: tuple[float, float] = (0.4, 0.7)
     max_networks: int = 4
     steps_worth_a_trace: int = 500
