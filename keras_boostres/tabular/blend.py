@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import joblib
+import keras
 import numpy as np
 import threadpoolctl
 
@@ -98,7 +99,8 @@ def fit_blend(
         first += run.scores.shape[1]
     finished: list[Trained] = _run(jobs, budget.part(1, 0.3))
 
-    layers, predictors = [], []
+    layers: list[keras.Layer] = []
+    predictors: list[int] = []
     for (member, _), trained, first in zip(jobs, finished, firsts, strict=True):
         for number, layer in enumerate(trained.layers):
             layer.name = f"{member.name}_{number + 1}" if len(trained.layers) > 1 else member.name

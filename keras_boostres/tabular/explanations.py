@@ -69,7 +69,7 @@ def explain(fitted: FittedTable, x: Any, output: int | np.ndarray | None = None)
         tables[number].insert(0, "baseline", shapley.baseline[chosen], allow_duplicates=True)
     if len(tables) == 1:
         return tables[0]
-    keys = fitted.targets.columns or list(tables)
+    keys: list[Any] = fitted.targets.columns or list(tables)
     return pd.concat(tables.values(), axis=1, keys=keys, names=["target", "column"])
 
 

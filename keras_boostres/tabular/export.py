@@ -144,7 +144,7 @@ def _answer(
 ) -> dict[str, tf.Tensor]:
     """Return a signature's outputs, from the model's."""
     if fitted.targets.classes is not None:
-        return class_outputs(outputs, fitted.targets.classes)
+        return class_outputs(outputs, list(fitted.targets.classes))
     totals = fitted.targets.totals(tf.cast(outputs, tf.float64), exposure)
     answer = {"prediction": totals}
     if levels:
@@ -183,7 +183,7 @@ def _reference(
     sample = _made_up_rows(fitted.encoder.inputs, keys)
     if fitted.encoder.exposure:  # the last column, which cannot be negative or missing
         sample[keys[-1]] = np.arange(len(sample[keys[-1]]))[::-1] / 8
-    labels = {} if classes is None else {"label": label_table(classes).numpy()}
+    labels = {} if classes is None else {"label": label_table(list(classes)).numpy()}
     reference = Reference(_predictor(fitted, keys, levels), labels)
     reference = reference.with_batches(inputs, sample=sample)
     if fitted.model is not original.model:
@@ -205,7 +205,7 @@ def _predictor(fitted: FittedTable, keys: Sequence[str], levels: Levels) -> Runn
             return answer | {
                 "prediction": predicted[:, 0] if predicted.shape[1] == 1 else predicted
             }
-        label = label_table(classes).numpy()[predicted.argmax(axis=1)]
+        label = label_table(list(classes)).numpy()[predicted.argmax(axis=1)]
         return {"probabilities": predicted, "label": label}
 
     return run
@@ -242,6 +242,7 @@ def _made_up_rows(columns: Sequence[Column], keys: Sequence[str]) -> Rows:
 
 
 def _can_read(column: Column, cell: str) -> bool:
+    """Return whether the column accepts this text."""
     with contextlib.suppress(ValueError):
         column.encode(pd.Series([cell], dtype=object, name=column.name))
         return True

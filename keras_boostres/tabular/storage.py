@@ -116,7 +116,8 @@ def restore_table(stored: dict[str, Any], model: TableModel) -> FittedTable:
         "seen_rows": lambda fields: SeenRows(**fields),
     }
     parts = {name: stored[name] and restore(stored[name]) for name, restore in restorers.items()}
-    return FittedTable(**stored | parts | {"reader": reader, "model": model})
+    fields: dict[str, Any] = stored | parts | {"reader": reader, "model": model}
+    return FittedTable(**fields)
 
 
 def _without_arrays(value: Any, arrays: list[np.ndarray]) -> Any:

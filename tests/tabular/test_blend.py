@@ -120,7 +120,7 @@ def test_the_rankers_auto_is_the_mean_of_different_grownets():
     assert ranker.score(x, grades, group=[8] * 50) > 0.88
 
 
-def test_an_init_models_classes_must_be_the_labels():
+def test_an_init_models_classes_must_be_the_labels(tiny_networks):
     x, is_up = X[:60, :1], X[:60, 0] > 0
     numbered = xgb.XGBClassifier(n_estimators=2, n_jobs=1).fit(x, is_up)
     named = DecisionTreeClassifier().fit(x, np.where(is_up, "up", "down"))
@@ -161,7 +161,7 @@ class OwnCounts(kb.objectives.Objective):
         return keras.ops.exp(score)
 
 
-def test_an_objective_of_ones_own_takes_trees_with_its_link_and_no_others():
+def test_an_objective_of_ones_own_takes_trees_with_its_link_and_no_others(tiny_networks):
     x, y = X[:19, :2].astype("float32"), np.arange(19.0)
     estimator = kb.BoostResRegressor(objective=OwnCounts(), max_steps=1)
     source = HistGradientBoostingRegressor(loss="poisson", max_iter=2, min_samples_leaf=2).fit(x, y)

@@ -190,7 +190,7 @@ def test_named_models_fit_counts_and_pickle(model, tmp_path):
     ],
     ids=["lightgbm", "xgboost"],
 )
-def test_init_model_reads_encoded_columns_as_it_read_raw_ones(source):
+def test_init_model_reads_encoded_columns_as_it_read_raw_ones(source, tiny_networks):
     table = TABLE.iloc[:, [0, 1, 3]].set_axis(["size", "kind", "flag"], axis=1)
     table = table.astype({"kind": "category", "size": "float32"}).assign(
         count=RNG.integers(9, size=300)
@@ -202,7 +202,7 @@ def test_init_model_reads_encoded_columns_as_it_read_raw_ones(source):
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-4)
 
 
-def test_lightgbms_labels_of_an_ordered_category_are_not_given_to_a_column_of_codes():
+def test_lightgbms_labels_of_an_ordered_category_are_not_given_to_a_column_of_codes(tiny_networks):
     size = pd.Categorical(["s"] * 18, ["s", "m", "l"], ordered=True)
     table, y = pd.DataFrame({"size": size, "shop": np.arange(18) % 3}), np.arange(18.0) % 3
     source = lgb.LGBMRegressor(n_estimators=2, min_child_samples=1, verbose=-1)

@@ -123,7 +123,7 @@ def test_hidden_names_keep_their_letter_case_and_truth_values_their_spellings():
     assert len(np.unique(x, axis=0)) == 3
 
 
-def test_the_optimizer_is_not_saved_with_the_gradient_of_a_few_rows(updated):
+def test_the_optimizer_is_not_saved_with_the_gradient_of_a_few_rows(updated, eager_updates):
     def moments(estimator):
         return [v.numpy() for v in estimator.model_.optimizer.variables if v.ndim]
 
@@ -134,7 +134,7 @@ def test_the_optimizer_is_not_saved_with_the_gradient_of_a_few_rows(updated):
     assert not any(moment.any() for moment in moments(saved))
 
 
-def test_a_pickle_leaves_out_the_levels_of_an_init_model_and_a_copy_keeps_it():
+def test_a_pickle_leaves_out_the_levels_of_an_init_model_and_a_copy_keeps_it(tiny_networks):
     x, y = X[["email", "income"]][:18].astype({"email": "category"}), Y[:18]
     source = HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=2).fit(x, y)
     fitted = kb.BoostResRegressor(init_model=source, max_steps=1).fit(x, y)

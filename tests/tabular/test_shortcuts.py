@@ -94,7 +94,7 @@ def test_weighted_rows_are_split_where_their_raw_values_are():
     assert fitted.score(x, y) > 0.995
 
 
-def test_members_give_the_same_model_side_by_side_as_in_turn(monkeypatch):
+def test_members_give_the_same_model_side_by_side_as_in_turn(monkeypatch, tiny_networks):
     x, predictions = RNG.normal(size=(200, 3)), []
     for cores in (1, 2):
         monkeypatch.setattr(blend, "_usable_cores", lambda answer=cores: answer)
@@ -133,7 +133,9 @@ def test_a_time_limit_cuts_a_network_short(monkeypatch):
 
 
 @pytest.mark.parametrize(("limit", "has_networks"), [(5, False), (15, True)])
-def test_networks_join_if_there_is_time_to_trace_them(limit, has_networks, monkeypatch):
+def test_networks_join_if_there_is_time_to_trace_them(
+    limit, has_networks, monkeypatch, tiny_networks
+):
     monkeypatch.setattr(budget.time, "monotonic", lambda: 0.0)
     x = RNG.normal(size=(19, 3))
     fitted = kb.BoostResRegressor(time_limit=limit, max_steps=1).fit(x, x[:, 0])

@@ -181,7 +181,7 @@ class EnsembleMuon(StackedMuon):
     """Muon with a weight decay for each network, on the ensemble's matrices alone."""
 
     def __init__(self, decays: np.ndarray) -> None:
-        no_decay = {"weight_decay": None, "adam_weight_decay": None}
+        no_decay: dict[str, Any] = {"weight_decay": None, "adam_weight_decay": None}
         super().__init__(adam_beta_2=0.95, momentum=0.9, ns_steps=3, rms_rate=0.4, **no_decay)
         self.decays = decays.astype("float32")
 
