@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,9 +28,7 @@ _HOLDERS = (
 def copied(layer: Layer, *, in_float32: bool = False) -> Layer:
     """Return a whole copy of a layer or model, with weights of its own and not compiled.
 
-    Args:
-        layer: Any layer. It needs no `get_config`, and is left unchanged.
-        in_float32: Whether the copy uses float32 wherever `layer` uses half precision.
+    The layer needs no `get_config`. With `in_float32`, the copy has float32 for half precision.
     """
     return (_WideningCopier() if in_float32 else Copier())(layer)
 
@@ -100,7 +99,7 @@ class Copier:
 
     def caller_for(self, graph: keras.Model) -> Any:
         """Return what calls each copied operation of `graph`. A subclass rewires graphs with it."""
-        return lambda operation, /, *args, **kwargs: operation(*args, **kwargs)
+        return operator.call
 
     def changes(self, graph: keras.Model) -> bool:
         """Return whether `caller_for` may change the graph."""

@@ -11,15 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import train_test_split
 
-from keras_boostres._backend import require_tensorflow
+from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._backend.ops import has_strategy
 from keras_boostres._checks import check_integer, check_number
 from keras_boostres.data.datasets import evenly_shared
 from keras_boostres.data.image_files import ImageFiles, Preparation
 
 if TYPE_CHECKING:
-    import tensorflow as tf
-
     from keras_boostres.data.image_batches import Loader
 
 MAX_ARRAY_BYTES = 8 * 2**30
@@ -169,8 +167,6 @@ class Images:
             drop_remainder: Leave out a last batch that is smaller, unless it is the only one.
         """
         require_tensorflow("`Images.batches`")
-        import tensorflow as tf
-
         from keras_boostres.data.image_batches import Layout, Pipeline
 
         check_integer("batch_size", batch_size)

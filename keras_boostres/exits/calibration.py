@@ -92,7 +92,7 @@ class Limit:
         labels: np.ndarray | None,
         grid: np.ndarray,
     ) -> tuple[float, Guarantee]:
-        """Return the lowest threshold in `grid` that keeps the limit, and its"""
+        """Return the lowest threshold in `grid` that keeps the limit, and its guarantee."""
         if self.uses_labels and labels is None:
             raise ValueError(
                 "`max_accuracy_loss` needs labels in `validation_data`. Without labels, pass "

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_boostres._backend import tf
 from keras_boostres._backend.keras_internals import Call, mask_of, with_mask
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Tensor
@@ -198,7 +199,7 @@ class Scheduler:
             return self.run(batches, threshold)[0]
         if threshold not in self._whole:
             self._whole[threshold] = _for_tensorflow(
-                stage, [], lambda state: ([self.cascade.run_from(0, state, threshold)], {})
+                stage, lambda state: ([self.cascade.run_from(0, state, threshold)], {})
             )
         whole = self._whole[threshold]
         return np.concatenate([whole(self.cascade.start(batch))[0][0] for batch in batches])
@@ -253,16 +254,13 @@ def _join(queue: list[tuple[np.ndarray, Arrays]]) -> tuple[np.ndarray, Arrays]:
 
 
 def _compiled(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
-    compile_for = {"tensorflow": _for_tensorflow, "jax": _for_jax}
-    return compile_for.get(keras.backend.backend(), _for_torch)(stage, variables)
+    if keras.backend.backend() == "tensorflow":
+        return _for_tensorflow(stage)
+    return _for_jax(stage, variables) if keras.backend.backend() == "jax" else _for_torch(stage)
 
 
-def _for_tensorflow(
-    stage: Stage, variables: list[keras.Variable], body: Any = None
-) -> CompiledStage:
+def _for_tensorflow(stage: Stage, body: Any = None) -> CompiledStage:
     """Compile the stage, or another `body` that takes the same state."""
-    import tensorflow as tf
-
     function, trace = tf.function(body or stage.__call__, autograph=False), None
 
     def spec_of(name: str, value: Any) -> Any:
@@ -304,7 +302,7 @@ def _for_jax(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
     return run
 
 
-def _for_torch(stage: Stage, variables: list[keras.Variable]) -> CompiledStage:
+def _for_torch(stage: Stage) -> CompiledStage:
     import torch
 
     @torch.no_grad()

@@ -1,14 +1,14 @@
 """Applies a trained image model to files, for the commands that take folders of images."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from keras_boostres._backend import require_tensorflow
+from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._outputs import gives_logits
 from keras_boostres._typing import PathLike
@@ -16,9 +16,6 @@ from keras_boostres.data import Images
 from keras_boostres.data.image_files import Preparation
 from keras_boostres.data.image_sources import read_splits, unlabelled_files
 from keras_boostres.layers.image_input import image_record
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 _FILES_AT_ONCE = 32
 

@@ -170,9 +170,8 @@ def _with_shared_head(
     if not isinstance(outputs, keras.KerasTensor):
         raise ValueError(f"For a shared head, {model.name!r} must have one output.")
 
-    if isinstance(
-        read_out := producer_of(outputs).operation, ReadOut
-    ):  # the head is shared already
+    read_out = producer_of(outputs).operation
+    if isinstance(read_out, ReadOut):  # the head is shared already
         read_out.distillation = distillation or read_out.distillation
         if isinstance(model, SharedHeadModel):
             return model

@@ -7,6 +7,7 @@ tensors overload `==`, so sets and dictionaries hold their ids.
 import collections
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -69,14 +70,10 @@ def new_inputs(model: keras.Model) -> Any:
     )
 
 
-def _call_as_is(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return operation(*args, **kwargs)
-
-
 def replay(
     model: keras.Model,
     inputs: Any,
-    call: Callable[..., Any] = _call_as_is,
+    call: Callable[..., Any] = operator.call,
     training: bool | None = None,
     watch: Callable[[Any, Any], None] | None = None,
 ) -> Any:
@@ -155,7 +152,7 @@ def run_calls(
     calls: Iterable[Call],
     known: Iterable[tuple[Tensor, Tensor]],
     wanted: Any,
-    call: Callable[..., Any] = _call_as_is,
+    call: Callable[..., Any] = operator.call,
 ) -> Any:
     """Run `calls` from the `(symbolic, value)` pairs in `known`, and evaluate `wanted`."""
     values = {id(symbolic): value for symbolic, value in known}

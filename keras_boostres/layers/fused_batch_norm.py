@@ -3,6 +3,7 @@
 import keras
 from keras import ops
 
+from keras_boostres._backend import tf
 from keras_boostres._backend.ops import replica_count
 from keras_boostres._typing import Tensor
 
@@ -27,8 +28,6 @@ class FusedBatchNorm(keras.layers.BatchNormalization):
         training = training and not use_moving_statistics
         if not (training and self.trainable and keras.backend.backend() == "tensorflow"):
             return super().call(inputs, training=training, mask=mask)
-        import tensorflow as tf
-
         gamma, beta = ops.convert_to_tensor(self.gamma), ops.convert_to_tensor(self.beta)
         # The fused kernel takes only float32 weights.
         if replica_count() > 1 or self.variable_dtype != "float32":
