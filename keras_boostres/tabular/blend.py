@@ -88,7 +88,7 @@ def fit_blend(
     """
     scores = np.concatenate([run.scores for _, run in runs], axis=1)
     held_out = Rows.joined([fold.held_out for fold in task.folds])[: len(scores)]
-    weighting = weigh(task.objective, scores, held_out, loss, config)
+    weighting = weigh(task.objective, scores, _without_unmet_classes(task, held_out), loss, config)
 
     # The predictors are numbered member after member. `first` is the number of a member's first.
     jobs, firsts, first = [], [], 0
@@ -119,6 +119,18 @@ def fit_blend(
     model.temperature.assign(weighting.temperature)
     held_out_share = 1 - len(task.folds[0].train) / len(task.rows)
     return Blend(model, held_out, weighting.predictions, held_out_share)
+
+
+def _without_unmet_classes(task: Task, held_out: Rows) -> Rows:
+    """Take the weight from each held-out row of a class that its fold did not train on.
+
+    No member could have predicted it, so it would only flatten the final model's probabilities.
+    """
+    if not task.objective.num_classes:
+        return held_out
+    is_met = np.concatenate([np.isin(fold.held_out.y[:, 0], fold.train.y) for fold in task.folds])
+    weights = held_out.weights * is_met
+    return dataclasses.replace(held_out, weights=weights) if is_met.any() else held_out
 
 
 def _with_own_generator(task: Task) -> Task:

@@ -104,7 +104,7 @@ def _log_loss(y: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> 
 
 def _negative_auc(y: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Average over the classes that the rows have. With only one, the log loss stands in."""
-    if len(classes := np.unique(y).astype(int)) == 1:
+    if len(classes := np.unique(y[weights > 0]).astype(int)) == 1:
         return _log_loss(y, probabilities, weights)
     auc = functools.partial(roc_auc_score, y == classes, average="weighted", sample_weight=weights)
     return -np.array([auc(each[:, classes]) for each in probabilities])

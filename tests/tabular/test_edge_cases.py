@@ -70,6 +70,12 @@ def test_auc_prefers_the_better_predictor_when_the_held_out_rows_lack_a_class(y)
     assert loss(np.c_[y], np.stack([(1 - right) / 2, right]), np.ones(3)).argmin() == 1
 
 
+def test_a_class_that_a_fold_lacks_does_not_flatten_the_probabilities():
+    y, split = np.where(np.arange(60) < 5, 2, X[:, 0] > 0), (np.arange(20, 60), np.arange(20))
+    fitted = trees_alone(kb.BoostResClassifier(cv=[split], max_steps=10)).fit(X, y)
+    assert fitted.predict_proba(X)[np.arange(5, 60), y[5:]].mean() > 0.75
+
+
 def test_any_whole_number_of_folds_keeps_groups_together():
     groups = np.arange(60) % 6
     roles = roles_in(np.int64(3), X, X[:, 0], groups, False)
