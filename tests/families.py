@@ -205,6 +205,17 @@ TIMED = pd.DataFrame({"sold at": 1.7e9 + 9.0 * X[:, 0].astype(float)}).join(
     TABLE["colour"].astype("category")
 )
 FORMAT_4 |= {"lightgbm_file": lightgbm_file}
+# Format 5: arrays as an asset, monotone networks, a calibration, and quantiles with an exposure.
+FORMAT_5 = {
+    "classifier_5": lambda: (
+        kb.BoostResClassifier(monotonic_cst={"size": 1}, max_steps=2)
+        .fit(TABLE[:19], Y[:19] > 0)
+        .calibrate(TABLE[19:], Y[19:] > 0)
+    ),
+    "regressor_5": lambda: kb.BoostResRegressor(
+        objective="poisson", exposure="years", max_steps=2
+    ).fit(TABLE.join(NOTES), Y),
+}
 
 
 def inputs_of(name):
@@ -230,13 +241,15 @@ def predictions(name, model):
         return model.predict(RESPELT)
     if name in NON_ASCII:
         return np.c_[model.predict_interval(RESPELT, 0.7), model.explain(RESPELT)]
+    if name == "regressor_5":
+        return model.predict_quantiles(TABLE.join(NOTES))
     if name == "regressor_3":
         rows = TABLE.join(NOTES)
         return np.c_[model.predict_interval(rows, 0.5), model.explain(rows).sum(axis=1)]
     return getattr(model, "predict_proba", model.predict)(TABLE)
 
 
-BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | FORMAT_4 | NON_ASCII
+BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | FORMAT_4 | FORMAT_5 | NON_ASCII
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or [*MODELS, *BUILT]:

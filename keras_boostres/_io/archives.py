@@ -31,7 +31,7 @@ _UNKNOWN = {
 
 
 def load_edited(file: Path, edit: Callable[[Config], Config], **options: Any) -> keras.Model:
-    """`options` are those of `keras.saving.load_model`."""
+    """Load a model whose config has passed through `edit`, with `load_model`'s `options`."""
     with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
         config = json.loads(archive.read("config.json"))
         if (edited := edit(config)) != config:
@@ -48,7 +48,7 @@ def load_edited(file: Path, edit: Callable[[Config], Config], **options: Any) ->
 
 
 def for_this_keras(config: Any) -> Any:
-    """Without the arguments that the installed Keras does not know, where they are switched off."""
+    """Drop the switched-off arguments that a later Keras wrote and this one does not know."""
     if isinstance(config, list):
         return [for_this_keras(item) for item in config]
     if not isinstance(config, dict):

@@ -15,6 +15,7 @@ from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 from pyarrow import compute
 
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 from keras_boostres.data.frames import IN_MEMORY, Source, holds_python_integers
 from keras_boostres.tabular.columns import Category, Column, Ordinal, Text
@@ -77,8 +78,6 @@ class Date1(Timeline):
         return self.scaled(_as_seconds(_as_read(values, source)))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        import tensorflow as tf
-
         dates, missing = tf.strings.strip(values), tf.constant(np.nan, tf.float64)
         return self.scaled(tf.where(dates == "", missing, _tensor_seconds(dates, self.name)))
 
@@ -117,8 +116,6 @@ class Category1(Column):
         return [np.where(names == "", np.nan, pd.Index(self.categories).get_indexer(names) + 1)]
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        import tensorflow as tf
-
         names = tf.strings.strip(values)
         lowered = tf.strings.lower(TensorOps.rewrite(names, _AS_ARROW_LOWERS), "utf-8")
         if self.ignores_case:
@@ -206,8 +203,6 @@ def _date_readings(texts: pd.Series) -> list[pd.Series]:
 
 
 def _tensor_seconds(dates: Tensor, name: str) -> Tensor:
-    import tensorflow as tf
-
     dates = tf.where(dates == "", "1970-01-01", dates)
     are_dates = tf.reduce_all(tf.strings.regex_full_match(dates, _ISO_DATE))
     check = tf.debugging.Assert(are_dates, [f"{name} needs ISO dates, such as 2024-12-31"])

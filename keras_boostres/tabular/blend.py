@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import threadpoolctl
 
+from keras_boostres._backend import tf
 from keras_boostres._backend.ops import has_strategy
 from keras_boostres.tabular.blend_weights import Loss, weigh
 from keras_boostres.tabular.budget import REFIT_TIME, Budget
@@ -176,8 +177,6 @@ def _run(jobs: Sequence[tuple[Member, Callable[[Budget], Result]]], budget: Budg
 
 def _usable_cores() -> int:
     """Return the machine's cores, or fewer if the user has limited OpenMP or TensorFlow."""
-    import tensorflow as tf
-
     if has_strategy():  # its scope belongs to one thread
         return 1
     limits = [joblib.cpu_count(), tf.config.threading.get_intra_op_parallelism_threads()]

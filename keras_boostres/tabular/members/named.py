@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
 from keras_boostres import metrics, zoo
+from keras_boostres._backend import tf
 from keras_boostres._conversion.copies import copied
 from keras_boostres._typing import Tensor
 from keras_boostres.data import query_batches
@@ -21,9 +22,6 @@ from keras_boostres.tabular.members.member import Trained, ValidationRun
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.table_model import held_out_scores
 from keras_boostres.tabular.task import Fold, Task
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +98,6 @@ class NamedTreeNetwork(_NamedModel):
         self, task: Task, rows: Rows, input_weights: np.ndarray, noise: float
     ) -> "tf.data.Dataset":
         """Return shuffled batches, with Gaussian noise relative to each input's spread."""
-        import tensorflow as tf
-
         steps, size = self._steps(task), self.config.batch_size_for(len(task.rows))
         x, y, weights = training.network_arrays(task, task.sample(rows, steps * size))
         x = x * input_weights.astype("float32")

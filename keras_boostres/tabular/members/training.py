@@ -1,13 +1,14 @@
 """What the members that Keras trains share: their inputs, their loss and their schedule."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from sklearn import ensemble
 
+from keras_boostres._backend import tf
 from keras_boostres._backend.ops import can_chain_steps, has_strategy
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._typing import Tensor
@@ -15,9 +16,6 @@ from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular.budget import Budget, Pacer
 from keras_boostres.tabular.rows import Rows
 from keras_boostres.tabular.task import Task
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 _EAGER_STEPS = 20  # so few steps are over before a trace would be
 _STEPS_A_CALL = 8
