@@ -213,9 +213,9 @@ def test_lightgbms_labels_of_an_ordered_category_are_not_given_to_a_column_of_co
     np.testing.assert_allclose(imported, source.predict(table), atol=1e-5)
 
 
-def test_grid_search_over_a_pipeline():
+def test_grid_search_over_a_pipeline(trees_alone):
     x = RNG.normal(size=(80, 2))
-    pipeline = make_pipeline(StandardScaler(), kb.BoostResClassifier(**TINY))
+    pipeline = make_pipeline(StandardScaler(), kb.BoostResClassifier(max_steps=5))
     weights = [{False: 1, True: 1e4}, None]
     search = GridSearchCV(pipeline, {"boostresclassifier__class_weight": weights}, cv=2)
     assert search.fit(x, x[:, 0] > 0).best_index_ == 1
