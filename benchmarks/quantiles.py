@@ -1,6 +1,6 @@
 """Quantiles of one fit, beside one LightGBM a level: python benchmarks/quantiles.py DATA [SEED]
 
-It also trains on bike_sharing's earlier months, and calibrates on the month before the last three.
+It also trains on bike_sharing's first 17 months, calibrates on the next, and scores the last six.
 """
 
 import sys
@@ -41,15 +41,16 @@ def measure(table, seed):
 
 def measure_drift(table):
     x = pd.read_parquet(Path(DATA, "business", f"{table}.parquet"))
-    y, month = x.pop("target").to_numpy(float), np.arange(len(x)) * 24 // len(x)
-    fitted, later = kb.BoostResRegressor().fit(x[month < 20], y[month < 20]), month > 20
+    y, month = x.pop("target").to_numpy(float), 12 * (x["year"] - 2011) + x["month"]
+    early, later = month < 18, month > 18
+    fitted = kb.BoostResRegressor().fit(x[early], y[early])
 
     def coverage():
         low, high = fitted.predict_interval(x[later], 0.9).T
         return np.mean((low <= y[later]) & (y[later] <= high))
 
     before = coverage()
-    fitted.calibrate(x[month == 20], y[month == 20])
+    fitted.calibrate(x[~early & ~later], y[~early & ~later])
     return {"coverage_before": before, "coverage_after": coverage()}
 
 

@@ -224,8 +224,6 @@ class QuantileConfig:
         scale_floor: Is added to each error's relative size, so that lucky rows claim some noise.
         folds: Each held-out error is scaled by the trees of the other folds.
         max_rows: They learn from a sample of the held-out rows, if there are more.
-        refit_credit: The final model has learnt more rows than a fold's, and errs less. So each
-            held-out prediction moves towards the final model's, by this times the held-out share.
     """
 
     scale_trees: int = 40
@@ -234,7 +232,6 @@ class QuantileConfig:
     scale_floor: float = 0.05
     folds: int = 3
     max_rows: int = 10_000
-    refit_credit: float = 0.8
 
     def for_model(self, targets: int, max_steps: int | None) -> Self:
         """Return the settings for each target. Many targets share the time of four."""

@@ -309,8 +309,8 @@ def _with_validation(
     y = np.concatenate([fitted.targets.encode(each.y) for each in (data, eval_data) if each])
     config = fitted.quantile_config(options.auto_config, options.max_steps)
     # The final model has learnt more rows than the validated ones had, so it errs a little less.
-    credit = config.refit_credit * blend.held_out_share
-    predictions += credit * (fitted.model_outputs(rows.x) - predictions)
+    # Each prediction moves towards its own, by the share of the rows that a fold did without.
+    predictions += blend.held_out_share * (fitted.model_outputs(rows.x) - predictions)
     outcomes = outcomes_of(fitted, rows, predictions)
     distributions = fit_error_distributions(fitted, outcomes, y, config, rng)
     return dataclasses.replace(fitted, error_distributions=distributions)

@@ -58,7 +58,7 @@ class ErrorDistribution:
 
     Attributes:
         errors: Held-out errors, each divided by a scale that was predicted without it. They are
-            rounded outwards, so that none is a row's exact error.
+            rounded, so that none is a row's exact error.
         positions: For each error, the mean prediction of many rows like its own; NaN if unknown.
         unit: The mean size of an error.
         bounds: The least and the greatest value that the target can take.
@@ -222,7 +222,9 @@ class ErrorDistribution:
         groups = (scipy.stats.rankdata(positions) - 1) * num_groups // count
         members = [groups == group for group in np.unique(groups)]
         centres = np.array([positions[chosen].mean() for chosen in members])
-        shapes = np.array([_order_statistics(self.errors[chosen], levels) for chosen in members])
+        # Conformal prediction rounds outwards, but in several small groups that would add up.
+        pick = functools.partial(_order_statistics, levels=levels, outwards=len(members) == 1)
+        shapes = np.array([pick(self.errors[chosen]) for chosen in members])
         return centres, shapes
 
 
@@ -297,10 +299,11 @@ def _clip(xp: Any, values: Any, low: float, high: float) -> Any:
     return xp.minimum(xp.maximum(values, np.float64(low)), np.float64(high))
 
 
-def _order_statistics(errors: np.ndarray, levels: Sequence[float]) -> np.ndarray:
-    """Return conformal quantiles: of the two errors beside a level, the one further out."""
+def _order_statistics(errors: np.ndarray, levels: Sequence[float], *, outwards: bool) -> np.ndarray:
+    """Return, of the two errors beside each level, the nearer one or the one further out."""
     places = (len(errors) + 1) * np.asarray(levels)
-    ranks = np.where(np.less(levels, 0.5), np.floor(places + 1e-9), np.ceil(places - 1e-9))
+    outer = np.where(np.less(levels, 0.5), np.floor(places + 1e-9), np.ceil(places - 1e-9))
+    ranks = outer if outwards else np.round(places)
     return np.sort(errors)[ranks.astype(int).clip(1, len(errors)) - 1]
 
 
@@ -314,8 +317,7 @@ def _blurred_positions(predicted: np.ndarray) -> np.ndarray:
 
 
 def _rounded(errors: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
-    """Round errors away from the median of `like`, or from their own."""
+    """Round errors in steps that suit the spread of `like`, or their own."""
     low, middle, high = np.quantile(errors if like is None else like, [0.1, 0.5, 0.9])
     step = (high - low) / 2 / _ROUNDING_STEPS or 1e-6
-    steps = (errors - middle) / step
-    return middle + step * np.sign(steps) * np.ceil(np.abs(steps))
+    return middle + step * np.round((errors - middle) / step)
