@@ -1,6 +1,7 @@
 """Quantiles of one fit, beside one LightGBM a level: python benchmarks/quantiles.py DATA [SEED]
 
-It also trains on bike_sharing's first 17 months, calibrates on the next, and scores the last six.
+It also trains on bike_sharing's first 17 months, and scores 90% intervals on the last six: never
+calibrated, calibrated once on the month between, and calibrated on each month for the next.
 """
 
 import sys
@@ -42,16 +43,18 @@ def measure(table, seed):
 def measure_drift(table):
     x = pd.read_parquet(Path(DATA, "business", f"{table}.parquet"))
     y, month = x.pop("target").to_numpy(float), 12 * (x["year"] - 2011) + x["month"]
-    early, later = month < 18, month > 18
-    fitted = kb.BoostResRegressor().fit(x[early], y[early])
+    fitted = kb.BoostResRegressor().fit(x[month < 18], y[month < 18])
 
-    def coverage():
-        low, high = fitted.predict_interval(x[later], 0.9).T
-        return np.mean((low <= y[later]) & (y[later] <= high))
+    def coverage(rows):
+        low, high = fitted.predict_interval(x[rows], 0.9).T
+        return np.mean((low <= y[rows]) & (y[rows] <= high))
 
-    before = coverage()
-    fitted.calibrate(x[~early & ~later], y[~early & ~later])
-    return {"coverage_before": before, "coverage_after": coverage()}
+    row, monthly = {"never": coverage(month > 18)}, []
+    for number in range(18, 24):
+        fitted.calibrate(x[month == number], y[month == number])
+        row.setdefault("once", coverage(month > 18))
+        monthly.append(coverage(month == number + 1))
+    return row | {"each_month": monthly}
 
 
 warnings.simplefilter("ignore")
