@@ -14,8 +14,18 @@ from families import FIXTURES, MODELS, predictions
 import keras_boostres as kb
 
 
-@pytest.mark.backends
-@pytest.mark.parametrize("name", [*MODELS, *families.BUILT])
+# Most estimators differ only in their records, which no backend reads.
+SAME_ON_EVERY_BACKEND = {*families.NON_ASCII, "classifier_2", "regressor", "regressor_2"}
+SAME_ON_EVERY_BACKEND |= {"regressor_3", "regressor_4"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in SAME_ON_EVERY_BACKEND else pytest.mark.backends)
+        for name in [*MODELS, *families.BUILT]
+    ],
+)
 def test_fixture_predicts_as_when_it_was_saved_and_saves_again(name, tmp_path):
     kb.load(FIXTURES / f"{name}.keras").save(tmp_path / "again.keras")
     actual = predictions(name, kb.load(tmp_path / "again.keras"))

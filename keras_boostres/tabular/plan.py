@@ -113,7 +113,7 @@ def _ensemble(
     )
     steps = shape.capped(steps)
     return NetworkEnsemble(
-        name="monotone_networks" if shape.is_monotone else "resnet_dts",
+        is_monotone=shape.is_monotone,
         config=config,
         regularisations=config.regularisations,
         num_trees=round(by_scale(config.num_trees)),

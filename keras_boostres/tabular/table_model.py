@@ -133,7 +133,7 @@ class TableModel(ObjectiveModel):
             return ops.sum(each * weights, axis=1)
         probabilities = ops.softmax(each / self.member_temperatures[:, None])
         logits = _safe_log(ops.sum(probabilities * weights, axis=1)) / self.temperature
-        return logits + np.array(self.class_offsets, "float32") if self.class_offsets else logits
+        return logits + ops.array(self.class_offsets, "float32") if self.class_offsets else logits
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         score = self.scores(inputs, training)

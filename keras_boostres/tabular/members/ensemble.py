@@ -34,7 +34,7 @@ class NetworkEnsemble:
 
     is_network: ClassVar[bool] = True
 
-    name: str
+    is_monotone: bool
     config: EnsembleConfig
     regularisations: tuple[Regularisation, ...]
     num_trees: int
@@ -45,9 +45,13 @@ class NetworkEnsemble:
     warm_start_steps: int
     warm_start_rate: float
 
+    @property
+    def name(self) -> str:
+        return "monotone_networks" if self.is_monotone else "resnet_dts"
+
     def describe(self) -> str:
         names = ", ".join(each.name for each in self.regularisations)
-        trees = f"{self.num_trees} trees of depth {self.depth}, " * ("resnet" in self.name)
+        trees = "" if self.is_monotone else f"{self.num_trees} trees of depth {self.depth}, "
         return f"{names}; {trees}width {self.width}, {self.steps} steps of {self.batch_size} rows"
 
     def validate(self, task: Task, budget: Budget) -> ValidationRun:
@@ -85,7 +89,7 @@ class NetworkEnsemble:
         settings, rows = self.regularisations * len(task.folds), len(task.rows)
         shape, expansion = (len(settings), task.objective.num_outputs), task.expansion
         networks: BatchedEnsemble
-        if task.monotonic.any():
+        if self.is_monotone:
             rises_with_source = np.isin(expansion.kinds, ["number", "bin"])
             signs = np.where(rises_with_source, task.monotonic[expansion.sources], 0)
             is_binary = task.objective.num_classes == 2
