@@ -13,7 +13,6 @@ from families import FIXTURES, MODELS, predictions
 
 import keras_boostres as kb
 
-
 # Most estimators differ only in their records, which no backend reads.
 SAME_ON_EVERY_BACKEND = {*families.NON_ASCII, "classifier_2", "regressor", "regressor_2"}
 SAME_ON_EVERY_BACKEND |= {"regressor_3", "regressor_4"}
