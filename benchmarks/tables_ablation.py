@@ -39,7 +39,6 @@ def without_network(name):
 RULES = {
     "feature weights": (with_networks(lambda each: each._replace(selectivity=0)), MANY_COLUMNS),
     "booster on levels": (replace(FULL, boost_on_levels=False), MANY_LEVELS),
-    "steps for the scale": (changed("ensemble", steps_for_scale=0), ["protein", "letter"]),
     "networks": (replace(FULL, ensemble=None), ALL),
     "extra trees": (replace(FULL, extra_trees=None), ALL),
     "exact network": (without_network("exact"), LITTLE_NOISE),

@@ -100,7 +100,8 @@ class EnsembleConfig:
         batch_size: It is a 24th of the rows, within this range.
         steps: For 1,000 rows and for 64,000, with no signal. They grow as a power in between.
         steps_for_signal: Are added in proportion to the signal.
-        steps_for_scale: Are added in proportion to the square of the scale.
+        steps_for_length: Are added in full for a signal of 1 and `long_table` rows, and otherwise
+            in proportion to the squares of both.
         warm_start_steps: On all the rows, as a share of a validation run's steps.
         warm_start_rate: Likewise, as a share of its learning rate.
         max_networks: How many are kept, which bounds the time to predict.
@@ -116,7 +117,8 @@ class EnsembleConfig:
     batch_size: tuple[int, int] = (64, 256)
     steps: tuple[int, int] = (150, 800)
     steps_for_signal: int = 250
-    steps_for_scale: int = 1200
+    steps_for_length: int = 1200
+    long_table: int = 35_000
     warm_start_steps: tuple[float, float] = (0.3, 1.25)
     warm_start_rate: tuple[float, float] = (0.4, 0.7)
     max_networks: int = 4

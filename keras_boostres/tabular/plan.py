@@ -107,11 +107,12 @@ def _ensemble(
     def by_scale(ends: tuple[float, float]) -> float:
         return ends[0] + scale**2 * (ends[1] - ends[0])
 
-    for_rows = np.interp(math.log(shape.rows), np.log([1000, 64_000]), np.log(config.steps))
-    steps = (
-        math.exp(for_rows) + signal * config.steps_for_signal + scale**2 * config.steps_for_scale
+    for_rows = math.exp(
+        np.interp(math.log(shape.rows), np.log([1000, 64_000]), np.log(config.steps))
     )
-    steps = shape.capped(steps)
+    # More classes need larger networks, but only more rows can bear more steps.
+    for_length = (signal * min(shape.rows / config.long_table, 1)) ** 2 * config.steps_for_length
+    steps = shape.capped(for_rows + signal * config.steps_for_signal + for_length)
     return NetworkEnsemble(
         is_monotone=shape.is_monotone,
         config=config,
