@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_boostres._backend.snapshot import Snapshot
+
 
 class DivergenceGuard(keras.callbacks.Callback):
     """Undoes an epoch that leaves the loss or a weight NaN or infinite, and raises.
@@ -19,18 +21,16 @@ class DivergenceGuard(keras.callbacks.Callback):
         self.advice, self.unit = advice, unit
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        variables = [*self.model.weights, *self.model.optimizer.variables]
-        self._last_good = [(variable, np.array(variable.numpy())) for variable in variables]
+        self._last_good = Snapshot([*self.model.weights, *self.model.optimizer.variables])
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # Imported trees pad their fixed tables with NaN, so only what was finite must stay so.
         if np.isfinite(logs["loss"]) and all(
             np.isfinite(weight.numpy()).all() or not np.isfinite(before).all()
-            for weight, before in self._last_good[: len(self.model.weights)]
+            for weight, before in self._last_good.saved[: len(self.model.weights)]
         ):
             return
-        for variable, before in self._last_good:
-            variable.assign(before)
+        self._last_good.restore()
         raise FloatingPointError(
             f"Training diverged in {self.unit} {epoch + 1}, and the model keeps its last good "
             f"weights. {self.advice}"

@@ -70,7 +70,9 @@ def calibrate(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> Fi
     fitted.model.objective.check_labels(rows.y)
     if len(rows) < MIN_ROWS:
         raise ValueError(f"`calibrate` needs {MIN_ROWS} different rows. Received: {len(rows)}.")
-    rows = rows[~were_learnt(fitted, rows)]
+    is_seen = fitted.were_seen(rows)
+    if were_learnt(fitted, rows[is_seen]):
+        rows = rows[~is_seen]
     if len(rows) < MIN_ROWS:
         warnings.warn(
             "The model has learnt these rows, so they cannot calibrate it, and it is unchanged. "
@@ -95,22 +97,18 @@ def calibrate(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> Fi
     return dataclasses.replace(fitted, error_distributions=renewed)
 
 
-def were_learnt(fitted: FittedTable, rows: Rows) -> np.ndarray:
-    """Return which rows the model has learnt with these same targets, and so errs too little on."""
-    is_seen = fitted.were_seen(rows)
-    if is_seen.any() and _have_new_targets(fitted, rows[is_seen]):
-        return np.zeros(len(rows), bool)
-    return is_seen
+def were_learnt(fitted: FittedTable, seen: Rows) -> bool:
+    """Return whether the model has learnt these seen rows with the targets that they have now.
 
-
-def _have_new_targets(fitted: FittedTable, seen: Rows) -> bool:
-    """Return whether the model does clearly worse on these seen rows than on held-out ones."""
+    Their targets have changed if it does clearly worse on them than it did on held-out rows.
+    """
     metric = "rmse" if fitted.targets.classes is None else "log_loss"
     held_out = (fitted.validation_scores or {}).get("model", {}).get(metric)
-    if held_out is None:
-        return False
+    if held_out is None or not len(seen):
+        return len(seen) > 0
     outputs = fitted.model_outputs(fitted.with_target_encoding(seen).x)
-    return fitted.score(seen, outputs)["model"][metric] > _CLEARLY_WORSE * held_out
+    is_worse = fitted.score(seen, outputs)["model"][metric] > _CLEARLY_WORSE * held_out
+    return not is_worse
 
 
 def _fit_platt_scaling(

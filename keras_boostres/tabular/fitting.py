@@ -201,7 +201,7 @@ def _training_rows(
 
     The reader learns the rows' mean weight, and forgets each category that only one of them has.
     """
-    rows = reader.read(data, warn=False)
+    rows = reader.read(data._replace(x=table), warn=False)
     if options.cv is not None:
         y, is_classifier = reader.targets.encode(data.y), reader.targets.classes is not None
         y = y[:, 0] if y.shape[1] == 1 else y

@@ -116,7 +116,6 @@ def _ensemble(
     return NetworkEnsemble(
         is_monotone=shape.is_monotone,
         config=config,
-        regularisations=config.regularisations,
         num_trees=round(by_scale(config.num_trees)),
         depth=round(by_scale(config.depth)),
         width=8 * round(by_scale(config.width) / 8),

@@ -177,7 +177,8 @@ class ErrorDistribution:
         after = before._replace(predicted=before.predicted + shift * before.rows.exposure)
         if (count := len(after.y)) >= _RECENT_ROWS:
             return self.renewed(after, config)
-        before, after = (each.select(before.draw_by_weight()) for each in (before, after))
+        drawn = before.draw_by_weight()
+        before, after = before.select(drawn), after.select(drawn)
         new = self._scaled_errors(after)
         kept = np.arange(len(self.errors))
         # The errors of `fit` may be stored in order of size.

@@ -15,6 +15,7 @@ import pandas as pd
 from sklearn import model_selection
 
 from keras_boostres._backend import require_tensorflow
+from keras_boostres._backend.snapshot import Snapshot
 from keras_boostres._io.archives import for_this_keras, load_edited
 from keras_boostres._legacy.records import migrate
 from keras_boostres._typing import PathLike
@@ -206,11 +207,10 @@ def _without_gradients_of_few_rows(model: TableModel) -> Iterator[None]:
     if model.compiled and 0 < model.rows_in_last_update <= FEW_ROWS:
         moments = [variable for variable in model.optimizer.variables if variable.ndim]
         variables = [*moments, model.optimizer.iterations]
-    values = [np.array(variable.numpy()) for variable in variables]
+    before = Snapshot(variables)
     try:
-        for variable, value in zip(variables, values, strict=True):
+        for variable, value in before.saved:
             variable.assign(np.zeros_like(value))
         yield
     finally:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+        before.restore()

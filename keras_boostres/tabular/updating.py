@@ -10,8 +10,10 @@ import numpy as np
 
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import has_strategy, strategy_scope
+from keras_boostres._backend.snapshot import Snapshot
 from keras_boostres.data import query_batches
 from keras_boostres.data.datasets import as_batch, padded
+from keras_boostres.data.frames import as_table
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular import repeats
@@ -32,6 +34,7 @@ def update_table(fitted: FittedTable, data: Labelled, config: QuantileConfig) ->
     The Keras model is trained in place, and is put back as it was if anything fails.
     """
     with _undone_on_failure(fitted.model):
+        data = data._replace(x=as_table(data.x))  # it is read several times, and converted once
         fitted = _with_new_categories(fitted, data)
         rows = fitted.reader.read(data)
         rows = rows[rows.weights > 0]
@@ -49,7 +52,7 @@ def learn_rows(fitted: FittedTable, rows: Rows, rate: float = _UPDATE_RATE) -> F
     model.objective.check_labels(rows.y)
     is_old = fitted.were_seen(rows)
     old, new = rows[is_old], rows[~is_old]
-    repeated = int(were_learnt(fitted, rows).sum())
+    repeated = len(old) if were_learnt(fitted, old) else 0
     if seen and len(old):
         # The rate falls from pass to pass, or the model would learn the rows by heart.
         slower = rate / (1 + seen.repeated_passes) ** 2 if repeated else rate
@@ -79,13 +82,12 @@ def train_one_pass(model: TableModel, rows: Rows, rate: float) -> None:
 def _undone_on_failure(model: TableModel) -> Iterator[None]:
     """Restore the weights and the optimizer's state after an error or Ctrl-C."""
     _compile(model)
-    variables = [*model.weights, *model.optimizer.variables]
-    values, rows = [np.array(each.numpy()) for each in variables], model.rows_in_last_update
+    before = Snapshot([*model.weights, *model.optimizer.variables])
+    rows = model.rows_in_last_update
     try:
         yield
     except BaseException:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+        before.restore()
         model.rows_in_last_update = rows
         raise
 

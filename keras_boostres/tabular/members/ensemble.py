@@ -36,7 +36,6 @@ class NetworkEnsemble:
 
     is_monotone: bool
     config: EnsembleConfig
-    regularisations: tuple[Regularisation, ...]
     num_trees: int
     depth: int
     width: int
@@ -50,13 +49,13 @@ class NetworkEnsemble:
         return "monotone_networks" if self.is_monotone else "resnet_dts"
 
     def describe(self) -> str:
-        names = ", ".join(each.name for each in self.regularisations)
+        names = ", ".join(each.name for each in self.config.regularisations)
         trees = "" if self.is_monotone else f"{self.num_trees} trees of depth {self.depth}, "
         return f"{names}; {trees}width {self.width}, {self.steps} steps of {self.batch_size} rows"
 
     def validate(self, task: Task, budget: Budget) -> ValidationRun:
-        num_folds, num_predictors = len(task.folds), len(self.regularisations)
-        settings = self.regularisations * num_folds
+        num_folds, num_predictors = len(task.folds), len(self.config.regularisations)
+        settings = self.config.regularisations * num_folds
         networks = self._networks(task)
         trainer = self._trainer(task, networks, settings)
         batches = self._batches(task, [fold.train for fold in task.folds], self.steps)
@@ -86,7 +85,7 @@ class NetworkEnsemble:
 
     def _networks(self, task: Task) -> BatchedEnsemble:
         """Return the untrained ensemble, with each network's regularisation in its variables."""
-        settings, rows = self.regularisations * len(task.folds), len(task.rows)
+        settings, rows = self.config.regularisations * len(task.folds), len(task.rows)
         shape, expansion = (len(settings), task.objective.num_outputs), task.expansion
         networks: BatchedEnsemble
         if self.is_monotone:
@@ -109,7 +108,7 @@ class NetworkEnsemble:
         weights = [
             training.feature_weights(task, importances, each.selectivity, each.bin_weight)
             for importances in (training.feature_importances(task, f.train) for f in task.folds)
-            for each in self.regularisations
+            for each in self.config.regularisations
         ]
         networks.feature_weights.assign(np.array(weights))
         return networks
