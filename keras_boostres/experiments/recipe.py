@@ -1,6 +1,7 @@
 """Recipes, which say what to train, on which images, and how. docs/zoo.md lists their keys."""
 
 import dataclasses
+import math
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import boostres_recipes
 from keras_boostres._checks import check_choice, check_integer, check_keys, check_number
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
+
+# Each epoch is validated and saved, so a handful of images must not lead to hundreds of them.
+_MAX_EPOCHS_FOR_MIN_STEPS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +56,11 @@ class Training:
     weight_decay: float = 0.0
     drop_remainder: bool = False
     linear_probe: bool = False
+    min_steps: int = 0
 
     def __post_init__(self) -> None:
         check_integer("epochs", self.epochs)
+        check_integer("min_steps", self.min_steps, 0)
         check_integer("batch_size", self.batch_size)
         check_choice("optimizer", self.optimizer, ["sgd", "adam", "muon"])
         check_number("learning_rate", self.learning_rate)
@@ -66,6 +72,17 @@ class Training:
         check_choice("drop_remainder", self.drop_remainder, [True, False])
         check_choice("linear_probe", self.linear_probe, [True, False])
         check_choice("precision", self.precision, ["float32", "mixed_bfloat16", "mixed_float16"])
+
+    def steps_per_epoch(self, images: int) -> int:
+        """Return the number of batches in a pass over so many images."""
+        steps = images / self.batch_size
+        return max(math.floor(steps), 1) if self.drop_remainder else math.ceil(steps)
+
+    def lengthened_for(self, images: int) -> "Training":
+        """Return these settings, with the further epochs that a small set needs for `min_steps`."""
+        needed = math.ceil(self.min_steps / self.steps_per_epoch(images))
+        epochs = max(self.epochs, min(needed, _MAX_EPOCHS_FOR_MIN_STEPS))
+        return dataclasses.replace(self, epochs=epochs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +106,7 @@ def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:
     Args:
         recipe: A name from `boostres zoo list`, or the path of a `.toml` file.
         **overrides: For any of the tables `model`, `data` and `training`, a dictionary of values
-            that replace the file's.
+            that replace the file's. Giving `epochs` also sets aside the file's `min_steps`.
 
     Example:
         >>> kb.experiments.read_recipe("digits", training={"epochs": 2}).training.epochs
@@ -115,6 +132,8 @@ def read_recipe(recipe: PathLike, **overrides: dict[str, Any]) -> Recipe:
             check_keys(f"[{name}] key", values, [f.name for f in dataclasses.fields(schema)])
         return values
 
+    if "epochs" in overrides.get("training", {}):
+        overrides["training"] = {"min_steps": 0} | overrides["training"]
     model = table("model")
     if "name" not in model:
         raise ValueError(f"{path} needs a zoo `name` in [model]. It has the keys {list(model)}.")

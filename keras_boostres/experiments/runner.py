@@ -69,6 +69,7 @@ def run_recipe(
     require_tensorflow("A recipe reads its images through tf.data, which")
     splits = _read_splits(recipe, seed)
     train = splits["train"]
+    recipe = dataclasses.replace(recipe, training=recipe.training.lengthened_for(len(train)))
     if distribute.is_chief():
         check_writable(paths.join(folder, "checkpoint.npz"))
     # With `crop_size`, the model trains at one size and is validated at another, so it is built

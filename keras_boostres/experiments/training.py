@@ -95,12 +95,11 @@ def held_out_batches(images: Images, *, one_hot: bool = False) -> Any:
 def compile_for_recipe(model: keras.Model, recipe: Recipe, images: int) -> None:
     """Compile the model for a training set of so many images, and build its optimizer."""
     training = recipe.training
-    steps = images / training.batch_size
-    steps_per_epoch = max(math.floor(steps), 1) if training.drop_remainder else math.ceil(steps)
+    optimizer = make_optimizer(training, training.steps_per_epoch(images))
     loss: Any = "sparse_categorical_crossentropy"
     if recipe.is_one_hot:
         loss = keras.losses.CategoricalCrossentropy(label_smoothing=training.label_smoothing)
-    model.compile(make_optimizer(training, steps_per_epoch), loss, weighted_metrics=["accuracy"])
+    model.compile(optimizer, loss, weighted_metrics=["accuracy"])
     model.optimizer.build(model.trainable_variables)
 
 

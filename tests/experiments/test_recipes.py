@@ -40,6 +40,19 @@ def test_shipped_recipes_name_a_model_and_never_flip_digits(name):
     assert recipe.data.flip == name.startswith(("cifar10", "finetune"))
 
 
+@pytest.mark.parametrize(("images", "epochs"), [(3, 20), (95, 12), (100, 10), (5000, 2)])
+def test_a_small_set_gets_the_epochs_that_make_up_min_steps(images, epochs):
+    training = tiny(epochs=2, min_steps=100, batch_size=10, drop_remainder=True).training
+    assert training.lengthened_for(images).epochs == epochs
+
+
+def test_epochs_that_a_user_gives_are_not_lengthened():
+    shipped = kb.experiments.read_recipe("finetune").training
+    assert shipped.lengthened_for(100).epochs > shipped.epochs
+    given = kb.experiments.read_recipe("finetune", training={"epochs": 1}).training
+    assert given.lengthened_for(100).epochs == 1
+
+
 def test_paper_schedule():
     optimizer = make_optimizer(kb.experiments.read_recipe("cifar10_paper").training, 10)
     for step, rate in {799: 1e-3, 800: 1e-4, 1200: 1e-5, 1600: 1e-6, 1800: 5e-7}.items():
@@ -126,13 +139,14 @@ def test_finetuning_carries_its_classes_and_resumes_only_on_the_same_photographs
     def run(source="photos"):
         model = {"name": "resnet", "depth": 8, "weights": None, "frozen_stacks": 3}
         data = {"source": tmp_path / source, "size": (8, 8), "crop_size": (6, 6)}
-        training = {"epochs": 1, "learning_rate": 1e-9}  # all that it learns is the linear probe's
+        training = {"epochs": 1, "min_steps": 2, "learning_rate": 1e-9}  # only the probe learns
         recipe = kb.experiments.read_recipe("finetune", model=model, data=data, training=training)
         return kb.experiments.run_recipe(recipe, tmp_path / "run")
 
     result, perfect = run(), {"images": 1, "accuracy": 1.0}
     assert result["accuracy_by_class"] == {"validation": {"night": perfect, "snow": perfect}}
-    assert capsys.readouterr().out.count("\n") == 1
+    assert len(result["history"]) == 2
+    assert capsys.readouterr().out.count("\n") == 4  # a title and a line an epoch, with no bar
     model = kb.load(tmp_path / "run/model.keras")
     assert (model.input_shape, image_record(model).crop) == ((None, 8, 8, 3), 1.0)
     (table,) = label_images(model, [tmp_path / "photos"], model.class_names)
