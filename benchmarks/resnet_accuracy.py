@@ -13,11 +13,11 @@ from common import add_missing
 
 import keras_boostres as kb
 
-# Each recipe that goes on from an earlier run of START: that run's recipe, and its own model.
-START = "resnet20_shrinkage"
+# Each recipe that goes on from an earlier run, with that run's recipe and model.
 CONTINUED = {
+    "cifar10_plain": ("cifar10", "resnet20"),
     "cifar10_shrinkage": ("cifar10", "resnet20_shrinkage"),
-    "cifar10_shared": ("cifar10_shrinkage", "resnet20_shared"),
+    "cifar10_shared": ("cifar10_shrinkage", "resnet20_shrinkage"),
 }
 SOURCES = dict.fromkeys(["cifar10", *CONTINUED], "images/cifar10")
 SOURCES["svhn_short"] = "images/svhn.parquet"
@@ -33,10 +33,10 @@ def precision_of(recipe):
 def measure(recipe, model, precision, seed):
     options = {"name": model}
     if recipe in CONTINUED:
-        earlier = CONTINUED[recipe][0]
-        start = arguments.out / earlier / START / f"seed-{seed}" / "model.keras"
+        earlier, earlier_model = CONTINUED[recipe]
+        start = arguments.out / earlier / earlier_model / f"seed-{seed}" / "model.keras"
         if not start.exists():
-            measure(earlier, START, precision_of(earlier), seed)
+            measure(earlier, earlier_model, precision_of(earlier), seed)
         options["weights"] = str(start)
     settings = kb.experiments.read_recipe(
         recipe,
@@ -61,7 +61,7 @@ cases = [
     for seed in arguments.seeds
     for recipe in arguments.recipes
     for model in arguments.models
-    if recipe not in CONTINUED or model == CONTINUED[recipe][1]
+    if recipe not in CONTINUED or model == kb.experiments.read_recipe(recipe).model["name"]
 ]
 rows = pd.DataFrame(add_missing("resnet_accuracy", cases, measure))
 table = rows.groupby(["recipe", "precision", "model"])["test"].agg(["mean", "std", "count"])
