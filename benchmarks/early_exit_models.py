@@ -1,7 +1,8 @@
 """The pretrained classifiers of early_exit.py, each with its rows.
 
-They need keras-hub and tokenizers, and download from the Hugging Face hub. Each function returns
-the model and three sets of `(inputs, labels)`: to fit exits on, to calibrate on and to test on.
+They need keras-hub and a version of tokenizers before 1.0, and download from the Hugging Face hub.
+Each function returns the model and three sets of `(inputs, labels)`: to fit exits on, to calibrate
+on and to test on.
 """
 
 import io

@@ -51,7 +51,7 @@ def measure(name, folder):
     for run in (predict, serve):
         for size in (32, 1):
             calls = {key: lambda key=key, run=run, size=size: run(key, size) for key in models}
-            seconds = median_seconds(calls, 3 if name == "resnet20_shared" else 1)
+            seconds = median_seconds(calls, rounds=3)
             speedup = round(seconds["model"] / seconds["ours"], 2)
             yield {"model": name, "threads": threads, "way": run.__name__, "batch": size} | {
                 "speedup": speedup
