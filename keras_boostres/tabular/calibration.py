@@ -102,10 +102,12 @@ def were_learnt(fitted: FittedTable, seen: Rows) -> bool:
 
     Their targets have changed if it does clearly worse on them than it did on held-out rows.
     """
+    if not len(seen):
+        return False
     metric = "rmse" if fitted.targets.classes is None else "log_loss"
     held_out = (fitted.validation_scores or {}).get("model", {}).get(metric)
-    if held_out is None or not len(seen):
-        return len(seen) > 0
+    if held_out is None:  # without a score to compare with, no change can be seen
+        return True
     outputs = fitted.model_outputs(fitted.with_target_encoding(seen).x)
     is_worse = fitted.score(seen, outputs)["model"][metric] > _CLEARLY_WORSE * held_out
     return not is_worse
