@@ -54,10 +54,10 @@ def predict(
     stdout, levels = sys.stdout, options.parse_levels(quantiles)
     with runtime.library():
         from keras_boostres._io.paths import is_same
-        from keras_boostres.data.table_files import read_chunks, write_chunks
         from keras_boostres.experiments.labelling import label_images
+        from keras_boostres.tabular.files.imported_model import ImportedModel
         from keras_boostres.tabular.files.predicting import prediction_tables
-        from keras_boostres.tabular.imported_model import ImportedModel
+        from keras_boostres.tabular.files.table_files import read_chunks, write_chunks
         from keras_boostres.trees.importing import ImportedTrees
 
         if out is not None and any(is_same(out, path) for path in (model, *files)):

@@ -172,7 +172,7 @@ def update(
     with runtime.training(strategy), contextlib.ExitStack() as stack:
         from keras_boostres._io.files import exclusive
         from keras_boostres.distribute import is_chief
-        from keras_boostres.tabular.odd_rows import errors_with_line_numbers
+        from keras_boostres.tabular.files.odd_rows import errors_with_line_numbers
 
         options.check_out(out)
         if is_chief():

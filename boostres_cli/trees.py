@@ -44,8 +44,8 @@ def evaluate(
     weight: str | None,
 ) -> dict[str, Any]:
     """Return the trees' metrics on a labelled table."""
+    from keras_boostres.tabular.files.imported_model import ImportedModel
     from keras_boostres.tabular.files.labelled import LabelledFile
-    from keras_boostres.tabular.imported_model import ImportedModel
     from keras_boostres.trees.importing import read_forest
 
     table = LabelledFile(file, _required(target), header, encoding)
@@ -65,7 +65,7 @@ def update(
     weight: str | None,
 ) -> None:
     """Fit an estimator on the table, with the trees as its `init_model`, and save it."""
-    from keras_boostres.tabular.imported_model import estimator_from
+    from keras_boostres.tabular.files.imported_model import estimator_from
     from keras_boostres.trees.encoding import settled_labels
     from keras_boostres.trees.importing import ensemble_of, read_forest
 

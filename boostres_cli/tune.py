@@ -38,7 +38,7 @@ def tune(
     ):
         from sklearn.base import is_classifier
 
-        from keras_boostres.tuning.tables import search
+        from keras_boostres.tabular.tuning import search
 
         estimator = options.new_estimator(
             table,

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+MAX_DENSE_CELLS = 500_000_000  # a sparse matrix is made dense, and this takes 4 GB as float64
+
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     """Require one of `choices`, and suggest the nearest."""

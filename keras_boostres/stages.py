@@ -11,9 +11,9 @@ from keras_boostres import _subjects as subjects
 from keras_boostres._backend.keras_internals import graph_of
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_integer
-from keras_boostres._conversion.equivalence import check_equivalent, runner_of
 from keras_boostres._typing import Rates
 from keras_boostres.graphs import residuals
+from keras_boostres.graphs.equivalence import check_equivalent, runner_of
 from keras_boostres.graphs.replay import symbolic_inputs
 from keras_boostres.layers.residual import thetas_of
 

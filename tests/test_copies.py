@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_boostres._conversion.copies import copied
+from keras_boostres.graphs.copies import copied
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_boostres._conversion.equivalence import (
+from keras_boostres.graphs.equivalence import (
     ConversionError,
     check_equivalent,
     check_same_model,

@@ -1,8 +1,10 @@
 """Reads files from a disk, a pipe or a remote store, and writes them whole or not at all."""
 
+import codecs
 import contextlib
 import errno
 import hashlib
+import io
 import os
 import shutil
 import tempfile
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import pyarrow
 
 from keras_boostres._io import paths
 from keras_boostres._typing import PathLike
@@ -206,3 +209,13 @@ def _removed_on_failure(remove: Callable[[str], None], path: str) -> Iterator[No
         except OSError:
             error.add_note(f"Delete {path} if it exists: it may be half written.")
         raise
+
+
+def open_text(file: Path, encoding: str = "utf-8", newline: str | None = None) -> io.TextIOWrapper:
+    """Open a text file that may be compressed, and may start with a byte order mark."""
+    try:
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    except LookupError as error:
+        raise ValueError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from error
+    stream = pyarrow.input_stream(file, compression="detect")
+    return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, newline=newline)

@@ -1,1 +1,1 @@
-"""All that is known of earlier formats: their records, their columns and their pickles."""
+"""The classes that only the Keras files of earlier releases name."""

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 
-from keras_boostres._checks import check_choice, check_integer
+from keras_boostres._checks import MAX_DENSE_CELLS, check_choice, check_integer
 from keras_boostres._io import paths
-from keras_boostres._io.files import local_copy
+from keras_boostres._io.files import local_copy, open_text
 from keras_boostres._typing import PathLike
-from keras_boostres.data.frames import MAX_DENSE_CELLS
-from keras_boostres.data.table_files import open_text
 
 MAX_FEATURES = 100_000  # the rows are made dense, so one stray index could fill the memory
 

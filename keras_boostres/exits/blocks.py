@@ -20,9 +20,9 @@ from keras_boostres._backend.keras_internals import (
     mask_of,
     producer_of,
 )
-from keras_boostres._conversion.copies import guard_saving
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.layers import BlockSummary, WithMask
+from keras_boostres.graphs.copies import guard_saving
 from keras_boostres.graphs.replay import (
     Recorder,
     calls_between,

@@ -7,8 +7,6 @@ from typing import Any
 import keras
 
 from keras_boostres._backend.keras_internals import graph_of, layers_within
-from keras_boostres._conversion import equivalence
-from keras_boostres._conversion.copies import Copier
 from keras_boostres._outputs import is_classifier
 from keras_boostres.exits.blocks import Address, find_blocks, with_summaries
 from keras_boostres.exits.calibration import CONFIDENCES, Limit, classes_of
@@ -16,6 +14,8 @@ from keras_boostres.exits.cascade import Cascade, Scheduler
 from keras_boostres.exits.fitting import MIN_FITTING_ROWS, fit_exits
 from keras_boostres.exits.models import EarlyExit, FittedEarlyExit
 from keras_boostres.exits.rows import Batches, StageOutputs, collect_outputs
+from keras_boostres.graphs import equivalence
+from keras_boostres.graphs.copies import Copier
 from keras_boostres.graphs.replay import (
     has_graph,
     has_text_preprocessor,

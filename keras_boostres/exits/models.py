@@ -10,7 +10,6 @@ from keras import ops
 
 from keras_boostres._backend.keras_internals import AfterLoading, graph_of, take_inputs_as_given
 from keras_boostres._checks import check_number
-from keras_boostres._conversion.copies import copied
 from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Rates, Shape, Tensor
 from keras_boostres.exits.blocks import (
@@ -23,6 +22,7 @@ from keras_boostres.exits.cascade import Cascade, Scheduler
 from keras_boostres.exits.layers import Exit, FirstInput, has_binary_units
 from keras_boostres.exits.report import Report, report_on
 from keras_boostres.exits.rows import Batches, preprocessed
+from keras_boostres.graphs.copies import copied
 from keras_boostres.graphs.replay import calls_between, ids_of, new_inputs
 from keras_boostres.layers.image_input import class_names_of, share_class_names
 from keras_boostres.models.base import ConfiguredModel

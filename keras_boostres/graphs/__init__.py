@@ -1,5 +1,1 @@
-"""Reading and rewriting a functional model."""
-
-from keras_boostres.graphs.boostify import boostify
-
-__all__ = ["boostify"]
+"""Reading, copying, rewriting and checking a functional model."""

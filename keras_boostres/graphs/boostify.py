@@ -6,10 +6,10 @@ from typing import Any
 import keras
 
 from keras_boostres._backend.keras_internals import Call, graph_of, producer_of
-from keras_boostres._conversion.copies import Copier
-from keras_boostres._conversion.equivalence import check_same_model
 from keras_boostres._outputs import LOGITS, gives_logits
 from keras_boostres._typing import Tensor
+from keras_boostres.graphs.copies import Copier
+from keras_boostres.graphs.equivalence import check_same_model
 from keras_boostres.graphs.replay import (
     UniqueNames,
     calls_between,

@@ -15,8 +15,8 @@ import keras
 from keras import layers, ops
 
 from keras_boostres._backend.keras_internals import Call, graph_of
-from keras_boostres._conversion.copies import rebuilt
 from keras_boostres._typing import Tensor
+from keras_boostres.graphs.copies import rebuilt
 from keras_boostres.graphs.replay import (
     Recorder,
     has_graph,

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from keras_boostres._backend.keras_internals import Call, calls_of
-from keras_boostres._conversion.copies import rewired
 from keras_boostres._typing import Tensor
+from keras_boostres.graphs.copies import rewired
 from keras_boostres.graphs.replay import is_addition, new_inputs, readers_of, symbolic_tensors
 from keras_boostres.layers import ShrinkageAdd
 

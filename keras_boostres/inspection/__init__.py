@@ -15,8 +15,8 @@ from keras_boostres.inspection.plots import (
     plot_stages,
     plot_tree,
 )
-from keras_boostres.inspection.report import write_report
 from keras_boostres.stages import count_stages
+from keras_boostres.tabular.inspection.report import write_report
 
 __all__ = [
     "count_stages",

@@ -8,11 +8,11 @@ import numpy as np
 
 from keras_boostres import _subjects as subjects
 from keras_boostres._checks import check_choice, check_integer
-from keras_boostres.inspection.columns import permutation_importances
 from keras_boostres.inspection.diagnostics import learned_rates
 from keras_boostres.inspection.losses import LabelledRows
 from keras_boostres.inspection.tree_text import Node, Wording, trees_in
 from keras_boostres.stages import count_stages
+from keras_boostres.tabular.inspection.columns import permutation_importances
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

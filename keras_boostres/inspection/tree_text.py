@@ -11,7 +11,7 @@ from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.fitted.table_model import TableModel
 
 _TERMS_SHOWN, _CATEGORIES_SHOWN = 2, 3
 

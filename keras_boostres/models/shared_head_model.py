@@ -9,8 +9,8 @@ from keras import ops
 
 from keras_boostres._backend.ops import replica_count
 from keras_boostres._backend.side_channel import recall
-from keras_boostres._conversion.copies import rewired
 from keras_boostres._typing import Rates, Tensor
+from keras_boostres.graphs.copies import rewired
 from keras_boostres.layers.residual import thetas_of
 from keras_boostres.layers.shared_head import ReadOut
 

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_boostres._backend.keras_internals import layers_within
-from keras_boostres._conversion.equivalence import Batch, Rows, answer_to, overall_difference
+from keras_boostres.graphs.equivalence import Batch, Rows, answer_to, overall_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.serving.references import Reference, count_rows
 from keras_boostres.serving.saved_model import write_saved_model

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._conversion.equivalence import Batch, Rows, answer_to
 from keras_boostres.data.image_decoding import prepared
+from keras_boostres.graphs.equivalence import Batch, Rows, answer_to
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.writers import Signature, label_table
 

@@ -10,16 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._conversion.equivalence import Rows, Runner
-from keras_boostres._conversion.generated_rows import vocabularies_of
 from keras_boostres._outputs import gives_logits, is_classifier
 from keras_boostres._typing import PathLike, Tensor
+from keras_boostres.graphs.equivalence import Rows, Runner
 from keras_boostres.graphs.folding import with_norms_folded
+from keras_boostres.graphs.generated_rows import vocabularies_of
 from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
 from keras_boostres.layers.image_input import image_record
 from keras_boostres.serving.encoded import encoded_reference, encoded_signature, takes_images
 from keras_boostres.serving.references import Reference, in_float32
-from keras_boostres.serving.tree_columns import TreeColumns
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
@@ -30,6 +29,7 @@ from keras_boostres.serving.writers import (
     write_export,
 )
 from keras_boostres.trees.importing import ImportedTrees, ensemble_of
+from keras_boostres.trees.serving_columns import TreeColumns
 
 
 def write_model(

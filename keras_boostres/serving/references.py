@@ -7,8 +7,8 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_boostres._conversion.copies import copied
-from keras_boostres._conversion.equivalence import (
+from keras_boostres.graphs.copies import copied
+from keras_boostres.graphs.equivalence import (
     Batch,
     Rows,
     Runner,

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
-from keras_boostres._conversion.equivalence import Rows
+from keras_boostres.graphs.equivalence import Rows
 
 
 def write_saved_model(model: keras.Layer, functions: Mapping[str, Any], folder: Path) -> None:

@@ -15,12 +15,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_boostres._checks import check_choice
-from keras_boostres._conversion.equivalence import Rows
-from keras_boostres._conversion.generated_rows import blank_like
 from keras_boostres._io import paths
 from keras_boostres._io.files import check_unused
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
+from keras_boostres.graphs.equivalence import Rows
+from keras_boostres.graphs.generated_rows import blank_like
 from keras_boostres.graphs.replay import UniqueNames
 from keras_boostres.serving.converters import write_litert, write_onnx
 from keras_boostres.serving.references import Reference

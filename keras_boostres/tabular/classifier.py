@@ -8,13 +8,13 @@ import pandas as pd
 from sklearn.base import ClassifierMixin
 
 from keras_boostres import objectives
-from keras_boostres.tabular.calibration import calibrate
+from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
-from keras_boostres.tabular.explanations import explain
-from keras_boostres.tabular.fitted import Labelled
-from keras_boostres.tabular.fitting import fit_table
-from keras_boostres.tabular.targets import Targets
-from keras_boostres.tabular.updating import update_table
+from keras_boostres.tabular.fitted.calibration import calibrate
+from keras_boostres.tabular.fitted.explanations import explain
+from keras_boostres.tabular.fitted.table import Labelled
+from keras_boostres.tabular.fitted.updating import update_table
+from keras_boostres.tabular.training.fitting import fit_table
 
 
 class BoostResClassifier(ClassifierMixin, TableEstimator):

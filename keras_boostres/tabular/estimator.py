@@ -20,13 +20,13 @@ from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular import storage
 from keras_boostres.tabular.config import AutoConfig, QuantileConfig
-from keras_boostres.tabular.explanations import explain
-from keras_boostres.tabular.fitted import FittedTable, Labelled
-from keras_boostres.tabular.fitting import FitOptions
-from keras_boostres.tabular.summary import Summary, summarise_table
-from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.fitted import storage
+from keras_boostres.tabular.fitted.explanations import explain
+from keras_boostres.tabular.fitted.summary import Summary, summarise_table
+from keras_boostres.tabular.fitted.table import FittedTable, Labelled
+from keras_boostres.tabular.fitted.table_model import TableModel
+from keras_boostres.tabular.training.fitting import FitOptions
 
 
 class TableEstimator(BaseEstimator):
@@ -120,7 +120,7 @@ class TableEstimator(BaseEstimator):
             path: As in `kb.export`.
             format: "saved_model", or "onnx" if every column holds numbers.
         """
-        from keras_boostres.tabular.export import export_table
+        from keras_boostres.tabular.fitted.export import export_table
 
         return export_table(self._fitted, path, format)
 

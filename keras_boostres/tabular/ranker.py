@@ -7,12 +7,12 @@ import numpy as np
 
 from keras_boostres import objectives
 from keras_boostres._checks import check_integer
+from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
-from keras_boostres.tabular.fitted import Labelled
-from keras_boostres.tabular.fitting import fit_table
-from keras_boostres.tabular.scores import mean_ndcg
-from keras_boostres.tabular.targets import Targets
-from keras_boostres.tabular.updating import update_table
+from keras_boostres.tabular.fitted.scores import mean_ndcg
+from keras_boostres.tabular.fitted.table import Labelled
+from keras_boostres.tabular.fitted.updating import update_table
+from keras_boostres.tabular.training.fitting import fit_table
 
 
 class BoostResRanker(TableEstimator):

@@ -11,13 +11,17 @@ from sklearn.utils import Tags
 
 from keras_boostres import objectives
 from keras_boostres._typing import PathLike
-from keras_boostres.tabular.calibration import calibrate, error_distributions, predict_quantiles
+from keras_boostres.tabular.columns.targets import Targets, TargetScale, as_numbers
 from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
-from keras_boostres.tabular.fitted import Labelled
-from keras_boostres.tabular.fitting import fit_table
-from keras_boostres.tabular.quantiles import DEFAULT_LEVELS, check_levels
-from keras_boostres.tabular.targets import Targets, TargetScale, as_numbers
-from keras_boostres.tabular.updating import update_table
+from keras_boostres.tabular.fitted.calibration import (
+    calibrate,
+    error_distributions,
+    predict_quantiles,
+)
+from keras_boostres.tabular.fitted.quantiles import DEFAULT_LEVELS, check_levels
+from keras_boostres.tabular.fitted.table import Labelled
+from keras_boostres.tabular.fitted.updating import update_table
+from keras_boostres.tabular.training.fitting import fit_table
 
 
 class BoostResRegressor(RegressorMixin, TableEstimator):
@@ -187,7 +191,7 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
             quantiles: Other levels than 0.1, 0.5 and 0.9. If you give any, every signature and an
                 ONNX file have the output "quantiles".
         """
-        from keras_boostres.tabular.export import export_table
+        from keras_boostres.tabular.fitted.export import export_table
 
         levels = None if quantiles is None else check_levels(quantiles)
         return export_table(self._fitted, path, format, levels)

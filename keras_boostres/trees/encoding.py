@@ -13,11 +13,11 @@ import pandas as pd
 import scipy.sparse
 
 from keras_boostres._backend import tf
-from keras_boostres.data.frames import find_columns, has_labels
 from keras_boostres.layers.leaf_masks import LARGEST, LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import categories
 from keras_boostres.trees.forest import LARGEST_THRESHOLD, Forest, rounded_down
+from keras_boostres.trees.frames import find_columns, has_labels
 
 # Each library rounds a category in its own way, which identifies it in files of every format.
 _LIBRARIES = {"trunc": "LightGBM", "floor": "XGBoost", None: "scikit-learn"}

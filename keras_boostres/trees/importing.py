@@ -13,15 +13,15 @@ import numpy as np
 import scipy.sparse
 
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._conversion.equivalence import TOLERANCE, ConversionError, first_difference
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike, Rates
-from keras_boostres.data.frames import find_column
+from keras_boostres.graphs.equivalence import TOLERANCE, ConversionError, first_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import from_sklearn
 from keras_boostres.trees.categories import fits_fingerprint, likeliest_labels, storable_label
 from keras_boostres.trees.encoding import InseparableValueError, Source, encode_rows, exact_copy
 from keras_boostres.trees.forest import Forest, pack, refuse, rounded_down
+from keras_boostres.trees.frames import find_column
 from keras_boostres.trees.from_lightgbm import load_lightgbm, read_lightgbm
 from keras_boostres.trees.from_xgboost import load_xgboost, read_xgboost
 

@@ -9,10 +9,9 @@ import pytest
 from sklearn import metrics
 
 import keras_boostres as kb
-from keras_boostres.data import table_files
-from keras_boostres.data.frames import as_table
-from keras_boostres.tabular.files import labelled, training
+from keras_boostres.tabular.files import labelled, table_files, training
 from keras_boostres.tabular.files.predicting import prediction_tables
+from keras_boostres.trees.frames import as_table
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"size": RNG.normal(size=300).round(6), "kind": RNG.choice(["a", "b"], 300)})

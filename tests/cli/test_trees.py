@@ -13,8 +13,8 @@ import xgboost as xgb
 from sklearn import metrics
 
 import keras_boostres as kb
-from keras_boostres.data.table_files import read_chunks
-from keras_boostres.tabular import imported_model
+from keras_boostres.tabular.files import imported_model
+from keras_boostres.tabular.files.table_files import read_chunks
 from keras_boostres.trees.importing import read_forest
 
 RNG = np.random.default_rng(0)

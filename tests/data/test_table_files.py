@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_boostres.data.frames import Table
-from keras_boostres.data.table_files import Percentage, read_chunks, write_chunks
+from keras_boostres.tabular.files.table_files import Percentage, read_chunks, write_chunks
+from keras_boostres.trees.frames import Table
 
 CLEAN = 'name,size,kind\n"Ng, A",1.5,x\nBo,,y\nCy,3,x\n'
 RAGGED = CLEAN + "Di,4\nEd\nFay,6\nGus,7,y\n"

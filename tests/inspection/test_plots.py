@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
 from keras_boostres import inspection
-from keras_boostres.inspection.columns import partial_dependence, permutation_importances
+from keras_boostres.tabular.inspection.columns import partial_dependence, permutation_importances
 
 
 @pytest.fixture

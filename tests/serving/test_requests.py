@@ -8,7 +8,7 @@ from families import MODELS, inputs_of
 from tensorflow.core.protobuf import saved_model_pb2
 
 import keras_boostres as kb
-from keras_boostres.serving.examples import Examples
+from keras_boostres.tabular.fitted.examples import Examples
 
 
 def operations_in(folder):

@@ -4,7 +4,7 @@ import pytest
 
 from keras_boostres.tabular.config import AutoConfig, BlendConfig, EnsembleConfig
 from keras_boostres.tabular.estimator import TableEstimator
-from keras_boostres.tabular.table_model import TableModel
+from keras_boostres.tabular.fitted.table_model import TableModel
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from sklearn.metrics import r2_score
 from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
-from keras_boostres.tabular.blend_weights import selection_loss, weigh
+from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import (
     BlendConfig,
     EnsembleConfig,
@@ -22,7 +22,7 @@ from keras_boostres.tabular.config import (
     NamedModelConfig,
 )
 from keras_boostres.tabular.members import ensemble
-from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.training.blend_weights import selection_loss, weigh
 
 X = np.random.default_rng(0).normal(size=(1400, 12))
 TRAIN, TEST = slice(1000), slice(1000, None)

@@ -13,15 +13,15 @@ from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegresso
 import keras_boostres as kb
 from keras_boostres.layers.batched_ensemble import ResNetDTBank
 from keras_boostres.layers.feature_expansion import FeatureExpansion
-from keras_boostres.tabular.blend_weights import selection_loss
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.rows import Rows
+from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.config import BinsConfig
-from keras_boostres.tabular.folds import roles_in
+from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.members.training import feature_weights
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.table_model import TableModel
-from keras_boostres.tabular.targets import Targets
-from keras_boostres.tabular.task import make_task
+from keras_boostres.tabular.training.blend_weights import selection_loss
+from keras_boostres.tabular.training.folds import roles_in
+from keras_boostres.tabular.training.task import make_task
 
 X = np.random.default_rng(0).normal(size=(60, 2))
 ONE_STEP = TINY | {"max_steps": 1}

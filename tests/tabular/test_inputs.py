@@ -11,8 +11,8 @@ from families import trees_alone
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
-from keras_boostres.data.frames import as_table, selected_columns
-from keras_boostres.tabular import updating
+from keras_boostres.tabular.fitted import updating
+from keras_boostres.trees.frames import as_table, selected_columns
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame({"size": RNG.normal(size=200), "shop": RNG.integers(3, size=200)})

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_boostres.tabular.config import AutoConfig
-from keras_boostres.tabular.plan import TableShape, first_booster, make_plan
+from keras_boostres.tabular.training.plan import TableShape, first_booster, make_plan
 
 CONFIG = AutoConfig()
 ROWS, ROUNDS = st.integers(20, 2_000_000), st.integers(1, 900)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
-from keras_boostres.inspection.columns import partial_dependence
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.rare_values import FEW_ROWS, blur_rare_values
+from keras_boostres.tabular.columns.rare_values import FEW_ROWS, blur_rare_values
+from keras_boostres.tabular.inspection.columns import partial_dependence
 
 RNG = np.random.default_rng(0)
 SECRET = rb"secret\d+"

@@ -14,7 +14,7 @@ from scipy.special import expit
 from sklearn.metrics import mean_pinball_loss
 
 import keras_boostres as kb
-from keras_boostres.tabular.quantiles import target_bounds
+from keras_boostres.tabular.fitted.quantiles import target_bounds
 
 RNG = np.random.default_rng(0)
 LEVELS = [0.05, 0.5, 0.95]

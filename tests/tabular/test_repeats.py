@@ -8,9 +8,10 @@ import pytest
 from families import TINY
 
 import keras_boostres as kb
-from keras_boostres.tabular import repeats, updating
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.rows import Rows
+from keras_boostres.tabular.columns.rows import Rows
+from keras_boostres.tabular.fitted import updating
+from keras_boostres.tabular.training import repeats
 
 RNG = np.random.default_rng(0)
 

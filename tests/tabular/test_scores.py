@@ -8,7 +8,7 @@ import pytest
 from sklearn import metrics
 
 from keras_boostres import objectives
-from keras_boostres.tabular.scores import compare_with_constant, score_predictions
+from keras_boostres.tabular.fitted.scores import compare_with_constant, score_predictions
 
 RNG = np.random.default_rng(0)
 Y, PREDICTED = RNG.gamma(2, size=(2, 50, 1))

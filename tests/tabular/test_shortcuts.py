@@ -13,9 +13,9 @@ from families import trees_alone
 import keras_boostres as kb
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.layers.batched_ensemble import MonotoneEnsemble, ResNetDTBank
-from keras_boostres.tabular import blend, budget
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.members import trees
+from keras_boostres.tabular.training import blend, budget
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(

@@ -14,10 +14,10 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 import keras_boostres as kb
-from keras_boostres.tabular import fitting
 from keras_boostres.tabular.columns import Category, Text
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.target_encoding.models import LevelMeans, SparseRidge
+from keras_boostres.tabular.training import fitting
 
 RNG = np.random.default_rng(0)
 WORDS = np.array([f"word{letter}{other}" for letter in "abcdefgh" for other in "abcdefgh"])

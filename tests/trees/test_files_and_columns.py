@@ -11,8 +11,8 @@ import xgboost as xgb
 from sklearn import ensemble
 
 import keras_boostres as kb
-from keras_boostres.serving import tree_columns
 from keras_boostres.trees import encoding
+from keras_boostres.trees import serving_columns as tree_columns
 
 RNG, ROWS = np.random.default_rng(0), 300
 LGB = {"n_estimators": 4, "min_child_samples": 3, "min_data_per_group": 3, "verbose": -1}

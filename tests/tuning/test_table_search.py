@@ -5,7 +5,7 @@ import pytest
 from families import TABLE, X
 
 import keras_boostres as kb
-from keras_boostres.tuning import tables
+from keras_boostres.tabular import tuning as tables
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from keras import ops
 from keras_boostres import objectives
 from keras_boostres._backend.ops import can_chain_steps, replica_sum, run_step
 from keras_boostres._checks import check_integer, check_number
-from keras_boostres._conversion.copies import rebuilt
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.data.passes import Passes, sample_rows
 from keras_boostres.data.queries import has_lists_of_several_lengths
+from keras_boostres.graphs.copies import rebuilt
 from keras_boostres.layers.scaling import InputScaler
 from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 from keras_boostres.models.growing_model import GrowingModel, Logs

@@ -12,9 +12,9 @@ import pandas as pd
 
 from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
-from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.column import StringColumn
+from keras_boostres.tabular.columns.rare_values import FEW_ROWS
 from keras_boostres.tabular.columns.string_ops import (
     NumpyOps,
     StringOps,
@@ -26,7 +26,7 @@ from keras_boostres.tabular.columns.string_ops import (
     is_among,
     look_up_names,
 )
-from keras_boostres.tabular.rare_values import FEW_ROWS
+from keras_boostres.trees.frames import IN_MEMORY, Source
 
 MANY_LEVELS = 30  # with more, a level's target encoding says more than its indicator
 MAX_CATEGORIES = 100  # the most frequent levels get a code, and target encoding knows them all

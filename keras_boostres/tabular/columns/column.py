@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from keras_boostres._typing import Tensor
-from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps, TensorOps, distinct_texts
+from keras_boostres.trees.frames import IN_MEMORY, Source
 
 # A column remembers its results for this many cells: enough for the levels of most categories,
 # and a few megabytes at most.

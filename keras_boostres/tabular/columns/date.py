@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.column import ScaledColumn, StringColumn, fit_scaling
 from keras_boostres.tabular.columns.string_ops import (
@@ -21,6 +20,7 @@ from keras_boostres.tabular.columns.string_ops import (
     hide_names,
     is_among,
 )
+from keras_boostres.trees.frames import IN_MEMORY, Source
 
 # A date is also read as its time of day, week and year. These are the periods, in seconds, with
 # the ends of the features' names. 0 is the date itself, and 1970 began on a Thursday.

@@ -10,17 +10,17 @@ import numpy as np
 import pandas as pd
 from scipy.stats import betabinom
 
-from keras_boostres.data.frames import (
+from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text
+from keras_boostres.tabular.columns.number import hash_numbers
+from keras_boostres.tabular.columns.rows import Encoded
+from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps
+from keras_boostres.trees.frames import (
     IN_MEMORY,
     Source,
     check_width,
     find_column,
     find_columns,
 )
-from keras_boostres.tabular.columns import KINDS, Category, Column, Number, Text
-from keras_boostres.tabular.columns.number import hash_numbers
-from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps
-from keras_boostres.tabular.rows import Encoded
 
 MAX_CATEGORIES_IN_ALL = 5000  # each is a float of every row in memory while networks train
 LARGEST_FEATURE = 1e30  # features are clipped to this, so that they stay finite in float32

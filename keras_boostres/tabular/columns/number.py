@@ -10,11 +10,11 @@ import pandas as pd
 
 from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
-from keras_boostres.data.frames import IN_MEMORY, Source, words_of_name
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.column import Column, ScaledColumn, fit_scaling
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.columns.string_ops import NumpyOps, StringOps, TensorOps, distinct_texts
+from keras_boostres.trees.frames import IN_MEMORY, Source, words_of_name
 
 # Whole numbers may be codes, as postcodes are, if they repeat: they have fewer different values
 # than this share of the rows.

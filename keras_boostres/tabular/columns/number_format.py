@@ -10,8 +10,6 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from keras_boostres.data.frames import IN_MEMORY, Source
-from keras_boostres.data.table_files import Percentage
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.string_ops import (
     CellError,
@@ -20,6 +18,8 @@ from keras_boostres.tabular.columns.string_ops import (
     hide_names,
     is_among,
 )
+from keras_boostres.tabular.files.table_files import Percentage
+from keras_boostres.trees.frames import IN_MEMORY, Source
 
 _CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl"
 _UNIT = r"\p{Sc}|%|[\pL°][\pL\pM°/]*(?:m[23])?"

@@ -8,7 +8,6 @@ import pandas as pd
 
 from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
-from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns.category import MANY_LEVELS, Category
 from keras_boostres.tabular.columns.string_ops import (
     NumpyOps,
@@ -16,6 +15,7 @@ from keras_boostres.tabular.columns.string_ops import (
     distinct_texts,
     hash_texts,
 )
+from keras_boostres.trees.frames import IN_MEMORY, Source
 
 # Every cell gets the same number of keys, so these bound the memory that a row takes.
 _MIN_WORDS, _MAX_WORDS = 8, 400

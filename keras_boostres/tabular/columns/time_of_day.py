@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_boostres.data.frames import IN_MEMORY, Source
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.column import ScaledColumn, StringColumn, fit_scaling
 from keras_boostres.tabular.columns.string_ops import (
@@ -16,6 +15,7 @@ from keras_boostres.tabular.columns.string_ops import (
     hide_names,
     is_among,
 )
+from keras_boostres.trees.frames import IN_MEMORY, Source
 
 _HOUR_ALONE = [(r"^(\d\d?) ?([ap]\.?m\.?)$", r"\1:00\2")]
 _TIME = (

@@ -9,20 +9,20 @@ import pandas as pd
 from sklearn.base import is_classifier
 
 from keras_boostres._typing import PathLike
-from keras_boostres.data.frames import Table, find_column, find_columns, words_of_name
-from keras_boostres.data.table_files import read_chunks
 from keras_boostres.tabular.columns import Category, missing
 from keras_boostres.tabular.columns.date import DateFormat
 from keras_boostres.tabular.columns.number_format import NumberFormat
 from keras_boostres.tabular.columns.string_ops import distinct_texts
-from keras_boostres.tabular.fitted import Labelled
-from keras_boostres.tabular.odd_rows import (
+from keras_boostres.tabular.columns.targets import MAX_CLASSES, Targets
+from keras_boostres.tabular.files.odd_rows import (
     checked_chunks,
     errors_with_line_numbers,
     holds_nothing,
     place,
 )
-from keras_boostres.tabular.targets import MAX_CLASSES, Targets
+from keras_boostres.tabular.files.table_files import read_chunks
+from keras_boostres.tabular.fitted.table import Labelled
+from keras_boostres.trees.frames import Table, find_column, find_columns, words_of_name
 
 SAMPLE_ROWS = 100_000  # so many rows of a file are held in memory at once
 _MAX_NUMBERED_CLASSES = 20  # a target of more different numbers is a quantity

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres.data.frames import Table, as_table, find_columns
 from keras_boostres.tabular.estimator import TableEstimator
-from keras_boostres.tabular.fitted import FittedTable, Labelled
-from keras_boostres.tabular.odd_rows import (
+from keras_boostres.tabular.files.odd_rows import (
     checked_chunks,
     errors_with_line_numbers,
     holds_nothing,
     is_filler,
     place,
 )
+from keras_boostres.tabular.fitted.scores import Scores, score_predictions
+from keras_boostres.tabular.fitted.table import FittedTable, Labelled
 from keras_boostres.tabular.regressor import BoostResRegressor
-from keras_boostres.tabular.scores import Scores, score_predictions
+from keras_boostres.trees.frames import Table, as_table, find_columns
 
 
 def score_chunks(fitted: FittedTable, chunks: Iterable[Labelled]) -> Scores:

@@ -16,14 +16,14 @@ from sklearn.base import is_classifier
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
 from keras_boostres.tabular.classifier import BoostResClassifier
+from keras_boostres.tabular.columns.rows import Rows
+from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.files.labelled import Chunk, LabelledFile, SideColumns
-from keras_boostres.tabular.fitted import FittedTable, Labelled
-from keras_boostres.tabular.folds import splits_in_time
-from keras_boostres.tabular.odd_rows import errors_with_line_numbers
+from keras_boostres.tabular.files.odd_rows import errors_with_line_numbers
+from keras_boostres.tabular.fitted.table import FittedTable, Labelled
+from keras_boostres.tabular.fitted.updating import learn_rows
 from keras_boostres.tabular.regressor import BoostResRegressor
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.targets import Targets
-from keras_boostres.tabular.updating import learn_rows
+from keras_boostres.tabular.training.folds import splits_in_time
 
 _PEAK_RATE = 2e-3  # in the pass over a long file, the learning rate falls from this to 0
 

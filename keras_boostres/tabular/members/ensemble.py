@@ -14,13 +14,13 @@ from keras_boostres._typing import Tensor
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.layers.batched_ensemble import BatchedEnsemble, MonotoneEnsemble, ResNetDTBank
 from keras_boostres.models import StackedMuon
-from keras_boostres.tabular.budget import Budget
+from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import EnsembleConfig, Regularisation
+from keras_boostres.tabular.fitted.table_model import held_out_scores
 from keras_boostres.tabular.members import training
 from keras_boostres.tabular.members.member import Trained, ValidationRun
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.table_model import held_out_scores
-from keras_boostres.tabular.task import Task
+from keras_boostres.tabular.training.budget import Budget
+from keras_boostres.tabular.training.task import Task
 
 
 @dataclasses.dataclass(frozen=True)

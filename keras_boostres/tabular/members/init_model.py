@@ -15,19 +15,19 @@ import scipy.optimize
 from sklearn.frozen import FrozenEstimator
 
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres.data.frames import find_columns
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.objectives import Objective
-from keras_boostres.tabular.budget import Budget
 from keras_boostres.tabular.columns import Category, Column, Number
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.targets import Targets, TargetScale
+from keras_boostres.tabular.fitted.table_model import held_out_scores
 from keras_boostres.tabular.members.member import Trained, ValidationRun
 from keras_boostres.tabular.members.trees import as_member_layer
-from keras_boostres.tabular.table_model import held_out_scores
-from keras_boostres.tabular.targets import Targets, TargetScale
-from keras_boostres.tabular.task import Task
+from keras_boostres.tabular.training.budget import Budget
+from keras_boostres.tabular.training.task import Task
 from keras_boostres.trees.categories import holds_numbers, placed_labels
 from keras_boostres.trees.forest import Forest, Tree
+from keras_boostres.trees.frames import find_columns
 from keras_boostres.trees.importing import checked_forest
 
 # For each link of a regression's trees, the name that an objective gives it.

@@ -10,8 +10,8 @@ from typing import ClassVar, NamedTuple, Protocol
 import keras
 import numpy as np
 
-from keras_boostres.tabular.budget import Budget
-from keras_boostres.tabular.task import Task
+from keras_boostres.tabular.training.budget import Budget
+from keras_boostres.tabular.training.task import Task
 
 
 class Trained(NamedTuple):

@@ -9,19 +9,19 @@ import numpy as np
 
 from keras_boostres import metrics, zoo
 from keras_boostres._backend import tf
-from keras_boostres._conversion.copies import copied
 from keras_boostres._typing import Tensor
 from keras_boostres.data import query_batches
 from keras_boostres.data.passes import ArrayPasses
+from keras_boostres.graphs.copies import copied
 from keras_boostres.layers import EnsembleDense
 from keras_boostres.models import AdaNet, GrowNet, StackedMuon
-from keras_boostres.tabular.budget import SECONDS_TO_TRACE, Budget, Pacer
+from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import NamedModelConfig, clip
+from keras_boostres.tabular.fitted.table_model import held_out_scores
 from keras_boostres.tabular.members import training
 from keras_boostres.tabular.members.member import Trained, ValidationRun
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.table_model import held_out_scores
-from keras_boostres.tabular.task import Fold, Task
+from keras_boostres.tabular.training.budget import SECONDS_TO_TRACE, Budget, Pacer
+from keras_boostres.tabular.training.task import Fold, Task
 
 
 @dataclasses.dataclass(frozen=True)

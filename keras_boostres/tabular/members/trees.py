@@ -14,12 +14,12 @@ from keras import ops
 from sklearn import ensemble
 
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.tabular.budget import REFIT_TIME, Budget
+from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import BoostingConfig, ExtraTreesConfig, clip
 from keras_boostres.tabular.members.member import Trained, ValidationRun
-from keras_boostres.tabular.monotone import make_monotone
-from keras_boostres.tabular.rows import Rows
-from keras_boostres.tabular.task import Task
+from keras_boostres.tabular.training.budget import REFIT_TIME, Budget
+from keras_boostres.tabular.training.monotone import make_monotone
+from keras_boostres.tabular.training.task import Task
 from keras_boostres.trees.forest import Forest, pack
 from keras_boostres.trees.importing import checked_forest
 

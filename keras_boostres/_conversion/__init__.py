@@ -1,1 +1,0 @@
-"""What every conversion of a model needs: a whole copy, and the check that both agree."""

@@ -1,0 +1,1 @@
+"""Importances, plots and the HTML report of a model on a table."""

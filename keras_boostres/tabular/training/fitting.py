@@ -1,0 +1,347 @@
+"""`fit`, from top to bottom: read, encode, split, train, weigh and calibrate."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from keras_boostres._backend import require_tensorflow
+from keras_boostres._checks import check_choice, check_integer, check_number
+from keras_boostres.objectives import Objective
+from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.rows import Encoded, Rows
+from keras_boostres.tabular.columns.targets import Targets
+from keras_boostres.tabular.config import AutoConfig
+from keras_boostres.tabular.files.odd_rows import refuse_totals
+from keras_boostres.tabular.fitted.calibration import fit_error_distributions, outcomes_of
+from keras_boostres.tabular.fitted.explanations import column_importances, make_background
+from keras_boostres.tabular.fitted.scores import mean_ndcg
+from keras_boostres.tabular.fitted.table import FittedTable, Labelled, TableReader
+from keras_boostres.tabular.members import (
+    InitModel,
+    InitTrees,
+    Member,
+    NamedGrowNet,
+    NamedTreeNetwork,
+    RankingGrowNets,
+)
+from keras_boostres.tabular.training import repeats
+from keras_boostres.tabular.training.blend import (
+    Blend,
+    Runs,
+    fit_blend,
+    validate_auto,
+    validate_members,
+)
+from keras_boostres.tabular.training.blend_weights import selection_loss
+from keras_boostres.tabular.training.budget import Budget, fit_budget
+from keras_boostres.tabular.training.folds import Split, group_splits, roles_in, validation_splits
+from keras_boostres.tabular.training.monotone import constrain_columns
+from keras_boostres.tabular.training.plan import TableShape
+from keras_boostres.tabular.training.task import Fold, Task, encode_targets, make_task
+from keras_boostres.trees.frames import Table, as_table, check_cells, selected_columns
+
+MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
+_FLATTERED = "The validation rows are training rows, so these scores flatter the model."
+
+
+@dataclasses.dataclass(frozen=True)
+class FitOptions:
+    """An estimator's parameters, which its docstring describes. Only a ranker has `eval_at`."""
+
+    auto_config: AutoConfig
+    model: str
+    model_options: dict[str, Any] | None
+    time_limit: float | None
+    max_steps: int | None
+    categorical_features: Sequence[str | int] | None
+    text_features: Sequence[str | int] | None
+    random_state: Any
+    verbose: int
+    boosted_trees: bool = False
+    init_model: Any = None
+    monotonic_cst: Any = None
+    eval_metric: str | None = None
+    exposure: str | int | None = None
+    cv: Any = None
+    eval_at: int | None = None
+
+    @property
+    def is_ranker(self) -> bool:
+        """Whether the estimator is a ranker."""
+        return self.eval_at is not None
+
+    @property
+    def is_blend(self) -> bool:
+        """Whether `plan.py` chooses the members. A ranker's "auto" is always GrowNets."""
+        return self.model == "auto" and not self.is_ranker
+
+    def __post_init__(self) -> None:
+        check_choice("model", self.model, ["auto", "grownet"] if self.is_ranker else MODELS)
+        if self.max_steps is not None:
+            check_integer("max_steps", self.max_steps)
+        if self.time_limit is not None:
+            check_number("time_limit", self.time_limit)
+        if self.is_blend and self.model_options:
+            raise ValueError(f"`model_options` needs a named `model`, one of {MODELS[1:]}.")
+        if self.init_model is not None and self.model != "auto":
+            raise ValueError(f"`init_model` needs model='auto'. Received: {self.model!r}.")
+        if self.init_model is not None and self.exposure is not None:
+            raise ValueError("`init_model` cannot be combined with `exposure`.")
+        if self.monotonic_cst is not None and not (self.is_blend and self.init_model is None):
+            raise ValueError(
+                "`monotonic_cst` needs model='auto' and no `init_model`, because other models "
+                f"cannot be held to it. Received: model={self.model!r}."
+            )
+
+
+def fit_table(
+    data: Labelled,
+    eval_data: Labelled | None,
+    targets: Targets,
+    objective: Objective,
+    options: FitOptions,
+) -> FittedTable:
+    """Fit a model on `data`, validating on `eval_data` or else on rows that it holds out.
+
+    Every model is a blend: of the members that the plan lists, or of the one that the user names.
+    """
+    require_tensorflow("An estimator")
+    config, loss = options.auto_config, selection_loss(options.eval_metric, objective)
+    budget_of_fit = fit_budget(options.time_limit, options.verbose)
+    with budget_of_fit as budget, _seeded(options.random_state) as rng:
+        # Read the table, and encode its columns.
+        table, init_trees = _checked_table(data.x), None
+        if options.init_model is not None:
+            init_trees = InitTrees(options.init_model, table.frame, table.has_names)
+        reader = _fit_reader(table, targets, options, init_trees.levels if init_trees else {})
+        monotonic = constrain_columns(options.monotonic_cst, table, reader.encoder, objective)
+        reader, rows = _training_rows(reader, table, data, options)
+        objective.check_labels(rows.y)
+
+        # Split the rows, and encode the targets within each split.
+        splits = [] if eval_data else _split(rows, objective, options, budget, rng)
+        target_encoder, encoded, folds = encode_targets(
+            reader.encoder, rows, splits, objective.num_classes, config.target_encoding, rng
+        )
+        notes = _validation_notes(eval_data or data, targets)
+        if eval_data:
+            given, repeats_training = _eval_rows(reader, eval_data, rows)
+            objective.check_labels(given.y)
+            folds = [Fold(encoded, target_encoder.transform(given) if target_encoder else given)]
+            if repeats_training:
+                notes.append(_FLATTERED)
+        bins = config.bins if options.is_blend else config.named.bins
+        task = make_task(
+            objective, reader.encoder, target_encoder, encoded, folds, monotonic, bins, rng
+        )
+
+        # Train the members on each split, weigh them, and let the kept ones learn all the rows.
+        init_model = init_trees and InitModel.for_task(task, init_trees, reader.encoder, targets)
+        runs, unvalidated = _validate_members(task, options, budget), None
+        if init_model and init_model.has_seen_rows and not eval_data:
+            unvalidated = init_model
+            notes.append("The scores leave out init_model, which only an eval_set can judge.")
+        elif init_model:
+            runs += validate_members(task, [init_model], budget)
+        blend = fit_blend(task, runs, loss, config.blend, budget, unvalidated)
+        plan = {member.name: member.describe() for member, _ in runs}
+        fitted = FittedTable(
+            reader,
+            target_encoder,
+            blend.model,
+            validation_notes=notes,
+            plan=plan,
+            monotonic=monotonic,
+        )
+
+        # Score and calibrate on the held-out rows, and keep what later calls need of the table.
+        if len(blend.held_out):
+            fitted = _with_validation(fitted, blend, data, eval_data, options, rng)
+        reader.encoder.hide_rare_names(rows.x)
+        return _with_summaries_of(rows, fitted, rng)
+
+
+def _checked_table(x: Any) -> Table:
+    """Return X as a table, unless it has cells that cannot be read or a row of totals."""
+    table = as_table(x)
+    check_cells(table.frame)
+    if table.has_names:
+        refuse_totals(table)
+    return table
+
+
+def _fit_reader(
+    table: Table, targets: Targets, options: FitOptions, levels: dict[str, Sequence[Any]]
+) -> TableReader:
+    """Decide how each column is read. The columns in `levels` keep all of those categories."""
+    listed, texts, exposures = (
+        selected_columns(name, getattr(options, name), table)
+        for name in ("categorical_features", "text_features", "exposure")
+    )
+    if len(exposures) > 1 or {*listed} & {*texts} or {*exposures} & {*listed, *texts}:
+        raise ValueError(
+            "A column can be only one of categorical, text and the one exposure. "
+            f"Received: {listed}, {texts} and {exposures}."
+        )
+    categorical, exposure = dict.fromkeys(listed, ()) | levels, next(iter(exposures), None)
+    encoder = ColumnEncoder.fit(
+        table.frame,
+        categorical,
+        table.has_names,
+        texts=texts,
+        exposure=exposure,
+        source=table.source,
+    )
+    return TableReader(encoder, targets, list(table.frame), table.has_names, table.labels)
+
+
+def _training_rows(
+    reader: TableReader, table: Table, data: Labelled, options: FitOptions
+) -> tuple[TableReader, Rows]:
+    """Return the finished reader, and the distinct rows that have any weight.
+
+    The reader learns the rows' mean weight, and forgets each category that only one of them has.
+    """
+    rows = reader.read(data._replace(x=table), warn=False)
+    if options.cv is not None:
+        y, is_classifier = reader.targets.encode(data.y), reader.targets.classes is not None
+        y = y[:, 0] if y.shape[1] == 1 else y
+        roles = roles_in(options.cv, table.frame, y, data.groups, is_classifier)
+        rows = dataclasses.replace(rows, roles=roles)
+    rows = rows[rows.weights > 0]
+    reader = dataclasses.replace(reader, weight_unit=float(rows.weights.mean()))
+    rows = repeats.merge_copies(reader.encoder, rows).normalised()
+    reader.encoder.drop_lone_levels(rows.x, keep_codes=options.init_model is not None)
+    return reader, rows
+
+
+def _split(
+    rows: Rows, objective: Objective, options: FitOptions, budget: Budget, rng: np.random.Generator
+) -> list[Split]:
+    """Return the splits that members are validated on. A table of very few rows has none."""
+    config = options.auto_config
+    if options.is_ranker:
+        count = config.named.rankers
+        if len(np.unique(np.asarray(rows.groups))) <= count:
+            return []
+        return group_splits(rows, rng, count)[: count if options.model == "auto" else 1]
+    blend, by_class = config.blend, objective.num_classes is not None
+    folds = max(
+        blend.folds if options.is_blend else config.named.folds, len(rows) // blend.max_held_out
+    )
+    splits = validation_splits(rows, by_class, rng, folds)
+    if not options.is_blend or not budget.has_time_for_networks(len(rows), times=4):
+        return splits[:1]
+    # A small table is validated on further folds, until enough rows have been held out.
+    held_so_far = np.cumsum([held_out.sum() for _, held_out in splits])
+    return splits[: min(blend.folds, int(np.searchsorted(held_so_far, blend.enough_held_out)) + 1)]
+
+
+def _validate_members(task: Task, options: FitOptions, budget: Budget) -> Runs:
+    """Validate the members of "auto", or the one that the user has named."""
+    config, objective = options.auto_config, task.objective
+    if options.is_blend:
+        # Trees cannot predict a class that they have not met, or several targets at once.
+        tree_outputs = len(np.unique(task.rows.y)) if objective.num_classes else 1
+        wants_trees = options.boosted_trees and options.init_model is None
+        has_trees = wants_trees and tree_outputs == objective.num_outputs
+        tree_loss = objective.tree_loss if has_trees else None
+        shape = TableShape(
+            rows=len(task.rows),
+            outputs=objective.num_outputs - bool(objective.num_classes),
+            tree_loss=tree_loss["loss"] if tree_loss else None,
+            has_many_levels=bool(task.many_levelled),
+            is_monotone=bool(task.monotonic.any()),
+            max_steps=options.max_steps,
+        )
+        return validate_auto(task, config, shape, budget)
+    settings = (config.named, options.model_options or {}, options.max_steps)
+    member: Member
+    if options.eval_at is not None:
+        count = config.named.rankers if options.model == "auto" else 1
+        member = RankingGrowNets("ranker", *settings, count, options.eval_at)
+    elif options.model == "grownet":
+        member = NamedGrowNet(options.model, *settings)
+    else:
+        member = NamedTreeNetwork(options.model, *settings)
+    return validate_members(task, [member], budget)
+
+
+def _validation_notes(data: Labelled, targets: Targets) -> list[str]:
+    """Return the notes with which `summary` says how the held-out rows were weighted."""
+    notes = [] if data.sample_weight is None else ["Rows count by their sample weights."]
+    if targets.class_weights is not None and np.ptp(targets.class_weights):
+        notes.append("The scores are weighted by class_weight, which tilts the probabilities.")
+    return notes
+
+
+def _eval_rows(reader: TableReader, eval_data: Labelled, training: Rows) -> tuple[Rows, bool]:
+    """Return an `eval_set`'s rows, and whether copies of training rows are among them.
+
+    Such copies are left out, unless too few rows would remain.
+    """
+    given = reader.read(eval_data)
+    given = given[given.weights > 0]
+    unseen = repeats.without_copies_of(training, given, reader.encoder)
+    return (given if unseen is None else unseen).normalised(), unseen is None
+
+
+def _with_validation(
+    fitted: FittedTable,
+    blend: Blend,
+    data: Labelled,
+    eval_data: Labelled | None,
+    options: FitOptions,
+    rng: np.random.Generator,
+) -> FittedTable:
+    """Add the scores of the held-out rows, and for a regression the distribution of its errors."""
+    rows, predictions = blend.held_out, blend.predictions.astype(float)
+    if (at := options.eval_at) is not None:
+        # A constant ranks at random: ties would keep the table's order, perhaps that of the grades.
+        orders = {"model": predictions[:, 0], "constant": rng.random(len(rows))}
+        scores = {
+            name: {"rows": len(rows), f"ndcg@{at}": mean_ndcg(each, rows.y[:, 0], rows.queries, at)}
+            for name, each in orders.items()
+        }
+        return dataclasses.replace(fitted, validation_scores=scores)
+    fitted = dataclasses.replace(fitted, validation_scores=fitted.score(rows, predictions))
+    if fitted.targets.classes is not None:
+        return fitted
+    y = np.concatenate([fitted.targets.encode(each.y) for each in (data, eval_data) if each])
+    config = fitted.quantile_config(options.auto_config, options.max_steps)
+    # The final model has learnt more rows than the validated ones had, so it errs a little less.
+    # Each prediction moves towards its own, by the share of the rows that a fold did without.
+    predictions += blend.held_out_share * (fitted.model_outputs(rows.x) - predictions)
+    outcomes = outcomes_of(fitted, rows, predictions)
+    distributions = fit_error_distributions(fitted, outcomes, y, config, rng)
+    return dataclasses.replace(fitted, error_distributions=distributions)
+
+
+def _with_summaries_of(rows: Rows, fitted: FittedTable, rng: np.random.Generator) -> FittedTable:
+    """Add the importances, and what `explain` and updates need in place of the training rows."""
+    table = Encoded(rows.x, rows.keys if fitted.target_encoder else rows.keys[:, :0], rows.exposure)
+    return dataclasses.replace(
+        fitted,
+        importances=column_importances(fitted, table, rng),
+        background=make_background(fitted, table, rng),
+        seen_rows=repeats.SeenRows.of(fitted.encoder, rows),
+    )
+
+
+@contextlib.contextmanager
+def _seeded(random_state: Any) -> Iterator[np.random.Generator]:
+    """Seed Python's generator, from which Keras draws each layer's seed, and then put it back.
+
+    TensorFlow's global seed cannot be put back, so nothing inside may depend on it.
+    """
+    seed, state = int(check_random_state(random_state).randint(2**31)), random.getstate()
+    random.seed(seed)
+    try:
+        yield np.random.default_rng(seed)
+    finally:
+        random.setstate(state)

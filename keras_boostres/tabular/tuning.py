@@ -1,0 +1,121 @@
+"""A search over an estimator's `model_options`."""
+
+import hashlib
+import math
+from typing import Any
+
+import keras
+import keras_tuner
+import numpy as np
+import pandas as pd
+from keras_tuner import oracles
+from keras_tuner.engine.base_tuner import BaseTuner
+from sklearn.base import clone, is_classifier
+from sklearn.model_selection import train_test_split
+
+from keras_boostres._checks import check_choice
+from keras_boostres._typing import PathLike
+from keras_boostres.tabular.files.predicting import score_chunks
+from keras_boostres.tabular.fitted.table import Labelled
+from keras_boostres.trees.frames import as_table
+from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone, search_folder
+
+_SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
+
+
+def search(
+    estimator: Any, x: Any, y: Any, *, tuner: str, trials: int, folder: PathLike
+) -> tuple[dict[str, Any], str, float]:
+    """Search for the `model_options` with which an estimator does best on a fifth of the rows.
+
+    Args:
+        estimator: An unfitted classifier or regressor, whose `model` is "resnet_dt" or "grownet".
+        x: The table.
+        y: A label for each row.
+        tuner: "bayesian", "random" or "hyperband".
+        trials: The most sets of options to fit.
+        folder: Where KerasTuner keeps the finished trials, so that a stopped search resumes.
+
+    Returns:
+        The best options, the name of the metric, and its value for them.
+    """
+    check_choice("model", estimator.model, ["resnet_dt", "grownet"])
+    metric, seed = "log_loss" if is_classifier(estimator) else "rmse", estimator.random_state
+    oracle = _oracle(tuner, keras_tuner.Objective(metric, "min"), trials, seed or _SEED_FOR_ZERO)
+    table, strata = as_table(x), y if is_classifier(estimator) else None
+    x_train, x_held, y_train, y_held = train_test_split(
+        table.frame, y, test_size=0.2, random_state=seed, stratify=strata
+    )
+    hypermodel = _EstimatorHyperModel(estimator)
+    name = f"{estimator.model}-{tuner}-{_fingerprint(estimator, table.frame, y, oracle)}"
+    runner = _Runner(oracle, hypermodel, search_folder(folder), name)
+    x_train, x_held = (table._replace(frame=frame) for frame in (x_train, x_held))
+    runner.search((x_train, y_train), (x_held, y_held))
+    best = runner.oracle.get_best_trials()[0]
+    if best.score is None:
+        raise FloatingPointError("Every trial diverged. Check the target for outliers.")
+    return hypermodel.space(best.hyperparameters), metric, best.score
+
+
+def _fingerprint(estimator: Any, x: pd.DataFrame, y: Any, oracle: Any) -> str:
+    """Return a hash of all that decides the scores, so that only the same search resumes."""
+    rows = pd.util.hash_pandas_object(x.assign(**{"": np.asarray(y)}), index=False)
+    settings = [type(estimator), estimator.get_params(), list(x), getattr(oracle, "max_epochs", 0)]
+    settings.append(keras.config.dtype_policy().name)
+    return hashlib.sha256(rows.to_numpy().tobytes() + repr(settings).encode()).hexdigest()[:16]
+
+
+def _oracle(tuner: str, objective: keras_tuner.Objective, trials: int, seed: int) -> Any:
+    """Return the KerasTuner oracle that proposes each trial's options."""
+    check_choice("tuner", tuner, ["bayesian", "random", "hyperband"])
+    if tuner != "hyperband":
+        kind = (
+            oracles.RandomSearchOracle if tuner == "random" else oracles.BayesianOptimizationOracle
+        )
+        return kind(objective, max_trials=trials, seed=seed)
+    # Hyperband's first bracket takes 7 trials to reach a full run from a third of one, and 18
+    # from a ninth.
+    oracle = oracles.HyperbandOracle(
+        objective, 9 if trials >= 18 else 3, hyperband_iterations=trials, seed=seed
+    )
+    oracle.max_trials = trials
+    return oracle
+
+
+def _grownet_space(hp: keras_tuner.HyperParameters) -> dict[str, Any]:
+    """Return options near the estimators' few wide learners, not the paper's many narrow ones."""
+    return {
+        "num_stages": hp.Choice("num_stages", [3, 1, 6]),
+        "hidden_units": hp.Choice("hidden_units", [96, 48, 160]),
+        "dropout": hp.Choice("dropout", [0.15, 0.0, 0.3]),
+        "weight_decay": hp.Choice("weight_decay", [0.1, 0.0, 1.0]),
+        "learning_rate": hp.Float("learning_rate", 2e-3, 5e-2, sampling="log", default=2e-2),
+    }
+
+
+class _EstimatorHyperModel(keras_tuner.HyperModel):
+    """Builds an unfitted copy of an estimator, with a trial's `model_options`."""
+
+    def __init__(self, estimator: Any) -> None:
+        super().__init__()
+        self.estimator = estimator
+        is_grownet = estimator.model == "grownet"
+        # Only that hypermodel's space is used, so its shapes do not matter.
+        self.space = _grownet_space if is_grownet else ResNetDTHyperModel(1, None).space
+
+    def build(self, hp: keras_tuner.HyperParameters) -> Any:
+        return clone(self.estimator).set_params(model_options=self.space(hp))
+
+
+class _Runner(BaseTuner):
+    """Fits and scores an estimator in each trial. KerasTuner's tuners take only Keras models."""
+
+    def run_trial(self, trial: Any, train: Any, held_out: Any) -> Any:
+        estimator = self.hypermodel.build(trial.hyperparameters)
+        # Hyperband's epochs are parts of a full run's steps.
+        epochs = trial.hyperparameters.values.get("tuner/epochs")
+        if epochs and epochs < self.oracle.max_epochs:
+            steps = estimator.max_steps or estimator.auto_config.named.steps_for(len(train[1]))
+            estimator.max_steps = math.ceil(steps * epochs / self.oracle.max_epochs)
+        with failing_alone(self.oracle):
+            return score_chunks(estimator.fit(*train).table_, [Labelled(*held_out)])
