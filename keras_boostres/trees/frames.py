@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from sklearn.utils import check_array
 
 from keras_boostres._checks import MAX_DENSE_CELLS, check_integer
