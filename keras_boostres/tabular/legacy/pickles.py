@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_boostres import tabular
 from keras_boostres.tabular.fitted.storage import restore_table
+from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.legacy import columns  # noqa: F401  (old files name its classes)
 from keras_boostres.tabular.legacy.records import migrate
 
@@ -40,6 +41,7 @@ _MOVED: dict[str, dict[str, type]] = {
         for name in ("BoostResClassifier", "BoostResRegressor")
     },
     "encoder": {"ColumnEncoder": types.SimpleNamespace, "Column": types.SimpleNamespace},
+    "table_model": {"TableModel": TableModel},
 }
 for _name, _classes in _MOVED.items():
     _path = f"keras_boostres.tabular.{_name}"
