@@ -17,9 +17,10 @@ from keras_boostres import (
 from keras_boostres._legacy import optimizers as _optimizers  # noqa: F401
 from keras_boostres.exits import early_exit
 from keras_boostres.graphs.boostify import boostify
+from keras_boostres.loading import load
 from keras_boostres.serving import export
 from keras_boostres.stages import staged_predict, truncate
-from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor, load
+from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor
 from keras_boostres.tabular.legacy import pickles as _pickles  # noqa: F401  (old files load through it)
 from keras_boostres.trees import from_trees
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol, cast, runtime_checkable
 import keras
 import numpy as np
 
-from keras_boostres import _subjects as subjects
 from keras_boostres._backend.keras_internals import graph_of
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_integer
 from keras_boostres._typing import Rates
+from keras_boostres.adapters import Estimator, adapter_of
 from keras_boostres.graphs import residuals
 from keras_boostres.graphs.equivalence import check_equivalent, runner_of
 from keras_boostres.graphs.replay import symbolic_inputs
@@ -37,7 +37,9 @@ def as_staged(part: keras.Layer) -> Staged:
     return part if isinstance(part, Staged) else _StagedGraph(part)
 
 
-def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -> np.ndarray:
+def staged_predict(
+    model: keras.Model | Estimator, x: Any, *, stages: Iterable[int] | None = None
+) -> np.ndarray:
     """Return what a boosted model predicts after each of its stages.
 
     Args:
@@ -54,14 +56,14 @@ def staged_predict(model: Any, x: Any, *, stages: Iterable[int] | None = None) -
         >>> kb.staged_predict(model, np.ones((5, 4))).shape
         (2, 5, 3)
     """
-    exposure = subjects.exposure(model, x)
-    x, inner = subjects.inputs(model, x), subjects.keras_model(model)
-    stages = range(1, count_stages(inner) + 1) if stages is None else stages
-    outputs = np.stack([in_chunks(truncate(inner, stage), x) for stage in stages])
-    return subjects.in_target_units(model, outputs, exposure)
+    adapter = adapter_of(model)
+    inputs = adapter.inputs(x)
+    stages = range(1, count_stages(model) + 1) if stages is None else stages
+    outputs = np.stack([in_chunks(truncate(adapter.model, stage), inputs) for stage in stages])
+    return adapter.in_user_units(x, outputs)
 
 
-def truncate(model: Any, stages: int) -> Any:
+def truncate(model: keras.Model | Estimator, stages: int) -> Any:
     """Return a smaller and faster model, or estimator, that stops after its first stages.
 
     Shared-head models, GrowNet and imported boosters were trained to predict at every stage. Other
@@ -78,14 +80,16 @@ def truncate(model: Any, stages: int) -> Any:
         >>> kb.inspection.count_stages(kb.truncate(model, 2))
         2
     """
-    check_integer("stages", stages, 1, count_stages(model))
-    shorter = as_staged(subjects.keras_model(model)).truncated(int(stages))
-    if stages == count_stages(model):
-        _check_full_depth(subjects.keras_model(model), shorter)
-    return subjects.with_keras_model(model, shorter)
+    adapter = adapter_of(model)
+    all_stages = count_stages(model)
+    check_integer("stages", stages, 1, all_stages)
+    shorter = as_staged(adapter.model).truncated(int(stages))
+    if stages == all_stages:
+        _check_full_depth(adapter.model, shorter)
+    return adapter.with_model(shorter)
 
 
-def count_stages(model: Any) -> int:
+def count_stages(model: keras.Model | Estimator) -> int:
     """Return the number of stages that a boosted model uses.
 
     A stage is a residual block, a GrowNet's learner, a tree of a neural forest, or a round of
@@ -99,7 +103,7 @@ def count_stages(model: Any) -> int:
         >>> kb.inspection.count_stages(kb.zoo.dndf(4, 3, num_trees=2))
         2
     """
-    stages = as_staged(subjects.keras_model(model)).count_stages()
+    stages = as_staged(adapter_of(model).model).count_stages()
     if not stages:
         raise ValueError(
             f"{model!r} has no stages: it is not a boosted model, or is not yet fitted."

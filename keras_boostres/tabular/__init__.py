@@ -1,7 +1,8 @@
 """scikit-learn estimators for tables."""
 
+from keras_boostres.loading import load
 from keras_boostres.tabular.classifier import BoostResClassifier
-from keras_boostres.tabular.estimator import load, unpickle  # noqa: F401  (pickles name it)
+from keras_boostres.tabular.estimator import unpickle  # noqa: F401  (pickles name it)
 from keras_boostres.tabular.files.training import fit_file
 from keras_boostres.tabular.ranker import BoostResRanker
 from keras_boostres.tabular.regressor import BoostResRegressor

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Self
 
+import keras
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
@@ -15,11 +16,12 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from keras_boostres._display import is_in_notebook
-from keras_boostres._io import paths
-from keras_boostres._io.files import local_copy
-from keras_boostres._typing import PathLike
+from keras_boostres._io.archives import for_this_keras, load_edited
+from keras_boostres._typing import Config, PathLike
 from keras_boostres.distribute import staged_on_chief
+from keras_boostres.loading import read_config, register_reader
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular.adapter import TableAdapter
 from keras_boostres.tabular.config import AutoConfig, QuantileConfig
 from keras_boostres.tabular.fitted import storage
 from keras_boostres.tabular.fitted.explanations import explain
@@ -159,6 +161,10 @@ class TableEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
         return self.table_
 
+    def _keras_adapter(self) -> TableAdapter:
+        """Join `kb.truncate`, `kb.staged_predict` and the plots, as an `adapters.Estimator`."""
+        return TableAdapter(self, self._fitted)
+
     def _fit_options(self) -> FitOptions:
         """Collect the parameters that this kind of estimator has. The others keep defaults."""
         names = [field.name for field in dataclasses.fields(FitOptions)]
@@ -188,24 +194,14 @@ def read_eval_set(eval_set: Any) -> Labelled | None:
     return Labelled(*parts)
 
 
-def load(path: PathLike) -> Any:
-    """Read an estimator, or any other Keras model, from a `.keras` file.
+def _load(file: Path, config: Config, shown_as: PathLike) -> TableEstimator | keras.Model:
+    """Return the estimator in a file, or the model alone if only `model_` was saved."""
+    if not config.get("record"):
+        return load_edited(file, for_this_keras)
+    return _restore(storage.read(file, config, shown_as))
 
-    Args:
-        path: A file that an estimator's or a model's `save` wrote, with this or an earlier release.
 
-    Example:
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     kb.zoo.dndf(4, 3, num_trees=2, depth=2).save(f"{folder}/forest.keras")
-        ...     kb.load(f"{folder}/forest.keras").output_shape
-        (None, 3)
-    """
-    if not paths.exists(path) or paths.is_folder(path):
-        raise FileNotFoundError(f"There is no model file {path}.")
-    with local_copy(path) as file:
-        found = storage.read(file, path)
-    return _restore(found) if isinstance(found, storage.Saved) else found
+register_reader(TableModel, _load)
 
 
 def unpickle(kind: str | type, content: bytes | None) -> Any:
@@ -214,8 +210,9 @@ def unpickle(kind: str | type, content: bytes | None) -> Any:
     if content is not None:
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "model.keras")).write_bytes(content)
+            _, config = read_config(file, "The pickle")
             # Whoever loads a pickle already trusts its code.
-            saved = storage.read(file, "The pickle", safe_mode=False)
+            saved = storage.read(file, config, "The pickle", safe_mode=False)
         vars(estimator).update(vars(_restore(saved)))
     return estimator
 

@@ -10,12 +10,11 @@ import pytest
 from families import FIXTURES, X, Y, trees_alone
 from matplotlib.figure import Figure
 from sklearn import metrics
-from sklearn.inspection import permutation_importance
 from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
 from keras_boostres import inspection
-from keras_boostres.tabular.inspection.columns import partial_dependence, permutation_importances
+from keras_boostres.tabular.inspection.columns import loss_rises, partial_dependence
 
 
 @pytest.fixture
@@ -34,15 +33,15 @@ def test_stage_plot_shows_the_log_loss(ax):
     np.testing.assert_allclose(shown, expected, 1e-5)
 
 
-def test_importances_are_those_of_scikit_learn_on_the_source(ax):
+def test_importances_are_the_rises_in_the_sources_log_loss(ax):
     source = lgb.LGBMClassifier(n_estimators=2, min_child_samples=5, verbose=-1).fit(X, Y)
-    result = permutation_importance(
-        source, X, Y, scoring="neg_log_loss", n_repeats=1, random_state=0
-    )
+    donors = X[np.random.default_rng(0).permutation(len(X))]
+    tables = [X, *(np.where(is_given, donors, X) for is_given in np.eye(4, dtype=bool))]
+    before, *after = (metrics.log_loss(Y, source.booster_.predict(each)) for each in tables)
     inspection.plot_importances(kb.from_trees(source), X, Y, feature_names="abcd", repeats=1, ax=ax)
     widths = [bar.get_width() for bar in ax.patches]
-    np.testing.assert_allclose(widths, np.sort(result.importances_mean), atol=1e-5)
-    assert ax.get_yticklabels()[-1].get_text() == "abcd"[result.importances_mean.argmax()]
+    np.testing.assert_allclose(widths, np.sort(after) - before, atol=1e-5)
+    assert ax.get_yticklabels()[-1].get_text() == "abcd"[np.argmax(after)]
 
 
 def test_an_imported_tree_shows_its_split_and_leaves(ax):
@@ -124,7 +123,7 @@ def test_a_classifiers_report_has_the_brier_score_thresholds_and_constraints(rep
 
 def test_an_estimators_importances_are_the_rises_from_shuffling_its_raw_columns():
     estimator, y = kb.load(FIXTURES / "regressor.keras"), X[:, 1]
-    names, rises = permutation_importances(estimator, families.TABLE, y, None, repeats=1)
+    names, rises = loss_rises(estimator, families.TABLE, y, None, repeats=1)
     shuffled = families.TABLE.iloc[np.random.default_rng(0).permutation(48)].reset_index()
     tables = [families.TABLE.assign(**{name: shuffled[name]}) for name in names]
     before, *after = (

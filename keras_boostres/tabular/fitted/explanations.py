@@ -1,6 +1,7 @@
 """What each column does to the predictions: importances, and Shapley values for single rows."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,35 @@ _OUTPUT_WEIGHT = 3  # the background's mean prediction is the baseline, so it ma
 _UNSEEN_KEY = 2  # stands for a level that the model has not met; a real key is a 60-bit hash
 
 
-def with_each_column_shuffled(
-    encoder: ColumnEncoder, rows: Encoded, donors: Encoded
-) -> Iterator[Encoded]:
-    """Yield the rows once for each of the encoder's inputs, with the donors' cells in that one."""
-    for is_given in np.eye(len(encoder.inputs), dtype=bool):
-        yield encoder.replace_cells(rows, donors, is_given)
+def permutation_importances(
+    predict: Callable[[Encoded], np.ndarray],
+    change: Callable[[np.ndarray, np.ndarray], float],
+    rows: Encoded,
+    donors: Encoded,
+    encoder: ColumnEncoder | None,
+) -> np.ndarray:
+    """Return, for each column, how the rows' predictions change when it has the donors' cells.
+
+    Args:
+        change: Compares the predictions of the rows, before and after.
+        encoder: Its `inputs` are the columns. Without one, each feature is a column.
+    """
+
+    def shuffled(column: int) -> Encoded:
+        is_given = np.arange(columns) == column
+        if encoder:
+            return encoder.replace_cells(rows, donors, is_given)
+        return dataclasses.replace(rows, x=np.where(is_given, donors.x, rows.x))
+
+    columns = len(encoder.inputs) if encoder else rows.x.shape[1]
+    at_once = max(_CELLS_AT_ONCE // (rows.x.size + rows.keys.size), 1)
+    before = predict(rows)
+    changes = []
+    for start in range(0, columns, at_once):
+        variants = [shuffled(column) for column in range(columns)[start : start + at_once]]
+        predictions = np.split(predict(Encoded.joined(variants)), len(variants))
+        changes += [change(before, after) for after in predictions]
+    return np.array(changes)
 
 
 def column_importances(fitted: FittedTable, table: Encoded, rng: np.random.Generator) -> np.ndarray:
@@ -37,11 +61,15 @@ def column_importances(fitted: FittedTable, table: Encoded, rng: np.random.Gener
     names = [column.name for column in fitted.encoder.inputs]
     count = int(np.clip(_IMPORTANCE_PREDICTIONS // len(names), 8, 256))
     rows, donors = (table[chosen] for chosen in rng.integers(len(table), size=(2, count)))
-    variants = Encoded.joined([rows, *with_each_column_shuffled(fitted.encoder, rows, donors)])
     # Each target counts relative to its own spread.
     spreads = fitted.model.score_scale.numpy() * np.array(fitted.targets.scale.unit)
-    original, *shuffled = (fitted.predict(variants) / spreads).reshape(len(names) + 1, -1)
-    shifts = pd.Series(np.abs(shuffled - original).mean(axis=1), names)
+
+    def shift(before: np.ndarray, after: np.ndarray) -> float:
+        return np.mean(np.abs(after - before) / spreads)
+
+    shifts = pd.Series(
+        permutation_importances(fitted.predict, shift, rows, donors, fitted.encoder), names
+    )
     return (shifts / (shifts.sum() or 1)).reindex(fitted.reader.names, fill_value=0.0).to_numpy()
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 import json
-import zipfile
 from collections.abc import Iterator, KeysView, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from sklearn import model_selection
 from keras_boostres._backend import require_tensorflow
 from keras_boostres._backend.snapshot import Snapshot
 from keras_boostres._io.archives import for_this_keras, load_edited
-from keras_boostres._typing import PathLike
+from keras_boostres._typing import Config, PathLike
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.number_format import NumberFormat
@@ -72,20 +71,10 @@ def write(saved: Saved, file: Path) -> None:
         model.forget_record()
 
 
-def read(file: Path, shown_as: PathLike, *, safe_mode: bool = True) -> Saved | keras.Model:
-    """Read an estimator of any released format from a local file, or else any Keras model."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            damaged_part = archive.testzip()
-            text = json.loads(archive.read("config.json"))["config"].get("record")
-    except (zipfile.BadZipFile, KeyError, OSError, ValueError) as error:
-        raise ValueError(f"{shown_as} is damaged, or is not a .keras model: {error}") from error
-    if damaged_part:
-        raise ValueError(f"{shown_as} is damaged: its {damaged_part} fails its checksum.")
-    if not text:
-        return load_edited(file, for_this_keras)
+def read(file: Path, config: Config, shown_as: PathLike, *, safe_mode: bool = True) -> Saved:
+    """Read an estimator of any released format from a local file, given its model's config."""
     require_tensorflow("An estimator")
-    record = json.loads(text)
+    record = json.loads(config["record"])
     if record["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"{shown_as} has format version {record['format_version']}, and this release reads up "

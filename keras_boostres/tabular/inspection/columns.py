@@ -1,21 +1,20 @@
 """What the columns do for a model: permutation importance and partial dependence."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import pandas as pd
-from sklearn.dummy import DummyRegressor
-from sklearn.inspection import permutation_importance
 
-from keras_boostres import _subjects as subjects
 from keras_boostres._checks import check_integer
-from keras_boostres.inspection.losses import LabelledRows, raw_scores
+from keras_boostres.diagnostics.losses import LabelledRows, raw_scores
 from keras_boostres.tabular.columns import Category
 from keras_boostres.tabular.columns.rare_values import FEW_ROWS, blur_rare_values
 from keras_boostres.tabular.columns.rows import Encoded
-from keras_boostres.tabular.fitted.explanations import with_each_column_shuffled
+from keras_boostres.tabular.estimator import TableEstimator
+from keras_boostres.tabular.fitted.explanations import permutation_importances
 from keras_boostres.tabular.fitted.table import FittedTable
 from keras_boostres.tabular.training.repeats import row_hashes
 from keras_boostres.trees.frames import find_column
@@ -25,52 +24,48 @@ _GRID_VALUES, _AVERAGED_ROWS = 12, 200
 _GRID_QUANTILES = np.linspace(0.02, 0.98, _GRID_VALUES)  # outliers would squash the curve
 
 
-def permutation_importances(
-    model: Any, x: Any, y: Any, feature_names: Sequence[str] | None, repeats: int
+def loss_rises(
+    model: keras.Model | TableEstimator,
+    x: Any,
+    y: Any,
+    feature_names: Sequence[str] | None,
+    repeats: int,
 ) -> tuple[list[str], np.ndarray]:
-    """Return the columns' names, and the `(columns, repeats)` rises in loss from shuffling each."""
-    check_integer("repeats", repeats)
-    rows = LabelledRows(model, x, y)
-    if rows.x.ndim != 2:
-        raise ValueError(f"Importances need (rows, columns). Received shape: {rows.x.shape}.")
+    """Return the columns' names, and the `(columns, repeats)` rises in loss from shuffling each.
 
-    def loss(features: np.ndarray) -> float:
-        return rows.losses(raw_scores(rows.model, features)).mean()
-
-    if fitted := subjects.fitted_table(model):
-        return raw_column_importances(fitted, x, loss, repeats)
-    unnamed = [f"x{index}" for index in range(rows.x.shape[1])]
-    names = getattr(x, "columns", unnamed) if feature_names is None else feature_names
-    if len(names) != len(unnamed):
-        raise ValueError(f"There are {len(unnamed)} columns and {len(names)} names.")
-    result = permutation_importance(
-        DummyRegressor(),  # scikit-learn asks for an estimator, which this scoring does not use
-        rows.x,
-        None,
-        scoring=lambda _, features, __: -loss(features),
-        n_repeats=repeats,
-        random_state=0,
-    )
-    return [str(name) for name in names], result.importances
-
-
-def raw_column_importances(
-    fitted: FittedTable, x: Any, loss: Callable[[np.ndarray], float], repeats: int
-) -> tuple[list[str], np.ndarray]:
-    """Do what `permutation_importances` does for an estimator, with any `loss` of its features.
-
-    A raw column is shuffled as a whole: a date's features move together, and target encoding
-    follows the levels.
+    An estimator's raw column is shuffled as a whole: a date's features move together, and target
+    encoding follows the levels.
     """
-    rows, rng, columns = fitted.encode(x), np.random.default_rng(0), fitted.encoder.columns
-    losses = np.empty((len(columns), repeats))
-    for repeat in range(repeats):
-        donors = rows[rng.permutation(len(rows))]
-        variants = with_each_column_shuffled(fitted.encoder, rows, donors)
-        # An exposure comes last, and is left out because it is no feature.
-        for index, variant in zip(range(len(columns)), variants, strict=False):
-            losses[index, repeat] = loss(fitted.with_target_encoding(variant).x)
-    return [column.name for column in columns], losses - loss(fitted.with_target_encoding(rows).x)
+    check_integer("repeats", repeats)
+    labelled = LabelledRows(model, x, y)
+    if labelled.x.ndim != 2:
+        raise ValueError(f"Importances need (rows, columns). Received shape: {labelled.x.shape}.")
+    count, width = labelled.x.shape
+    if isinstance(model, TableEstimator):
+        fitted = model.table_
+        names = [column.name for column in fitted.encoder.columns]
+        rows = fitted.encode(x)
+    else:
+        fitted = None
+        unnamed = [f"x{index}" for index in range(width)]
+        given = getattr(x, "columns", unnamed) if feature_names is None else feature_names
+        names = [str(name) for name in given]
+        if len(names) != width:
+            raise ValueError(f"There are {width} columns and {len(names)} names.")
+        rows = Encoded(labelled.x, keys=np.empty((count, 0)), exposure=np.ones(count))
+
+    def predict(part: Encoded) -> np.ndarray:
+        return raw_scores(labelled.model, (fitted.with_target_encoding(part) if fitted else part).x)
+
+    def rise(before: np.ndarray, after: np.ndarray) -> float:
+        return np.mean(labelled.losses(after) - labelled.losses(before))
+
+    rng = np.random.default_rng(0)
+    encoder = fitted.encoder if fitted else None
+    shuffles = (rows[rng.permutation(count)] for _ in range(repeats))
+    rises = [permutation_importances(predict, rise, rows, each, encoder) for each in shuffles]
+    # An exposure comes last, and is left out because it is no feature.
+    return names, np.transpose(rises)[: len(names)]
 
 
 def partial_dependence(fitted: FittedTable, x: Any, name: str) -> pd.DataFrame:

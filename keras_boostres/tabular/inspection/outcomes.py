@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from sklearn import calibration, metrics
 
-from keras_boostres.inspection.plots import AS_TEXT, shorten
 from keras_boostres.tabular.columns.rare_values import FEW_ROWS
+from keras_boostres.tabular.inspection.plots import AS_TEXT, shorten
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

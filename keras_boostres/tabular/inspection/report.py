@@ -9,29 +9,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import pandas as pd
 from sklearn import metrics
 from sklearn.utils import resample
+from sklearn.utils.validation import check_is_fitted
 
-from keras_boostres import _subjects as subjects
-from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._display import format_number
 from keras_boostres._io.files import staged
 from keras_boostres._typing import PathLike
-from keras_boostres.inspection import plots
-from keras_boostres.inspection.diagnostics import edges_on, learned_rates, norms_on
-from keras_boostres.inspection.losses import LabelledRows, raw_scores
-from keras_boostres.inspection.tree_text import Wording, trees_in
+from keras_boostres.diagnostics import plots
+from keras_boostres.diagnostics.losses import LabelledRows, raw_scores
+from keras_boostres.diagnostics.theory import edges_on, learned_rates, norms_on
 from keras_boostres.stages import as_staged, staged_predict
+from keras_boostres.tabular.estimator import TableEstimator
+from keras_boostres.tabular.fitted.explanations import permutation_importances
 from keras_boostres.tabular.fitted.scores import check_weights, compare_with_constant, mean_ndcg
 from keras_boostres.tabular.fitted.table import FittedTable
 from keras_boostres.tabular.inspection import outcomes
 from keras_boostres.tabular.inspection.columns import (
+    loss_rises,
     partial_dependence,
-    permutation_importances,
-    raw_column_importances,
 )
+from keras_boostres.tabular.inspection.plots import plot_loss_rises, plot_tree
+from keras_boostres.tabular.inspection.tree_text import Wording, trees_in
 from keras_boostres.tabular.ranker import BoostResRanker
 from keras_boostres.trees.frames import Table
 
@@ -46,7 +48,7 @@ Sections = dict[str, Iterable[str]]
 
 
 def write_report(
-    model: Any,
+    model: keras.Model | TableEstimator,
     x: Any,
     y: Any,
     path: PathLike,
@@ -81,9 +83,10 @@ def write_report(
         raise ValueError(f"A report's file name must end in .html. Received: {str(path)!r}.")
     if isinstance(model, BoostResRanker) != (qid is not None):
         raise ValueError("A report takes each row's query, `qid`, for a ranker and nothing else.")
-    if fitted := subjects.fitted_table(model):
-        x = fitted.reader.align(x)
-    if qid is None:
+    if isinstance(model, TableEstimator):
+        check_is_fitted(model)
+        x = model.table_.reader.align(x)
+    if not isinstance(model, BoostResRanker):
         sections, count = _pointwise_sections(model, x, y, class_names, sample_weight)
     elif sample_weight is None:
         sections, count = _ranking_sections(model, x, np.ravel(y), np.ravel(qid))
@@ -96,20 +99,23 @@ def write_report(
 
 
 def _pointwise_sections(
-    model: Any, x: Any, y: Any, class_names: Sequence[Any] | None, sample_weight: Any
+    model: keras.Model | TableEstimator,
+    x: Any,
+    y: Any,
+    class_names: Sequence[Any] | None,
+    sample_weight: Any,
 ) -> tuple[Sections, int]:
     """Return the sections for a classifier or a regressor, and the size of their sample."""
-    rows, fitted = LabelledRows(model, x, y), subjects.fitted_table(model)
+    rows = LabelledRows(model, x, y)
+    fitted = model.table_ if isinstance(model, TableEstimator) else None
     classes, weights = rows.objective.num_classes, check_weights(sample_weight, len(rows.y))
     names = range(classes or 0) if class_names is None else class_names
     names = list(getattr(model, "classes_", names))
     labels = rows.y.argmax(axis=1)[:, None] if classes and rows.y.shape[1] > 1 else rows.y
-    truth, predicted = (
-        subjects.in_target_units(model, each, rows.exposure)
-        for each in (labels, rows.predictions(raw_scores(rows.model, rows.x)))
-    )
+    truth = rows.adapter.in_user_units(x, labels)
+    predicted = rows.adapter.in_user_units(x, rows.predictions(raw_scores(rows.model, rows.x)))
     objective = fitted.objective if fitted else rows.objective
-    exposure = np.broadcast_to(rows.exposure[:, 0], len(truth))
+    exposure = rows.adapter.labels_and_weights(x, y)[1]
     scores = pd.DataFrame(compare_with_constant(objective, truth, predicted, weights, exposure))
     caption = "Metrics, beside those of the best constant for these rows"
     tables = [_table(caption, ["metric", "model", "constant"], scores.itertuples())]
@@ -125,7 +131,7 @@ def _pointwise_sections(
     if rows.x.ndim == 2:
         affordable = _SHUFFLED_PREDICTIONS // (_REPEATS * rows.x.shape[1])
         shuffled = _sample(x, y, min(count, max(affordable, _MIN_SHUFFLED_ROWS)))
-        importances = permutation_importances(model, *shuffled, None, _REPEATS)
+        importances = loss_rises(model, *shuffled, None, _REPEATS)
         sections["Columns"] = _column_parts(fitted, _sample(x, y, count)[0], *importances, names)
     sections["Inside the boosting"] = _stage_figures(model, *_sample(x, y, count), names)
     return sections, count
@@ -146,15 +152,21 @@ def _ranking_sections(
 
     chosen = np.flatnonzero(np.isin(queries, queries[:_SAMPLE_ROWS]))  # whole queries
     sample, ndcg = x.rows(chosen), partial(mean_ndcg, grades=y[chosen], queries=qid[chosen], at=at)
-    importances = raw_column_importances(
-        fitted, sample, lambda features: -ndcg(in_chunks(fitted.model, features)[:, 0]), 1
+    rows = fitted.encode(sample)
+    falls = permutation_importances(
+        fitted.predict,
+        lambda before, after: ndcg(before[:, 0]) - ndcg(after[:, 0]),
+        rows,
+        rows[np.random.default_rng(0).permutation(len(rows))],
+        fitted.encoder,
     )
+    columns = [column.name for column in fitted.encoder.inputs]
     by_stage = {f"ndcg@{at}": [ndcg(each[:, 0]) for each in staged_predict(ranker, sample)]}
     stages = partial(plots.plot_by_stage, by_stage)
     return {
         "Scores": [_table(caption, ["metric", "model", "random"], ndcgs)],
         "Predictions": [_figure("The mean grade of each tenth of the rows, by score.", means)],
-        "Columns": _column_parts(fitted, sample, *importances, []),
+        "Columns": _column_parts(fitted, sample, columns, falls[:, None], []),
         "Inside the boosting": [_figure("The ranker when it stops after each stage.", stages)],
     }, len(chosen)
 
@@ -239,7 +251,7 @@ def _column_parts(
             (c, "never falls" if s > 0 else "never rises") for c, s in fitted.monotonic.items()
         ]
         yield _table("Monotone constraints", ["as this column rises", subject], rules)
-    yield _figure("Permutation importance.", partial(plots.plot_loss_rises, columns, rises))
+    yield _figure("Permutation importance.", partial(plot_loss_rises, columns, rises))
     if fitted is None:
         return
     kinds = {column.name: column.kind for column in fitted.encoder.columns}
@@ -249,9 +261,11 @@ def _column_parts(
             yield _figure(caption, partial(outcomes.plot_dependence, means, kinds[name], names))
 
 
-def _stage_figures(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str]:
-    rows, inner = LabelledRows(model, x, y), subjects.keras_model(model)
-    if stages := as_staged(inner).count_stages():
+def _stage_figures(
+    model: keras.Model | TableEstimator, x: Any, y: Any, names: list[Any]
+) -> Iterator[str]:
+    rows = LabelledRows(model, x, y)
+    if stages := as_staged(rows.model).count_stages():
         for metric in ["loss", "accuracy"] if names else ["loss"]:
             caption = f"The {metric} of the model when it stops after each stage."
             yield _figure(caption, partial(plots.plot_metric_by_stage, rows, metric))
@@ -261,12 +275,12 @@ def _stage_figures(model: Any, x: Any, y: Any, names: list[Any]) -> Iterator[str
     if 0 < stages <= _MAX_MODULES:
         caption = "Each stage's edge as a weak learner. Above 0, its step points down the loss."
         yield _figure(caption, partial(plots.plot_by_stage, {"edge": edges_on(rows)}))
-        norms = norms_on(inner, rows.x, rows.scores)
+        norms = norms_on(rows)
         curves = {"largest norm": norms.max(axis=1), "median norm": np.median(norms, axis=1)}
         yield _figure("The size of each module's output.", partial(plots.plot_by_stage, curves))
-    if next(trees_in(inner, Wording()), None):
+    if next(trees_in(rows.model, Wording()), None):
         columns = list(getattr(x, "columns", ()))
-        draw = partial(plots.plot_tree, model, feature_names=columns, class_names=names)
+        draw = partial(plot_tree, model, feature_names=columns, class_names=names)
         yield _figure("The top of the first tree. Rows that pass a test go left.", draw, wide=True)
 
 

@@ -6,37 +6,25 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres import _subjects as subjects
 from keras_boostres import objectives
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._outputs import gives_logits, is_classifier
+from keras_boostres.adapters import Estimator, adapter_of
 from keras_boostres.stages import count_stages, truncate
 
 
-class LabelledRows:
-    """Rows as a model takes them, and the objective by which its scores on them are judged.
-
-    The objective is the model's own or, if it has none, the log loss or the squared error.
+class StagedScores:
+    """Rows as a model takes them, and its raw scores on them after each stage.
 
     Attributes:
         model: The Keras model, which for an estimator is the one inside it.
         x: That model's inputs.
-        y: Its `(rows, targets)` labels, for a unit of exposure.
-        exposure: What `subjects.exposure` gives.
-        weights: The exposures, scaled to a mean of 1.
     """
 
-    def __init__(self, subject: Any, x: Any, y: Any) -> None:
-        self.model = subjects.keras_model(subject)
-        self.x, self.exposure = subjects.inputs(subject, x), subjects.exposure(subject, x)
-        self.y = subjects.labels(subject, y, self.exposure)
-        self.weights = np.broadcast_to(self.exposure[:, 0] / self.exposure.mean(), len(self.y))
-        if (rows := len(keras.tree.flatten(self.x)[0])) != len(self.y):
-            raise ValueError(f"There are {rows} rows and {len(self.y)} labels.")
-        self.objective = _objective_of(self.model)
-        if self.objective.listwise:
-            raise ValueError("This needs a loss for each row, and a ranker's is for each query.")
-        self.objective.check_labels(self.y)
+    def __init__(self, model: keras.Model | Estimator, x: Any) -> None:
+        self.adapter = adapter_of(model)
+        self.model = self.adapter.model
+        self.x = self.adapter.inputs(x)
         self._scores: dict[int, np.ndarray] = {}  # by stage, since truncating a model is slow
 
     def scores(self, stages: Iterable[int] | None = None) -> np.ndarray:
@@ -46,6 +34,27 @@ class LabelledRows:
             if stage not in self._scores:
                 self._scores[stage] = raw_scores(truncate(self.model, stage), self.x)
         return np.stack([self._scores[stage] for stage in stages])
+
+
+class LabelledRows(StagedScores):
+    """Rows with their labels, and the objective by which a model's scores on them are judged.
+
+    Attributes:
+        y: The `(rows, targets)` labels that the model learns.
+        weights: The rows' weights, scaled to a mean of 1.
+        objective: The model's own or, if it has none, the log loss or the squared error.
+    """
+
+    def __init__(self, model: keras.Model | Estimator, x: Any, y: Any) -> None:
+        super().__init__(model, x)
+        if (rows := len(keras.tree.flatten(self.x)[0])) != len(y):
+            raise ValueError(f"There are {rows} rows and {len(y)} labels.")
+        self.y, weights = self.adapter.labels_and_weights(x, y)
+        self.weights = weights / weights.mean()
+        self.objective = _objective_of(self.model)
+        if self.objective.listwise:
+            raise ValueError("This needs a loss for each row, and a ranker's is for each query.")
+        self.objective.check_labels(self.y)
 
     def constant(self) -> np.ndarray:
         """Return the `(rows, outputs)` scores of the best constant."""

@@ -1,24 +1,24 @@
 """Whether a model's stages behave as the theory of boosting assumes, and its bounds' terms."""
 
 import math
-from collections.abc import Callable
 from typing import Any, cast
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_boostres import _subjects as subjects
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_integer, check_number
+from keras_boostres.adapters import Estimator, adapter_of
+from keras_boostres.diagnostics.losses import LabelledRows, StagedScores, raw_scores
 from keras_boostres.graphs import residuals
-from keras_boostres.inspection.losses import LabelledRows, raw_scores
 from keras_boostres.layers.residual import shrinkage_additions
 from keras_boostres.models import OnlineBoosting
-from keras_boostres.stages import as_staged, count_stages, truncate
+from keras_boostres.models.growing_model import GrowingModel
+from keras_boostres.stages import as_staged, count_stages
 
 
-def learned_rates(model: Any) -> dict[str, np.ndarray]:
+def learned_rates(model: keras.Model | Estimator) -> dict[str, np.ndarray]:
     """Return the one number that each stage learns about itself, such as its shrinkage.
 
     Args:
@@ -33,13 +33,13 @@ def learned_rates(model: Any) -> dict[str, np.ndarray]:
         >>> kb.inspection.learned_rates(kb.zoo.resnet_dt(4, 2, num_trees=2))
         {'theta': array([0., 0.], dtype=float32)}
     """
-    rates = as_staged(subjects.keras_model(model)).stage_rates()
+    rates = as_staged(adapter_of(model).model).stage_rates()
     if len(rates) == 1:
         return dict(rates)
     return {f"{name}, network {number}": values for number, (name, values) in enumerate(rates, 1)}
 
 
-def module_edges(model: Any, x: Any, y: Any) -> np.ndarray:
+def module_edges(model: keras.Model | Estimator, x: Any, y: Any) -> np.ndarray:
     """Return each stage's edge as a weak learner, from -1 to 1. Boosting needs it above 0.
 
     The edge is the cosine, over all rows, between the stage's step in the score and the negative
@@ -70,7 +70,7 @@ def edges_on(rows: LabelledRows) -> np.ndarray:
     return np.sum(steps * descents, axis=1) / np.where(lengths > 0, lengths, 1)
 
 
-def module_norms(model: Any, x: Any) -> np.ndarray:
+def module_norms(model: keras.Model | Estimator, x: Any) -> np.ndarray:
     """Return the `(stages, rows)` norms of the modules' outputs, which `max_norm` bounds.
 
     A module is a residual branch or an `OnlineBoosting` learner. In other models, its output is
@@ -84,21 +84,20 @@ def module_norms(model: Any, x: Any) -> np.ndarray:
         >>> kb.inspection.module_norms(kb.zoo.resnet_dt(4, 3, num_trees=2), np.eye(4)).shape
         (2, 4)
     """
-    x, model = subjects.inputs(model, x), subjects.keras_model(model)
-    stages = range(1, count_stages(model) + 1)
-    return norms_on(model, x, lambda: np.stack([raw_scores(truncate(model, s), x) for s in stages]))
+    return norms_on(StagedScores(model, x))
 
 
-def norms_on(model: keras.Model, x: Any, staged_scores: Callable[[], np.ndarray]) -> np.ndarray:
-    """Do what `module_norms` does, given a function that returns each stage's raw scores."""
+def norms_on(rows: StagedScores) -> np.ndarray:
+    """Do what `module_norms` does, on rows that may already know their scores."""
+    model = rows.model
     if isinstance(model, OnlineBoosting):
-        return in_chunks(lambda rows: _norms(model.learner_outputs(rows)), x).T
+        return in_chunks(lambda x: _norms(model.learner_outputs(x)), rows.x).T
     if isinstance(model, keras.Function):
         symbolic, branches = residuals.residual_branches(cast(keras.Model, model))
         if len(branches) == count_stages(model):
             tapped = keras.Model(symbolic, branches)
-            return in_chunks(lambda rows: _norms(tapped(rows, training=False)), x).T
-    return np.linalg.norm(np.diff(staged_scores(), axis=0, prepend=0), axis=-1)
+            return in_chunks(lambda x: _norms(tapped(x, training=False)), rows.x).T
+    return np.linalg.norm(np.diff(rows.scores(), axis=0, prepend=0), axis=-1)
 
 
 def regret_curve(
@@ -130,7 +129,7 @@ def regret_curve(
         ```
     """
     check_integer("batch_size", batch_size)
-    if not getattr(model, "compiled", False) or hasattr(model, "rounds"):
+    if not getattr(model, "compiled", False) or isinstance(model, GrowingModel):
         raise ValueError(
             "`model` must be a compiled Keras model that trains batch by batch, and not in rounds. "
             f"Received: {model!r}."
@@ -150,7 +149,7 @@ def _norms(outputs: Any) -> Any:
     return ops.stack([ops.norm(each, axis=1) for each in rows], axis=1)
 
 
-def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
+def regret_bound_terms(model: keras.Model | Estimator, x: Any, y: Any) -> dict[str, float]:
     """Return the terms of the paper's regret bound (Corollary 2.1) that can be computed.
 
     Against any f in the span of N modules, the regret on a stream of T rows is at most
@@ -181,7 +180,7 @@ def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
         Siu, "Residual Networks Behave Like Boosting Algorithms" (2019).
     """
     labelled = LabelledRows(model, x, y)
-    steps = [model] if isinstance(model, OnlineBoosting) else shrinkage_additions(model)
+    steps = [model] if isinstance(model, OnlineBoosting) else shrinkage_additions(labelled.model)
     if len({step.eta for step in steps}) != 1:
         raise ValueError(
             "The regret bound is for OnlineBoosting, or a network of ShrinkageAdd layers with one "
@@ -199,13 +198,13 @@ def regret_bound_terms(model: Any, x: Any, y: Any) -> dict[str, float]:
         "decay_term": (1 - eta / norm) ** len(theta) * initial_error,
         "step_term": norm * eta * rows,
         "noise_term": norm * math.sqrt(rows),
-        "largest_module_norm": float(module_norms(model, x).max()),
+        "largest_module_norm": float(norms_on(labelled).max()),
         "largest_gradient_norm": float(np.linalg.norm(gradients, axis=-1).max()),
     }
 
 
 def margin_bound_terms(
-    model: Any, x: Any, y: Any, *, margin: float = 0.5, delta: float = 0.05
+    model: keras.Model | Estimator, x: Any, y: Any, *, margin: float = 0.5, delta: float = 0.05
 ) -> dict[str, float]:
     """Return the terms of the paper's margin bound (Corollary 2.2) that can be computed.
 

@@ -1,6 +1,15 @@
-"""Reports, plots and diagnostics, of a Keras model or of a fitted estimator and raw rows."""
+"""Reports, plots and diagnostics, of a Keras model or of a fitted estimator and raw rows.
 
-from keras_boostres.inspection.diagnostics import (
+Like the package's own `__init__`, this only gathers public names from both the library and
+`tabular`, so neither of those imports it.
+"""
+
+from keras_boostres.diagnostics.plots import (
+    plot_rates,
+    plot_regret,
+    plot_stages,
+)
+from keras_boostres.diagnostics.theory import (
     learned_rates,
     margin_bound_terms,
     module_edges,
@@ -8,14 +17,8 @@ from keras_boostres.inspection.diagnostics import (
     regret_bound_terms,
     regret_curve,
 )
-from keras_boostres.inspection.plots import (
-    plot_importances,
-    plot_rates,
-    plot_regret,
-    plot_stages,
-    plot_tree,
-)
 from keras_boostres.stages import count_stages
+from keras_boostres.tabular.inspection.plots import plot_importances, plot_tree
 from keras_boostres.tabular.inspection.report import write_report
 
 __all__ = [
