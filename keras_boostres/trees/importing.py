@@ -230,6 +230,10 @@ class ImportedTrees(keras.Model):
     def encode(self, x: Any) -> Any:
         return encode_rows(self.layers[1], x)
 
+    def as_inputs(self, x: Any) -> np.ndarray:
+        """Return a table or a matrix as the features that the trees take."""
+        return np.asarray(self.encode(x), "float32")
+
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(self.encode(inputs), *args, **kwargs)
 

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_boostres import _subjects as subjects
 from keras_boostres._checks import check_number
 from keras_boostres.layers.soft_tree_ensemble import SoftTreeEnsemble
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.trees.encoding import encode_rows
 from keras_boostres.trees.importing import ImportedTrees, ensemble_of
 
 MAX_NODES = 200_000
@@ -34,7 +34,7 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
         4.0
     """
     hard = ensemble_of(model)
-    rows = subjects.inputs(model, x)
+    rows = np.asarray(encode_rows(hard, x), "float32")
     check_number("softness", softness, 0, 1)
     if isinstance(hard, SoftTreeEnsemble) or rows.shape[1:] != (hard.num_features,):
         raise ValueError(
