@@ -71,6 +71,12 @@ def graph_of(layer: Any) -> Any:
     return inner if isinstance(inner, Functional) else None
 
 
+def has_graph(model: Any) -> bool:
+    """Return whether a model is functional or Sequential, and has no `call` of its own."""
+    is_stock = type(model).call in (Functional.call, keras.Sequential.call)
+    return is_stock and graph_of(model) is not None
+
+
 def is_saved_as_a_graph(kind: Any) -> bool:
     """Return whether the config of a functional model of this class lists its nodes."""
     has_own_config = kind.get_config is not Functional.get_config

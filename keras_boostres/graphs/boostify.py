@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_boostres._backend.keras_internals import Call, graph_of, producer_of
-from keras_boostres._outputs import LOGITS, gives_logits
+from keras_boostres._outputs import Logits, logits_for
 from keras_boostres._typing import Tensor
 from keras_boostres.graphs.copies import Copier
 from keras_boostres.graphs.equivalence import check_same_model
@@ -87,7 +87,7 @@ def boostify(
     copier = _BoostingCopier(source, theta_bounds)
     boosted = copier(source)
     if shared_head:
-        boosted = _with_shared_head(boosted, module_weights, distillation)
+        boosted = _with_shared_head(boosted, module_weights, distillation, logits_for(source))
     elif not copier.additions:
         raise _no_residuals_error(model)
     if len(source.outputs[0].shape) > len(boosted.outputs[0].shape):  # it ends in a SharedHead
@@ -159,9 +159,12 @@ def _graphs_with_additions(layer: Any) -> list[keras.Model]:
 
 
 def _with_shared_head(
-    model: keras.Model, module_weights: ModuleWeights, distillation: float
+    model: keras.Model, module_weights: ModuleWeights, distillation: float, awaited: str | None
 ) -> keras.Model:
-    """Return a flat model with a shared head. It takes over the layers of `model`, a copy."""
+    """Return a flat model with a shared head. It takes over the layers of `model`, a copy.
+
+    `awaited` is the activation that the model's output is logits for, if it is known to be logits.
+    """
     # The result must be trainable for the sake of its adapters, so each layer is frozen by itself.
     if not model.trainable:
         model.trainable = False
@@ -182,8 +185,8 @@ def _with_shared_head(
         else:
             logits, activation = _read_every_block(model, inputs, head, activation)
         weights = loss_weights(module_weights, logits.shape[1])
-        name = LOGITS if gives_logits(model) else "read_out"
-        outputs = ReadOut(activation, weights, distillation, dtype="float32", name=name)(logits)
+        last = ReadOut(activation, weights, distillation, awaited, dtype="float32", name="read_out")
+        outputs = last(logits)
 
     name_uniquely(inputs, outputs)
     shared = SharedHeadModel(inputs, outputs, name=model.name)
@@ -225,6 +228,7 @@ def _head_of(model: keras.Model, outputs: Tensor) -> tuple[Call, str]:
     """Return the node of the last Dense or SharedHead layer, and the activation after it."""
     call, activations = producer_of(outputs), list[str]()
     while type(call.operation) in (
+        Logits,
         keras.layers.Identity,
         keras.layers.Activation,
         keras.layers.Softmax,

@@ -15,13 +15,13 @@ import keras
 
 from keras_boostres._backend.keras_internals import (
     Call,
-    Functional,
     calls_of,
     graph_of,
+    has_graph,
     mask_of,
     producer_of,
 )
-from keras_boostres._outputs import LOGITS, gives_logits
+from keras_boostres._outputs import Logits, is_hub_task, logits_for
 from keras_boostres._typing import Tensor
 from keras_boostres.models import GrowNet
 from keras_boostres.models.grownet.features import stem_inputs
@@ -40,12 +40,6 @@ def ids_of(structure: Any) -> set[int]:
 def is_addition(operation: Any) -> bool:
     """Return whether this is an `Add` layer, or the private operation behind `x + y`."""
     return type(operation).__name__ == "Add" and type(operation).__module__.startswith("keras.")
-
-
-def has_graph(model: Any) -> bool:
-    """Return whether a model is functional or Sequential, and has no `call` of its own."""
-    is_stock = type(model).call in (Functional.call, keras.Sequential.call)
-    return is_stock and graph_of(model) is not None
 
 
 def symbolic_inputs(model: keras.Model) -> Any:
@@ -248,7 +242,7 @@ def name_uniquely(inputs: Any, outputs: Any) -> None:
     names = UniqueNames()
     for tensor in symbolic_tensors(inputs):
         names.take(tensor.name)
-    # The last layer goes first, because its name says what the output means.
+    # The last layer keeps its name, since losses and metrics may be keyed by it.
     calls = calls_between(inputs, outputs)
     for operation in {id(call.operation): call.operation for call in calls[-1:] + calls}.values():
         operation.name = names.take(operation.name)
@@ -269,7 +263,7 @@ def _rank_and_dtype(tensor: Tensor) -> tuple[int, str]:
 def has_text_preprocessor(model: keras.Model) -> bool:
     """Return whether `model` is a KerasHub task whose preprocessor cannot join a graph."""
     preprocessor = getattr(model, "preprocessor", None)
-    is_task = isinstance(preprocessor, keras.Layer) and hasattr(model, "backbone")
+    is_task = is_hub_task(model) and isinstance(preprocessor, keras.Layer)
     has_tokenizer = getattr(preprocessor, "tokenizer", None) is not None
     return is_task and (has_tokenizer or not hasattr(preprocessor, "image_converter"))
 
@@ -280,10 +274,11 @@ def with_preprocessing(model: keras.Model) -> keras.Model:
     A KerasHub task keeps its preprocessing outside its graph, where only `predict` runs it. Any
     other model is returned as it is.
     """
-    preprocessor = getattr(model, "preprocessor", None)
-    if not isinstance(preprocessor, keras.Layer) or not hasattr(model, "backbone"):
-        preprocessor = None
-    if preprocessor is None and not (gives_logits(model) and hasattr(model, "backbone")):
+    if not is_hub_task(model):
+        return model
+    preprocessor = model.preprocessor if isinstance(model.preprocessor, keras.Layer) else None
+    activation = logits_for(model)
+    if preprocessor is None and activation is None:
         return model
     if has_text_preprocessor(model):
         raise ValueError(
@@ -297,8 +292,8 @@ def with_preprocessing(model: keras.Model) -> keras.Model:
         outputs = graph(converter(inputs))
     else:
         outputs = graph(inputs := new_inputs(model))
-    if gives_logits(model):
-        outputs = keras.layers.Identity(name=LOGITS)(outputs)
+    if activation:
+        outputs = Logits(activation, name="logits")(outputs)
     return keras.Model(inputs, outputs, name=model.name)
 
 

@@ -9,7 +9,6 @@ from keras import ops
 
 from keras_boostres._backend.side_channel import attach
 from keras_boostres._checks import check_choice, check_integer, check_number
-from keras_boostres._outputs import LOGITS
 from keras_boostres._typing import Config, Shape, Tensor
 from keras_boostres.layers.pooling import masked_mean
 
@@ -168,6 +167,7 @@ class ReadOut(keras.layers.Layer):
         module_weights: Each module's weight in the loss of a `SharedHeadModel`.
         distillation: The part of each earlier module's loss that comes from the last one's
             prediction, and not from the labels.
+        logits_for: For a classifier with no activation, "softmax" or "sigmoid".
 
     Shapes: `(batch, modules, units)` in, `(batch, units)` out.
     """
@@ -177,12 +177,20 @@ class ReadOut(keras.layers.Layer):
         activation: str,
         module_weights: Sequence[float],
         distillation: float = 0.0,
+        logits_for: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_number("distillation", distillation, 0, 1, ends="[]")
-        self.activation, self.distillation = activation, distillation
+        self.activation = activation
         self.module_weights = tuple(module_weights)
+        self.distillation = distillation
+        self.logits_for = logits_for
+
+    def of_first(self, modules: int) -> "ReadOut":
+        """Return the same read-out for a head that reads only the first modules."""
+        config = self.get_config() | {"module_weights": self.module_weights[:modules]}
+        return self.from_config(config)
 
     def link(self, logits: Tensor) -> Tensor:
         """Turn logits into predictions."""
@@ -195,14 +203,15 @@ class ReadOut(keras.layers.Layer):
         the teacher, and gets no gradient from it.
         """
         last = ops.stop_gradient(logits[:, -1:])
-        if self.activation == "sigmoid":
+        link = self.logits_for or self.activation
+        if link == "sigmoid":
             logits, last = (ops.stack([z, ops.zeros_like(z)], -1) for z in (logits, last))
-        elif self.activation != "softmax" and not (self.name == LOGITS and logits.shape[-1] > 1):
+        elif link != "softmax":
             return ops.mean(ops.square(logits - last), axis=-1)
         # There is no temperature: a weak module trained with one would be overconfident.
         student, teacher = ops.log_softmax(logits), ops.log_softmax(last)
         divergences = ops.sum(ops.exp(teacher) * (teacher - student), axis=-1)
-        return ops.mean(divergences, axis=-1) if self.activation == "sigmoid" else divergences
+        return ops.mean(divergences, axis=-1) if link == "sigmoid" else divergences
 
     def call(self, inputs: Tensor) -> Tensor:
         return attach(self.link(inputs[:, -1]), inputs)
@@ -211,8 +220,14 @@ class ReadOut(keras.layers.Layer):
         return (input_shape[0], input_shape[2])
 
     def get_config(self) -> Config:
-        config = {"activation": self.activation, "module_weights": self.module_weights}
-        return {**super().get_config(), **config, "distillation": self.distillation}
+        names = ("activation", "module_weights", "distillation", "logits_for")
+        return super().get_config() | {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_config(cls, config: Config) -> "ReadOut":
+        # A file that lacks `logits_for` declared a classifier's logits by this name.
+        implied = "softmax" if config["name"] == "class_logits" else None
+        return cls(**{"logits_for": implied} | config)
 
 
 def loss_weights(module_weights: ModuleWeights, modules: int) -> list[float]:

@@ -1,4 +1,13 @@
-"""The signatures that a Keras model exports, each with the reference that it is checked against."""
+"""The signatures that a Keras model exports, each with the reference that it is checked against.
+
+A model may take part in its own export, by having any of these methods:
+
+- `more_signatures(class_names)` returns further signatures for its SavedModel, and texts for
+  assets.extra/, both as `write_export` takes them. Imported trees add their raw columns so.
+- `for_saved_model()` returns the model that the SavedModel is written from and checked against.
+- `to_litert(outputs)` returns the bytes of its LiteRT file. `outputs` names a batch of the model's
+  outputs as a SavedModel's are named. Such a model branches on each row, so it has no ONNX form.
+"""
 
 import functools
 import operator
@@ -10,8 +19,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_boostres._outputs import gives_logits, is_classifier
+from keras_boostres._outputs import SIGMOID, OutputMeaning, meaning_of, required_meaning
 from keras_boostres._typing import PathLike, Tensor
+from keras_boostres.distribute import staged_on_chief
 from keras_boostres.graphs.equivalence import Rows, Runner
 from keras_boostres.graphs.folding import with_norms_folded
 from keras_boostres.graphs.generated_rows import vocabularies_of
@@ -26,6 +36,7 @@ from keras_boostres.serving.writers import (
     in_served_dtype,
     label_table,
     names_a_file,
+    target_of,
     write_export,
 )
 from keras_boostres.trees.importing import ImportedTrees, ensemble_of
@@ -38,15 +49,41 @@ def write_model(
     format: str,
     class_names: Sequence[Any] | None,
     saved_model_only: Sequence[str],
+    activation: str | None,
     sample_data: Any,
 ) -> Path | str:
     """Export a model as `kb.export` describes."""
-    check_request(path, format)
+    format, is_file = check_request(path, format), names_a_file(path)
+    if sample_data is not None and (format != "litert" or hasattr(model, "to_litert")):
+        raise ValueError(
+            "`sample_data` is for the LiteRT file of a model without exits. "
+            "`kb.early_exit(model, data=x, precision='int8')` quantises a model with them."
+        )
+    meaning = _served_meaning(model, class_names, activation)
+    content = None
+    if hasattr(model, "to_litert") and format == "onnx":
+        raise ValueError(
+            "A model with early exits has no ONNX form. Export a SavedModel or a .tflite file."
+        )
+    if hasattr(model, "to_litert") and format == "litert":
+        names = None if "label" in saved_model_only else class_names
+        content = model.to_litert(functools.partial(named_output, meaning, names))
+        if is_file:
+            with staged_on_chief(target := target_of(path), overwrite=False) as file:
+                file.write_bytes(content)
+            return target
+
     columns = None
-    if isinstance(model, ImportedTrees) and not names_a_file(path, format):
+    if isinstance(model, ImportedTrees) and not is_file and not hasattr(model, "more_signatures"):
         columns = TreeColumns.if_possible(ensemble_of(model), class_names)
-    crop, original = image_record(model).crop, with_preprocessing(model)
-    interface = _Interface(original, class_names)
+    signatures, extras = {}, {}
+    if hasattr(model, "more_signatures") and not is_file:
+        signatures, extras = model.more_signatures(class_names)
+    crop = image_record(model).crop
+    original = with_preprocessing(
+        model.for_saved_model() if hasattr(model, "for_saved_model") else model
+    )
+    interface = _Interface(original, meaning, class_names)
     sample = None if sample_data is None else interface.named_sample(sample_data)
     widened = in_float32(original)
     reference = Reference(interface.runner(widened), interface.labels).with_batches(
@@ -58,26 +95,57 @@ def write_model(
     served = with_norms_folded(widened)
     serve = functools.partial(interface.outputs, served)
     default = Signature(serve, interface.inputs, saved_model_only)
-    signatures = {"serving_default": (default, reference)}
-    if takes_images(default.inputs) and not names_a_file(path, format):
+    signatures["serving_default"] = default, reference
+    if takes_images(default.inputs) and not is_file:
         signatures["serving_encoded"] = (
             encoded_signature(Signature(default.traced(), default.inputs), class_names, crop=crop),
             encoded_reference(reference, class_names, crop),
         )
-    extras = {}
     if columns:
         signatures["serving_columns"], extras["columns.json"] = (
             columns.signature(),
             columns.schema(),
         )
-    return write_export(served, signatures, path, format, extras=extras, sample=sample)
+    return write_export(
+        served, signatures, path, format, extras=extras, sample=sample, litert=content
+    )
+
+
+def named_output(
+    meaning: OutputMeaning | None, class_names: Sequence[Any] | None, output: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    """Return what is served for a model's one output, by name."""
+    output = in_served_dtype(output)
+    if meaning is None:
+        return {"prediction": output}
+    named = {"logits": output} if meaning.is_logits else {}
+    if class_names is None:
+        return named | {"probabilities": meaning.probabilities(output)}
+    if output.shape.rank == 1:
+        output = output[:, None]
+    return named | class_outputs(meaning.class_probabilities(output), class_names)
+
+
+def _served_meaning(
+    model: keras.Model, class_names: Sequence[Any] | None, activation: str | None
+) -> OutputMeaning | None:
+    """Return the meaning of the model's output, or None if it is to be served as it is."""
+    if class_names is not None or activation or hasattr(model, "to_litert"):
+        return required_meaning(model, activation)
+    meaning = None if keras.tree.is_nested(getattr(model, "output", None)) else meaning_of(model)
+    return None if meaning == SIGMOID else meaning  # A sigmoid may bound any number.
 
 
 class _Interface:
     """The names and types under which a model's inputs and outputs are served."""
 
-    def __init__(self, model: keras.Model, class_names: Sequence[Any] | None) -> None:
-        self.model, self.class_names, self.symbolic = model, class_names, symbolic_inputs(model)
+    def __init__(
+        self, model: keras.Model, meaning: OutputMeaning | None, class_names: Sequence[Any] | None
+    ) -> None:
+        self.model = model
+        self.meaning = meaning
+        self.class_names = class_names
+        self.symbolic = symbolic_inputs(model)
         # The check fills a batch whose size the model fixes. The export leaves that size free.
         self.checked_inputs = [
             tf.TensorSpec(x.shape, "float32" if "float16" in x.dtype else x.dtype, x.name)
@@ -87,24 +155,14 @@ class _Interface:
             tf.TensorSpec([None, *spec.shape[1:]], spec.dtype, spec.name)
             for spec in self.checked_inputs
         ]
-        is_single = not keras.tree.is_nested(getattr(model, "output", None))
-        self.labels = {}
-        if class_names is not None and is_single:
-            self.labels["label"] = label_table(class_names).numpy()
+        self.labels = {} if class_names is None else {"label": label_table(class_names).numpy()}
 
     def outputs(self, layer: keras.Layer, *tensors: Tensor) -> dict[str, Tensor]:
         """Call the model, or a layer that stands for it, and name every output."""
         outputs = layer(keras.tree.pack_sequence_as(self.symbolic, tensors), training=False)
-        if keras.tree.is_nested(outputs):
+        if keras.tree.is_nested(outputs) and self.meaning is None:
             return {name: in_served_dtype(y) for name, y in self._by_name(outputs).items()}
-        outputs = in_served_dtype(outputs)
-        named = {"probabilities" if is_classifier(self.model) else "prediction": outputs}
-        if gives_logits(self.model) and outputs.shape[-1] > 1:
-            named = {"logits": outputs, "probabilities": tf.nn.softmax(outputs)}
-        if self.class_names is None:
-            return named
-        named.pop("prediction", None)
-        return named | class_outputs(named.get("probabilities", outputs), self.class_names)
+        return named_output(self.meaning, self.class_names, *keras.tree.flatten(outputs))
 
     def runner(self, model: keras.Model) -> Runner:
         """Call a model eagerly. The runner keeps the state that calls change, such as seeds."""

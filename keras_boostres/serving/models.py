@@ -7,17 +7,18 @@ from typing import Any
 import keras
 
 from keras_boostres._backend import require_tensorflow
-from keras_boostres._outputs import gives_logits, is_classifier
+from keras_boostres._outputs import SIGMOID, meaning_of
 from keras_boostres._typing import PathLike
 from keras_boostres.layers.image_input import class_names_of
 
 
 def export(
-    model: keras.Model,
+    model: Any,
     path: PathLike,
     format: str = "saved_model",
     *,
     class_names: Sequence[Any] | None = None,
+    activation: str | None = None,
     sample_data: Any = None,
 ) -> Path | str:
     """Write a model for serving: standard ops, named inputs and outputs, and a free batch size.
@@ -31,14 +32,16 @@ def export(
     its convolution. The export is loaded and compared with the model before it is kept.
 
     Args:
-        model: A built model.
-        path: `saved_models/NAME` takes the next version number; `saved_models/NAME/7` is used as
-            given, as is a path that ends in `.onnx` or `.tflite`. Nothing is ever overwritten.
-        format: "saved_model"; "onnx", which needs the `onnx` extra; or "litert". A version folder
-            gets such a file beside its SavedModel.
-        class_names: Adds the output "label", the name of the likeliest class. Shipped weights
-            bring their own.
-        sample_data: For "litert": a few hundred typical inputs, from which it quantises to int8.
+        model: A built Keras model, or a fitted estimator.
+        path: A path that ends in `.onnx` or `.tflite` gets that kind of file. Any other gets a
+            SavedModel: `saved_models/NAME` takes the next version number, and
+            `saved_models/NAME/7` is used as given. Nothing is ever overwritten.
+        format: "onnx" or "litert" puts such a file beside a SavedModel, in its version folder.
+        class_names: Adds the output "label", the name of the likeliest class. A single sigmoid
+            unit takes two names, for "no" and "yes". Shipped weights bring their own.
+        activation: "softmax" or "sigmoid", which declares a linear output to be logits. A zoo
+            model, a KerasHub classifier and one compiled with `from_logits=True` need none.
+        sample_data: For LiteRT: a few hundred typical inputs, from which it quantises to int8.
             Several inputs are a dictionary by name, or a list in the model's order.
 
     Returns:
@@ -53,17 +56,19 @@ def export(
         served = tf.saved_model.load(path).signatures["serving_default"]
         ```
     """
-    if not isinstance(model, keras.Model):
+    if isinstance(model, keras.Model):
+        known = _own_class_names(model, activation) if class_names is None else None
+        names, left_out = (known, ["label"]) if known else (class_names, [])
+        return export_model(model, path, format, names, left_out, activation, sample_data)
+    if not hasattr(model, "export"):
         raise ValueError(
-            "export takes a Keras model. A BoostRes estimator has its own `export` method, and "
-            "`kb.from_trees` makes a Keras model of scikit-learn's, LightGBM's or XGBoost's trees. "
+            "export takes a Keras model or a BoostRes estimator. `kb.from_trees` makes a Keras "
+            "model of scikit-learn's, LightGBM's or XGBoost's trees. "
             f"Received: {type(model).__name__}."
         )
-    if sample_data is not None and format != "litert":
-        raise ValueError(f"`sample_data` is for format='litert'. Received: format={format!r}.")
-    if class_names is None and (known := _own_class_names(model)):
-        return export_model(model, path, format, known, ["label"], sample_data)
-    return export_model(model, path, format, class_names, (), sample_data)
+    if any(option is not None for option in (class_names, activation, sample_data)):
+        raise ValueError("`class_names`, `activation` and `sample_data` are for Keras models.")
+    return model.export(path, format)
 
 
 def export_model(
@@ -72,18 +77,19 @@ def export_model(
     format: str,
     class_names: Sequence[Any] | None,
     saved_model_only: Sequence[str],
+    activation: str | None = None,
     sample_data: Any = None,
 ) -> Path | str:
     """Do what `export` does, with a choice of the outputs that ONNX and LiteRT files leave out."""
     require_tensorflow("Exporting")
     from keras_boostres.serving.model_signatures import write_model
 
-    return write_model(model, path, format, class_names, saved_model_only, sample_data)
+    return write_model(model, path, format, class_names, saved_model_only, activation, sample_data)
 
 
-def _own_class_names(model: keras.Model) -> Sequence[Any] | None:
+def _own_class_names(model: keras.Model, activation: str | None) -> Sequence[Any] | None:
     """Return the names that travel with a classifier, if there is one for each of its outputs."""
     names = class_names_of(model)
-    if names is None or not (is_classifier(model) or gives_logits(model)):
+    if names is None or meaning_of(model, activation) in (None, SIGMOID):
         return None
     return names if getattr(model, "output_shape", [len(names)])[-1] == len(names) else None

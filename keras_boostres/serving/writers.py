@@ -26,7 +26,7 @@ from keras_boostres.serving.converters import write_litert, write_onnx
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
 
-_SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
+_FORMAT_OF_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
 # TensorFlow Serving's REST API cannot write these types.
 _WIDER = {"float16": "float32", "bfloat16": "float32", "uint16": "int32"}
 _WARMED_UP = ("serving_default", "serving_columns")
@@ -106,16 +106,23 @@ def class_outputs(probabilities: tf.Tensor, classes: Sequence[Any]) -> dict[str,
     return {"label": tf.gather(table, tf.argmax(probabilities, -1)), "probabilities": probabilities}
 
 
-def check_request(path: PathLike, format: str) -> None:
-    """Refuse an export that cannot succeed, before any work is spent on it."""
-    check_choice("format", format, ["saved_model", *_SUFFIXES])
+def check_request(path: PathLike, format: str) -> str:
+    """Return the format to write, or refuse an export before any work is spent on it."""
+    check_choice("format", format, ["saved_model", *_FORMAT_OF_SUFFIX.values()])
+    suffix = Path(path).suffix.lower()
+    chosen = _FORMAT_OF_SUFFIX.get(suffix, format)
+    if format not in ("saved_model", chosen):
+        raise ValueError(f"A {suffix} file cannot have format={format!r}. Leave `format` out.")
+    if suffix in (".keras", ".h5"):
+        raise ValueError(f"`save` writes a {suffix} file. Export to a folder, .onnx or .tflite.")
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError(
             f"Export needs the TensorFlow backend, and this is {keras.backend.backend()}. Save "
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
     if is_chief():
-        check_unused(_target(path, format))
+        check_unused(target_of(path))
+    return chosen
 
 
 def write_export(
@@ -126,6 +133,7 @@ def write_export(
     *,
     extras: Mapping[str, str] | None = None,
     sample: Rows | None = None,
+    litert: bytes | None = None,
 ) -> Path | str:
     """Write signatures atomically, and only if each answers as its reference does.
 
@@ -134,11 +142,14 @@ def write_export(
         signatures: Each signature with its reference, by name. ONNX and LiteRT files have
             "serving_default" alone.
         path: As in `kb.export`.
-        format: As in `kb.export`. `check_request` has accepted both.
+        format: What `check_request` has returned.
         extras: Texts for the SavedModel's assets.extra/, by file name.
         sample: The rows from which LiteRT quantises to int8.
+        litert: The LiteRT file, if the model has made its own.
     """
-    target, (default, reference) = _target(path, format), signatures["serving_default"]
+    format = _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower(), format)
+    target = target_of(path)
+    default, reference = signatures["serving_default"]
     if format != "saved_model" and any(spec.dtype == tf.string for spec in default.inputs):
         raise ValueError(
             f"format={format!r} cannot take string inputs, because it lacks TensorFlow's ops for "
@@ -148,23 +159,29 @@ def write_export(
     with staged_on_chief(target, overwrite=False) as scratch:
         file = scratch
         # TensorFlow Serving tries to load every version folder, so each needs a SavedModel.
-        if not names_a_file(path, format):
+        if not names_a_file(path):
             _write_checked_saved_model(model, signatures, extras or {}, scratch)
-            file = scratch / f"model{_SUFFIXES.get(format)}"
-        if format == "onnx":
+            file = scratch / ("model.onnx" if format == "onnx" else "model.tflite")
+        if litert:
+            file.write_bytes(litert)
+        elif format == "onnx":
             write_onnx(*portable, file)
         elif format == "litert":
             write_litert(model, *portable, file, sample)
     return target
 
 
-def names_a_file(path: PathLike, format: str) -> bool:
+def names_a_file(path: PathLike) -> bool:
     """Return whether the export is one ONNX or LiteRT file, and not a version folder."""
-    return Path(path).suffix == _SUFFIXES.get(format)
+    return Path(path).suffix.lower() in _FORMAT_OF_SUFFIX
 
 
-def _target(path: PathLike, format: str) -> Path | str:
-    return paths.join(path) if names_a_file(path, format) else _version_folder(path)
+def target_of(path: PathLike) -> Path | str:
+    """Return `path` itself if it names a file or a version, or else the next version inside it."""
+    if names_a_file(path) or Path(path).name.isdecimal():
+        return paths.join(path)
+    versions = [int(name) for name in paths.children(path) if name.isdecimal()]
+    return paths.join(path, str(max(versions, default=0) + 1))
 
 
 def _write_checked_saved_model(
@@ -192,11 +209,3 @@ def _write_checked_saved_model(
                     requests[name] = blank
     if requests:
         write_warmup_requests(folder, requests)
-
-
-def _version_folder(path: PathLike) -> Path | str:
-    """Return `path` itself if its last part is a number, or else the next version inside it."""
-    if Path(path).name.isdecimal():
-        return paths.join(path)
-    versions = [int(name) for name in paths.children(path) if name.isdecimal()]
-    return paths.join(path, str(max(versions, default=0) + 1))

@@ -139,6 +139,37 @@ def test_a_nested_heads_softmax_is_applied_once_and_labels_fit_json(activation, 
     assert answer["label"].dtype == "int32"
 
 
+def test_a_linear_output_is_served_as_probabilities_only_once_it_is_declared(tmp_path):
+    model = keras.Sequential([Input((4,), name="x"), layers.Dense(1, name="probabilities")])
+    assert serve(kb.export(model, tmp_path), x=X).keys() == {"prediction"}
+    with pytest.raises(ValueError, match="activation="):
+        kb.export(model, tmp_path, class_names=["ham", "spam"])
+    folder = kb.export(model, tmp_path, class_names=["ham", "spam"], activation="sigmoid")
+    answer, spam = serve(folder, x=X), 1 / (1 + np.exp(-model(X)))
+    np.testing.assert_allclose(answer["logits"], model(X), atol=1e-6)
+    np.testing.assert_allclose(answer["probabilities"], np.c_[1 - spam, spam], atol=1e-6)
+    np.testing.assert_array_equal(answer["label"] == b"spam", spam[:, 0] > 0.5)
+
+
+class WithOwnExports(keras.Sequential):
+    def to_litert(self, outputs):
+        return " ".join(sorted(outputs(tf.zeros((1, 2))))).encode()
+
+    def for_saved_model(self):
+        return keras.Sequential([Input((4,), name="x"), layers.Dense(2, None, False, "zeros")])
+
+
+def test_a_model_may_bring_its_own_exports(tmp_path):
+    model = WithOwnExports([Input((4,)), layers.Dense(2)])
+    model.compile(loss=keras.losses.CategoricalCrossentropy(from_logits=True))
+    assert kb.export(model, tmp_path / "m.tflite").read_text() == "logits probabilities"
+    folder = kb.export(model, tmp_path, "litert", class_names=["a", "b"])
+    assert (folder / "model.tflite").read_text() == "label logits probabilities"
+    np.testing.assert_allclose(serve(folder, x=X)["probabilities"], 0.5)
+    with pytest.raises(ValueError, match="no ONNX form"):
+        kb.export(model, tmp_path / "m.onnx")
+
+
 def test_onnx_spreads_no_nan_from_a_branch_that_is_not_chosen(tmp_path):
     x = Input((4,), name="x")
     file = kb.export(keras.Model(x, ops.where(x > 0, ops.log(x), 0.0)), tmp_path / "m.onnx", "onnx")
