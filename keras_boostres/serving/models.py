@@ -9,6 +9,7 @@ import keras
 from keras_boostres._backend import require_tensorflow
 from keras_boostres._outputs import SIGMOID, meaning_of
 from keras_boostres._typing import PathLike
+from keras_boostres.adapters import Estimator
 from keras_boostres.layers.image_input import class_names_of
 
 
@@ -60,7 +61,7 @@ def export(
         known = _own_class_names(model, activation) if class_names is None else None
         names, left_out = (known, ["label"]) if known else (class_names, [])
         return export_model(model, path, format, names, left_out, activation, sample_data)
-    if not hasattr(model, "export"):
+    if not isinstance(model, Estimator):
         raise ValueError(
             "export takes a Keras model or a BoostRes estimator. `kb.from_trees` makes a Keras "
             "model of scikit-learn's, LightGBM's or XGBoost's trees. "
