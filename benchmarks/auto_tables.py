@@ -1,7 +1,8 @@
-"""`auto` beside LightGBM and CatBoost: python benchmarks/auto_tables.py DATA fresh|business
+"""`auto` beside its peers: python benchmarks/auto_tables.py DATA assorted|business [catboost]
 
-Run it on one thread. Each table's result is added to results/auto_SUITE.jsonl, and one that is
-already there is not run again. CatBoost is left out of the business tables, where it takes long.
+Run it on one thread. Each table's result is added to results/auto_SUITE.jsonl, and CatBoost's to
+results/catboost_SUITE.jsonl. One that is already there is not run again. With `catboost`, only that
+peer runs.
 """
 
 import sys
@@ -13,15 +14,20 @@ import peers
 from common import add_missing
 from tables import REGRESSION, lightgbm_baseline
 
-_, DATA, SUITE = sys.argv
+_, DATA, SUITE, *CATBOOST_ALONE = sys.argv
 
 
-def fit_catboost(table, x, y):
+def measure_catboost(table):
     import catboost
 
+    train, test, y_train, y_test = peers.split_sample(DATA, table, seed=0)
+    train, test = peers.for_peers(train, test)
     kind = catboost.CatBoostRegressor if table in REGRESSION else catboost.CatBoostClassifier
     model = kind(thread_count=1, verbose=0, allow_writing_files=False)
-    return model.fit(x, y, list(x.select_dtypes("category")))
+    categories = list(train.select_dtypes("category"))
+    _, seconds = peers.timed(lambda: model.fit(train, y_train, categories))
+    error = peers.error_of(model, test, y_test)
+    return {"catboost_error": error, "catboost_fit_seconds": round(seconds, 2)}
 
 
 def measure(table):
@@ -31,8 +37,6 @@ def measure(table):
         "lightgbm": lambda: lightgbm_baseline(table, their_train, y_train),
         "auto": lambda: peers.estimator_for(table).fit(train, y_train),
     }
-    if SUITE == "fresh":
-        fits["catboost"] = lambda: fit_catboost(table, their_train, y_train)
     row, fitted = {"rows": len(train)}, {}
     for name, fit in fits.items():
         fitted[name], seconds = peers.timed(fit)
@@ -53,17 +57,24 @@ def measure(table):
     return row | {"members": [layer.name for layer in fitted["auto"].model_.members]}
 
 
-def summary(results):
-    rows = pd.DataFrame(results).set_index("table")
-    table = pd.DataFrame({"gain": 100 * (1 - rows["auto_error"] / rows["lightgbm_error"])})
-    table["fit_seconds"] = rows["auto_fit_seconds"]
-    table["predict_ratio"] = rows["auto_predict_us"] / rows["lightgbm_predict_us"]
-    if SUITE == "fresh":
-        table["catboost_gain"] = 100 * (1 - rows["catboost_error"] / rows["lightgbm_error"])
-        table["fit_ratio"] = rows["auto_fit_seconds"] / rows["catboost_fit_seconds"]
+def summary(ours, catboosts):
+    rows = pd.DataFrame(ours).merge(pd.DataFrame(catboosts)).set_index("table")
+    columns = {
+        "gain": 100 * (1 - rows["auto_error"] / rows["lightgbm_error"]),
+        "catboost_gain": 100 * (1 - rows["catboost_error"] / rows["lightgbm_error"]),
+        "fit_seconds": rows["auto_fit_seconds"],
+        "catboost_fit_seconds": rows["catboost_fit_seconds"],
+        "fit_ratio": rows["auto_fit_seconds"] / rows["catboost_fit_seconds"],
+        "predict_us": rows["auto_predict_us"],
+        "predict_ratio": rows["auto_predict_us"] / rows["lightgbm_predict_us"],
+    }
+    table = pd.DataFrame(columns)
     return pd.concat([table, table.agg(["mean", "median"])]).round(2).to_string()
 
 
 warnings.simplefilter("ignore")
-cases = [{"table": table} for table in {"fresh": peers.FRESH, "business": peers.BUSINESS}[SUITE]]
-print(summary(add_missing(f"auto_{SUITE}", cases, measure)))
+tables = {"assorted": peers.ASSORTED, "business": peers.BUSINESS}[SUITE]
+cases = [{"table": table} for table in tables]
+catboosts = add_missing(f"catboost_{SUITE}", cases, measure_catboost)
+if not CATBOOST_ALONE:
+    print(summary(add_missing(f"auto_{SUITE}", cases, measure), catboosts))

@@ -9,9 +9,9 @@ from sklearn import metrics
 from sklearn.model_selection import train_test_split
 from tables import REGRESSION
 
-FRESH = ["abalone", "airfoil_self_noise", "bank_churn", "credit_g", "insurance_charges", "jm1"]
-FRESH += ["magic_gamma", "maternal_health_risk", "qsar_biodegradation", "seoul_bike"]
-FRESH += ["steel_plates_faults", "students_dropout"]
+ASSORTED = ["abalone", "airfoil_self_noise", "bank_churn", "credit_g", "insurance_charges", "jm1"]
+ASSORTED += ["magic_gamma", "maternal_health_risk", "qsar_biodegradation", "seoul_bike"]
+ASSORTED += ["steel_plates_faults", "students_dropout"]
 BUSINESS = ["amazon_employee_access", "bank_marketing", "credit_card_default", "diabetes130us"]
 BUSINESS += ["give_me_some_credit", "heloc", "hr_job_change", "in_vehicle_coupon"]
 BUSINESS += ["online_shoppers", "miami_housing", "protein"]

@@ -15,7 +15,7 @@ from common import add_missing
 from keras_boostres.tabular.config import AutoConfig, BinsConfig
 
 DATA, SEED, FULL = sys.argv[1], 1, AutoConfig()
-ALL = [*peers.FRESH, "amazon_employee_access", "give_me_some_credit", "hr_job_change", "protein"]
+ALL = [*peers.ASSORTED, "amazon_employee_access", "give_me_some_credit", "hr_job_change", "protein"]
 SMALL = ["airfoil_self_noise", "credit_g", "insurance_charges", "qsar_biodegradation"]
 LITTLE_NOISE = ["airfoil_self_noise", "magic_gamma", "seoul_bike", "protein"]
 MANY_COLUMNS = ["madelon", "qsar_biodegradation", "students_dropout"]
