@@ -303,7 +303,7 @@ def _parse(
     year = ops.where(is_year_short, last_year - (last_year - year) % 100, year)
 
     month, is_unordered = ops.look_up(month_text, _MONTHS, 0), order == "?"
-    is_swapped = is_unordered & (month == 0)
+    is_swapped = is_unordered & (month == 0) & ops.matches(month_text, r"\d+")
     swapped_day = ops.numbers(ops.where(is_swapped, month_text, "0"))
     month, day = ops.where(is_swapped, day, month), ops.where(is_swapped, swapped_day, day)
     is_ambiguous = is_unordered & (day <= 12) & (day != month)

@@ -63,7 +63,9 @@ class Number(ScaledColumn, NumberFormat):
         return self.scaled(self.read(values, source))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        TensorOps.refuse(abs(values) == np.inf, values, self.name, "an infinite value.")
+        TensorOps.refuse(
+            abs(values) == np.inf, values, self.name, "which is infinite. Make it missing."
+        )
         return self.scaled(values)
 
     @property

@@ -163,7 +163,8 @@ class TensorOps:
 
     @staticmethod
     def refuse(is_bad: Tensor, cells: Tensor, name: str, reason: str) -> None:
-        message = [f"Column {name!r} holds", cells[is_bad][:1], reason]
+        # A server that batches requests shows this to all their clients, so it leaves out the cell.
+        message = [f"Column {name!r} holds a value, {reason}"]
         tf.debugging.Assert(~tf.reduce_any(is_bad), message)
 
 
