@@ -10,14 +10,11 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from keras_boostres import objectives
+from keras_boostres._checks import check_number
 from keras_boostres._typing import PathLike
 from keras_boostres.tabular.columns.targets import Targets, TargetScale, as_numbers
 from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
-from keras_boostres.tabular.fitted.calibration import (
-    calibrate,
-    error_distributions,
-    predict_quantiles,
-)
+from keras_boostres.tabular.fitted.calibration import calibrate, predict_quantiles
 from keras_boostres.tabular.fitted.quantiles import DEFAULT_LEVELS, check_levels
 from keras_boostres.tabular.fitted.table import Labelled
 from keras_boostres.tabular.fitted.updating import update_table
@@ -149,8 +146,8 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
     def predict_quantiles(self, X: Any, quantiles: Sequence[float] = DEFAULT_LEVELS) -> np.ndarray:
         """Return the values below which these shares of the targets of such rows fall.
 
-        They come from the errors on held-out rows, so any levels can be asked of one fit. They
-        never cross, and they stay within the bounds that the training targets suggest.
+        They come from the errors on held-out rows, so one fit gives any level that those rows
+        support. They never cross, and they stay within the bounds that the targets suggest.
 
         Args:
             X: A table like the training table.
@@ -171,7 +168,7 @@ class BoostResRegressor(RegressorMixin, TableEstimator):
         Returns:
             An array of `(rows, 2)`, or of `(rows, targets, 2)` for several targets.
         """
-        error_distributions(self._fitted)[0].check_coverage(coverage)
+        check_number("coverage", coverage, 0, 1)
         return self.predict_quantiles(X, [(1 - coverage) / 2, (1 + coverage) / 2])
 
     def export(

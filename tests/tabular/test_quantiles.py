@@ -44,7 +44,7 @@ def test_quantiles_are_close_to_the_true_ones_for_calm_and_wild_rows(regressor):
     np.testing.assert_allclose(regressor.predict_interval(x, 0.9), quantiles[:, [0, 2]])
 
 
-@given(st.lists(st.floats(1e-6, 1 - 1e-6), min_size=2, max_size=9), st.floats(-1e3, 1e3))
+@given(st.lists(st.floats(0.005, 0.995), min_size=2, max_size=9), st.floats(-1e3, 1e3))
 def test_quantiles_never_cross_or_leave_the_targets_range(regressor, levels, size):
     quantiles = regressor.predict_quantiles({"size": [size, 1.0], "wild": [1, 0]}, levels)
     assert np.diff(quantiles[:, np.argsort(levels)]).min() >= 0
@@ -106,14 +106,30 @@ def test_quantiles_follow_sample_weights():
     np.testing.assert_allclose(shares, [0.1, 0.5, 0.9], atol=0.07)
 
 
+def test_a_level_that_the_held_out_rows_cannot_support_is_refused(regressor, tmp_path):
+    x = sales(5)[0]
+    for request in (
+        lambda: regressor.predict_interval(x, 0.998),
+        lambda: regressor.predict_quantiles(x, [0.5, 0.999]),
+        lambda: regressor.export(tmp_path, quantiles=[0.001]),
+    ):
+        with pytest.raises(ValueError, match="2,000 held-out rows support levels from"):
+            request()
+
+
+def test_a_few_heavy_rows_support_no_interval(regressor):
+    weights = np.r_[np.full(5, 1e4), np.ones(295)]
+    renewed = copy.deepcopy(regressor).calibrate(*sales(300)[:2], weights)
+    with pytest.raises(ValueError, match="The 5 held-out rows"):
+        renewed.predict_interval(sales(5)[0], 0.9)
+
+
 def test_bad_requests_are_named(regressor):
     x, y, _ = sales(5)
     for levels in ([10, 50, 90], [], ["0.5"], [0.0], [np.nan]):
         with pytest.raises(ValueError, match="between 0 and 1"):
             regressor.predict_quantiles(x, levels)
-    with pytest.raises(ValueError, match="2000 held-out rows"):
-        regressor.predict_interval(x, 0.9999)
-    with pytest.raises(ValueError, match="needs 20 different rows"):
+    with pytest.raises(ValueError, match="needs 20 rows"):
         regressor.calibrate(x, y)
     with pytest.raises(ValueError, match="knows none of its errors"):
         kb.truncate(regressor, 1).predict_quantiles(x)

@@ -87,7 +87,8 @@ def export_table(
     }
     holder = keras.Layer()  # of every weight that the signatures read
     holder.parts, holder.built = [fitted.model], True
-    if levels or fitted.error_distributions:
+    distributions = fitted.error_distributions
+    if levels or (distributions and all(each.supports(DEFAULT_LEVELS) for each in distributions)):
         holder.parts += [each.trees for each in error_distributions(fitted)]
         schema["quantiles"] = list(levels or DEFAULT_LEVELS)
         signatures["serving_quantiles"] = (

@@ -16,7 +16,6 @@ import scipy.stats
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._checks import check_number
 from keras_boostres._typing import Config
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.columns.rare_values import FEW_ROWS
@@ -46,10 +45,13 @@ class Outcomes(NamedTuple):
         return Outcomes(self.rows[chosen], self.y[chosen], self.predicted[chosen])
 
     def draw_by_weight(self) -> np.ndarray:
-        """Return as many indices as there are rows, each in proportion to its sample weight."""
+        """Return indices in proportion to the sample weights, as many as the rows are worth.
+
+        Rows of unequal weights are worth fewer than their number: Kish's effective sample size.
+        """
         weights = self.rows.weights / self.rows.exposure
-        shares = np.cumsum(weights) / weights.sum()
-        return np.searchsorted(shares, (np.arange(len(shares)) + 0.5) / len(shares))
+        count = round(weights.sum() ** 2 / np.sum(weights**2))
+        return np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(count) + 0.5) / count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +129,13 @@ class ErrorDistribution:
         Args:
             xp: NumPy, or in an export `tf.experimental.numpy`, with tensors for arrays.
         """
+        if not self.supports(levels):
+            least = self._least_level
+            raise ValueError(
+                f"The {len(self.errors):,} held-out rows support levels from {least:.3g} to "
+                f"{1 - least:.4g}, which is a coverage of {1 - 2 * least:.4g} at most. "
+                f"Received levels from {min(levels):.4g} to {max(levels):.6g}."
+            )
         centres, shapes = self._shapes(levels)
         scales = self._scales(x, exposure, predicted, xp)[:, None]
         # The distances from the prediction to the quantiles, if it lay at each group's centre.
@@ -141,15 +150,9 @@ class ErrorDistribution:
         distance = xp.sum(weights[:, :, None] * xp.stack(distances, 1), 1)
         return _clip(xp, predicted[:, None] + distance, *self.bounds)
 
-    def check_coverage(self, coverage: float) -> None:
-        """Raise ValueError unless there are enough errors to bound this share of the targets."""
-        check_number("coverage", coverage, 0, 1)
-        count = len(self.errors)
-        if (count + 1) * (1 - coverage) / 2 + 1e-9 < 1:
-            raise ValueError(
-                f"The {count} held-out rows support a coverage of {(count - 1) / (count + 1):.4g} "
-                f"at most. Received: coverage={coverage}."
-            )
+    def supports(self, levels: Sequence[float]) -> bool:
+        """Return whether every group of errors is large enough to reach out to these levels."""
+        return min(*levels, 1 - max(levels)) + 1e-9 >= self._least_level
 
     def renewed(self, recent: Outcomes, config: QuantileConfig) -> Self:
         """Return a distribution of these rows' errors alone. Few rows keep the old scale trees."""
@@ -175,9 +178,9 @@ class ErrorDistribution:
         """
         before = before.select(np.random.default_rng(0).permutation(len(before.y)))
         after = before._replace(predicted=before.predicted + shift * before.rows.exposure)
-        if (count := len(after.y)) >= _RECENT_ROWS:
-            return self.renewed(after, config)
         drawn = before.draw_by_weight()
+        if (count := len(drawn)) >= _RECENT_ROWS:
+            return self.renewed(after, config)
         before, after = before.select(drawn), after.select(drawn)
         new = self._scaled_errors(after)
         kept = np.arange(len(self.errors))
@@ -216,17 +219,26 @@ class ErrorDistribution:
         relative = in_chunks(self.trees, inputs) if xp is np else self.trees(inputs)
         return self.unit * xp.asarray(relative[:, 0], "float64") * exposure**self.exposure_power
 
+    @functools.cached_property
+    def _groups(self) -> list[np.ndarray]:
+        """A mask for each group of errors that has a shape of its own, by rising prediction."""
+        count = len(self.errors)
+        num_groups = np.clip(count // _ROWS_A_GROUP, 1, _MAX_GROUPS)
+        groups = (scipy.stats.rankdata(np.nan_to_num(self.positions)) - 1) * num_groups // count
+        return [groups == group for group in np.unique(groups)]
+
+    @property
+    def _least_level(self) -> float:
+        """The chance that a new error lies below all those of the smallest group."""
+        return 1 / (1 + min(map(np.count_nonzero, self._groups)))
+
     def _shapes(self, levels: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
         """Return each group's mean prediction, and the `(groups, levels)` scaled errors."""
-        positions, count = np.nan_to_num(self.positions), len(self.errors)
-        num_groups = np.clip(count // _ROWS_A_GROUP, 1, _MAX_GROUPS)
-        groups = (scipy.stats.rankdata(positions) - 1) * num_groups // count
-        members = [groups == group for group in np.unique(groups)]
-        centres = np.array([positions[chosen].mean() for chosen in members])
+        centres = np.array([np.nan_to_num(self.positions)[group].mean() for group in self._groups])
         # Conformal prediction rounds outwards, but in several small groups that would add up.
-        pick = functools.partial(_order_statistics, levels=levels, outwards=len(members) == 1)
-        shapes = np.array([pick(self.errors[chosen]) for chosen in members])
-        return centres, shapes
+        outwards = len(self._groups) == 1
+        shapes = [_order_statistics(self.errors[group], levels, outwards) for group in self._groups]
+        return centres, np.array(shapes)
 
 
 def target_bounds(y: np.ndarray, *, are_totals: bool) -> list[float]:
@@ -300,7 +312,7 @@ def _clip(xp: Any, values: Any, low: float, high: float) -> Any:
     return xp.minimum(xp.maximum(values, np.float64(low)), np.float64(high))
 
 
-def _order_statistics(errors: np.ndarray, levels: Sequence[float], *, outwards: bool) -> np.ndarray:
+def _order_statistics(errors: np.ndarray, levels: Sequence[float], outwards: bool) -> np.ndarray:
     """Return, of the two errors beside each level, the nearer one or the one further out."""
     places = (len(errors) + 1) * np.asarray(levels)
     outer = np.where(np.less(levels, 0.5), np.floor(places + 1e-9), np.ceil(places - 1e-9))
