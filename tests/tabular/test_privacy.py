@@ -69,6 +69,15 @@ def test_no_rare_value_is_spelt_out_and_each_is_still_recognised(updated, tmp_pa
     np.testing.assert_allclose(answer["prediction"], updated.predict(rows), atol=1e-5)
 
 
+def test_copies_of_a_row_do_not_make_its_values_common(eager_updates):
+    copies = np.arange(40).repeat(15)
+    fitted = kb.BoostResRegressor(**TINY).fit(X[["email", "income"]].iloc[copies], Y[copies])
+    assert not np.isin(fitted.table_.background.x[:, 1], fitted.table_.encode(X).x[:, 1]).any()
+    with pytest.warns(UserWarning, match="rare or unseen"):
+        fitted.partial_fit(LATER.iloc[copies], Y[copies])
+    assert not re.search(SECRET, pickle.dumps(fitted))
+
+
 def test_a_level_or_word_of_one_row_reads_as_an_unseen_one(updated):
     known = pd.concat([X, LATER])
     unseen = known.assign(

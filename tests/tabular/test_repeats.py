@@ -1,17 +1,17 @@
-"""Copies of rows are no new evidence, in a fit or in an update. Rows equal by chance are."""
+"""Every row counts in a fit. An update that repeats what the model has learnt does no harm."""
 
 import copy
 
 import numpy as np
 import pandas as pd
 import pytest
-from families import TINY
+from families import TINY, trees_alone
 
 import keras_boostres as kb
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.fitted import updating
-from keras_boostres.tabular.training import repeats
+from keras_boostres.tabular.fitted.seen_rows import SeenRows
 
 RNG = np.random.default_rng(0)
 
@@ -24,15 +24,13 @@ def orders(count, noise=1.0, shift=0.0):
     return x.assign(user=x["user"].map("u{}".format)), shift + noise * RNG.normal(size=count)
 
 
-def as_rows(x, y, queries=None):
+def as_rows(x, y):
     encoder = ColumnEncoder.fit(x, {}, False)
     encoded, y = encoder.encode(x, list(x)), np.asarray(y, float)[:, None]
-    return encoder, Rows(*vars(encoded).values(), y, np.ones(len(y)), queries, queries)
+    return encoder, Rows(*vars(encoded).values(), y, np.ones(len(y)))
 
 
 X, Y = orders(400)
-SHOPS = pd.DataFrame({"shop": RNG.integers(300, size=2000)})
-PRODUCTS = SHOPS.assign(size=SHOPS["shop"] / 7, weight=np.sin(SHOPS["shop"]))
 
 
 @pytest.fixture(scope="module")
@@ -45,54 +43,37 @@ def fitted(original):
     return copy.deepcopy(original)
 
 
-@pytest.mark.parametrize(
-    ("x", "y"), [(X, Y), (X, Y > 0), (X[["a"]], Y > 0), (X[["user"]], Y)], ids=range(4)
-)
-def test_copies_become_one_row_with_their_weight(x, y):
-    times = 1 + np.arange(400) % 3
-    copies = np.r_[np.arange(400), RNG.permutation(np.repeat(np.arange(400), times - 1))]
-    encoder, rows = as_rows(x.iloc[copies], y[copies])
-    merged = repeats.merge_copies(encoder, rows)
-    np.testing.assert_array_equal(merged.x, rows.x[:400])
-    np.testing.assert_array_equal(merged.weights, times)
+def test_orders_from_a_catalogue_are_learnt_and_the_summary_counts_their_copies():
+    catalogue = pd.DataFrame({"product": [f"p{n}" for n in range(100)], "price": RNG.random(100)})
+    carriers, ordered = RNG.choice(["van", "post"], 100), RNG.integers(100, size=3000)
+    estimator = trees_alone(kb.BoostResClassifier(max_steps=20))
+    estimator.fit(catalogue.iloc[ordered], carriers[ordered])
+    assert estimator.score(catalogue, carriers) == 1
+    assert list(estimator.validation_scores_) == ["model", "constant"]
+    assert "100.0% of the held-out rows have a copy" in str(estimator.summary())
 
 
-@pytest.mark.parametrize(
-    ("x", "y"),
-    [
-        (SHOPS, SHOPS["shop"] % 7),
-        (PRODUCTS, RNG.random(2000) < 0.1),
-        (SHOPS % 8 / 3, SHOPS["shop"] % 8),
-        (pd.DataFrame(RNG.integers(2, size=(2000, 9))), RNG.integers(2, size=2000)),
-    ],
-    ids=["a lookup", "a product's attributes", "a few doses", "flags"],
-)
-def test_rows_that_are_equal_by_chance_stay_and_are_not_remembered(x, y):
-    encoder, rows = as_rows(x.rename(columns=str), y)
-    assert len(repeats.merge_copies(encoder, rows)) == 2000
-    assert repeats.SeenRows.of(encoder, rows) is None
-
-
-def test_copies_of_a_query_become_one():
-    encoder, rows = as_rows(pd.concat([X, X]), np.r_[Y, Y], np.arange(800) // 8)
-    merged = repeats.merge_copies(encoder, rows)
-    np.testing.assert_array_equal(
-        [merged.queries, merged.weights], [np.arange(400) // 8, [2] * 400]
-    )
-
-
-def test_an_eval_set_is_scored_without_training_rows_or_says_that_it_is_not():
-    new_x, new_y = orders(30)
+def test_held_out_rows_are_also_scored_without_the_copies_of_training_rows(original):
+    new_x, new_y = orders(100)
     estimator = kb.BoostResRegressor(**TINY)
-    estimator.fit(pd.concat([X, X]), np.r_[Y, Y], eval_set=(pd.concat([X, new_x]), np.r_[Y, new_y]))
-    assert estimator.validation_scores_["model"]["rows"] == 30
-    assert estimator.table_.target_encoder.ridge.rows == 400
-    assert "flatter" in str(estimator.fit(X, Y, eval_set=(X, Y)).summary())
+    estimator.fit(X, Y, eval_set=(pd.concat([X, new_x]), np.r_[Y, new_y]))
+    scores = estimator.validation_scores_
+    assert (scores["model"]["rows"], scores["without copies"]["rows"]) == (500, 100)
+    errors = estimator.predict(new_x) - new_y
+    assert scores["without copies"]["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
+    assert "80.0% of the held-out rows have a copy" in str(estimator.summary())
+    assert "cop" not in str(original.summary())
+
+
+def test_a_table_of_copies_is_remembered_and_one_of_coarse_rows_is_not():
+    encoder, rows = as_rows(pd.concat([X] * 3), np.tile(Y, 3))
+    assert SeenRows.of(encoder, rows).recognise(encoder, rows).all()
+    assert SeenRows.of(*as_rows(X[["user"]], Y)) is None
 
 
 def test_seen_rows_are_recognised_together_and_never_alone():
     encoder, rows = as_rows(*orders(4000))
-    seen = repeats.SeenRows.of(encoder, rows[:1000])
+    seen = SeenRows.of(encoder, rows[:1000])
     assert not seen.recognise(encoder, rows[1000:]).any()
     assert not seen.recognise(encoder, rows[:1]).any()
     matches = seen.recognise(encoder, rows)

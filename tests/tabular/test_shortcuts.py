@@ -49,7 +49,7 @@ def test_one_row_is_encoded_as_it_is_in_a_table():
 
     new = TABLE[:1].assign(city="Quito")
     unseen = encoder.encode(new, []).x
-    encoder.learn_categories(pd.concat([new] * 2))
+    encoder.learn_categories(pd.concat([new] * 2), np.ones(2 * len(new), bool))
     assert np.nansum(encoder.encode(new, []).x - unseen) > 0
 
 

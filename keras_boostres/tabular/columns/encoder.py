@@ -246,24 +246,28 @@ class ColumnEncoder:
             column.hide_rare_names(x[:, index])
 
     def learn_categories(
-        self, table: pd.DataFrame, source: Source = IN_MEMORY
+        self, table: pd.DataFrame, is_counted: np.ndarray, source: Source = IN_MEMORY
     ) -> list[tuple[int, int]]:
         """Give codes to the unseen categories that several rows have, the most frequent first.
+
+        Args:
+            is_counted: Which rows count towards storing a name as it is, and not as a hash.
 
         Returns:
             The feature and the code of each new category.
         """
         starts, columns = self.first_features, self.feature_columns
         labels = find_columns(list(starts), table.columns.tolist())
-        unseen = [
-            (count, starts[column.name], name)
-            for column, label in zip(self.columns, labels, strict=True)
-            for name, count in column.count_unseen(table[label], source).items()
-            if count > 1
-        ]
+        unseen = []
+        for column, label in zip(self.columns, labels, strict=True):
+            counts = column.count_unseen(table[label], source)
+            if len(counts := counts[counts > 1]):
+                counted = column.count_unseen(table[label][is_counted], source)
+                feature = starts[column.name]
+                unseen += [(n, feature, name, counted.get(name, 0)) for name, n in counts.items()]
         added = [
-            (feature, columns[feature].add_category(name, count))
-            for count, feature, name in sorted(unseen, reverse=True)[: self.spare_categories]
+            (feature, columns[feature].add_category(name, rows))
+            for _, feature, name, rows in sorted(unseen, reverse=True)[: self.spare_categories]
         ]
         self.spare_categories -= len(added)
         if len(added) < len(unseen):

@@ -66,10 +66,10 @@ def fit_error_distributions(
 def calibrate(fitted: FittedTable, data: Labelled, config: QuantileConfig) -> FittedTable:
     """Return the table with the quantiles or the probabilities that suit these recent rows."""
     rows = fitted.reader.read(data)
-    rows = fitted.merge_copies(rows[rows.weights > 0])
+    rows = rows[rows.weights > 0]
     fitted.model.objective.check_labels(rows.y)
     if len(rows) < MIN_ROWS:
-        raise ValueError(f"`calibrate` needs {MIN_ROWS} different rows. Received: {len(rows)}.")
+        raise ValueError(f"`calibrate` needs {MIN_ROWS} rows. Received: {len(rows)}.")
     is_seen = fitted.were_seen(rows)
     if were_learnt(fitted, rows[is_seen]):
         rows = rows[~is_seen]

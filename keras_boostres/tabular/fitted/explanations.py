@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import scipy.stats
 
+from keras_boostres.tabular.columns.copies import row_hashes
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rare_values import blur_rare_values, is_common
 from keras_boostres.tabular.columns.rows import Encoded
 from keras_boostres.tabular.fitted.table import FittedTable
-from keras_boostres.tabular.training.repeats import row_hashes
 
 _IMPORTANCE_PREDICTIONS = 8000  # the importances of all the columns rest on about so many
 _STEPS_A_ROW = 240  # `explain` makes about so many predictions for each row
@@ -158,24 +158,26 @@ class _Shapley:
         return self.predict(points[is_new])[is_new.cumsum().reshape(is_new.shape) - 1]
 
 
-def make_background(fitted: FittedTable, rows: Encoded, rng: np.random.Generator) -> Encoded:
+def make_background(
+    fitted: FittedTable, rows: Encoded, counted: Encoded, rng: np.random.Generator
+) -> Encoded:
     """Make up a few rows that have about the quartiles and the mean prediction of `rows`.
 
-    Each cell is drawn on its own from the values that several rows have, by a Gaussian copula,
-    which keeps the columns' correlations.
+    Each cell is drawn on its own from the values that several of the `counted` rows have, by a
+    Gaussian copula, which keeps the columns' correlations.
     """
     encoder, predict = fitted.encoder, fitted.predict
-    counted = rows[rng.permutation(len(rows))[:_COUNTED_ROWS]]
-    sample, cells = counted[:_SAMPLE_ROWS], _without_rare_cells(encoder, counted)[:_SAMPLE_ROWS]
-    outputs = predict(sample)
-    candidates = _recombined(encoder, cells, outputs[:, -1], rng)
+    cells = _without_rare_cells(encoder, counted[rng.permutation(len(counted))[:_COUNTED_ROWS]])
+    cells = cells[:_SAMPLE_ROWS]
+    candidates = _recombined(encoder, cells, predict(cells)[:, -1], rng)
 
     # A draw may equal a rare real row by chance, and the model must not store that.
-    real = row_hashes(rows.x)
+    real = row_hashes(counted.x)
     is_real = np.isin(row_hashes(candidates.x), real[~is_common(real)])
     if not is_real.all():
         candidates = candidates[~is_real]
-    return candidates[_most_typical(candidates.x, predict(candidates), sample.x, outputs)]
+    sample = rows[rng.permutation(len(rows))[:_SAMPLE_ROWS]]
+    return candidates[_most_typical(candidates.x, predict(candidates), sample.x, predict(sample))]
 
 
 def _without_rare_cells(encoder: ColumnEncoder, rows: Encoded) -> Encoded:

@@ -78,6 +78,17 @@ def compare_with_constant(
     }
 
 
+def compare_with_random_order(
+    scores: np.ndarray, grades: np.ndarray, queries: np.ndarray, at: int, rng: np.random.Generator
+) -> dict[str, Scores]:
+    """Return what `compare_with_constant` does, for a ranker's scores."""
+    # A constant ranks at random: ties would keep the table's order, perhaps that of the grades.
+    return {
+        name: {"rows": len(grades), f"ndcg@{at}": mean_ndcg(each, grades, queries, at)}
+        for name, each in [("model", scores), ("constant", rng.random(len(grades)))]
+    }
+
+
 def mean_ndcg(scores: np.ndarray, grades: Any, queries: Any, at: int) -> float:
     """Return the NDCG of each query's `at` highest scores, averaged over the queries."""
     ndcg, batches = NDCG(at), query_batches(scores[:, None], grades, queries)

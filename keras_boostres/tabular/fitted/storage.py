@@ -24,11 +24,11 @@ from keras_boostres.tabular.columns.rare_values import FEW_ROWS
 from keras_boostres.tabular.columns.rows import Encoded
 from keras_boostres.tabular.columns.targets import Targets, TargetScale
 from keras_boostres.tabular.fitted.quantiles import ErrorDistribution
+from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table import FittedTable, TableReader
 from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.legacy.records import migrate
 from keras_boostres.tabular.target_encoding import TargetEncoder
-from keras_boostres.tabular.training.repeats import SeenRows
 
 FORMAT_VERSION = 5
 _ARRAY = "array_number"  # the one key of what stands in the record for an array

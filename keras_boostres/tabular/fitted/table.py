@@ -15,10 +15,10 @@ from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.config import AutoConfig, QuantileConfig
 from keras_boostres.tabular.fitted.quantiles import ErrorDistribution
 from keras_boostres.tabular.fitted.scores import Scores, compare_with_constant
+from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.target_encoding import TargetEncoder
 from keras_boostres.tabular.training.folds import group_numbers
-from keras_boostres.tabular.training.repeats import SeenRows, merge_copies
 from keras_boostres.trees.frames import Table, align_columns, as_table
 
 
@@ -176,10 +176,6 @@ class FittedTable:
         if self.seen_rows is None:
             return np.zeros(len(rows), bool)
         return self.seen_rows.recognise(self.encoder, rows)
-
-    def merge_copies(self, rows: Rows) -> Rows:
-        """Keep one of each row's copies. `fit` has found whether rows can be equal by chance."""
-        return merge_copies(self.encoder, rows, are_unique=self.seen_rows is not None)
 
     def quantile_config(self, config: AutoConfig, max_steps: int | None) -> QuantileConfig:
         """Return the settings with which each target's errors are learnt."""

@@ -15,12 +15,12 @@ from keras_boostres.data import query_batches
 from keras_boostres.data.datasets import as_batch, padded
 from keras_boostres.data.passes import ArrayPasses
 from keras_boostres.models.divergence import DivergenceGuard
+from keras_boostres.tabular.columns.copies import counts_for_privacy
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted.calibration import outcomes_of, were_learnt
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled
 from keras_boostres.tabular.fitted.table_model import TableModel
-from keras_boostres.tabular.training import repeats
 from keras_boostres.tabular.training.monotone import feature_signs, make_monotone
 from keras_boostres.trees.frames import as_table
 
@@ -62,7 +62,7 @@ def learn_rows(fitted: FittedTable, rows: Rows, rate: float = _UPDATE_RATE) -> F
     for trees in model.trees if fitted.monotonic else ():
         make_monotone(trees, feature_signs(fitted.encoder, fitted.monotonic, trees.num_features))
     if target_encoder and len(new):
-        target_encoder = target_encoder.updated(fitted.merge_copies(new))
+        target_encoder = target_encoder.updated(new)
     seen = seen and seen.after(fitted.encoder, new, repeated)
     return dataclasses.replace(fitted, target_encoder=target_encoder, seen_rows=seen)
 
@@ -93,25 +93,25 @@ def _undone_on_failure(model: TableModel) -> Iterator[None]:
 
 
 def _with_new_categories(fitted: FittedTable, data: Labelled) -> FittedTable:
-    """Give indicators to the new categories of the rows that are neither copies nor weightless."""
+    """Give indicators to the new categories of the rows that are neither seen nor weightless."""
     fitted = fitted.with_own_encoder()
     rows = fitted.reader.read(data, warn=False)
-    originals = repeats.find_originals(fitted.encoder, rows, are_unique=bool(fitted.seen_rows))
-    is_new = (originals == np.arange(len(rows))) & (rows.weights > 0) & ~fitted.were_seen(rows)
+    is_new = (rows.weights > 0) & ~fitted.were_seen(rows)
     table = fitted.reader.align(data.x).rows(is_new)
-    learnt = fitted.encoder.learn_categories(table.frame, table.source)
+    is_counted = counts_for_privacy(fitted.encoder, rows)[is_new]
+    learnt = fitted.encoder.learn_categories(table.frame, is_counted, table.source)
     fitted.model.expansion.add_categories(learnt)
     return fitted
 
 
 def _learn_rows_and_errors(fitted: FittedTable, rows: Rows, config: QuantileConfig) -> FittedTable:
     """Let the quantiles follow the errors that the model makes before it learns the rows."""
-    distinct = fitted.merge_copies(rows)
-    is_seen, unlearnt = fitted.were_seen(distinct), fitted.with_target_encoding(distinct)
+    is_seen = fitted.were_seen(rows)
+    unlearnt = fitted.with_target_encoding(rows)
     before = fitted.model_outputs(unlearnt.x)
     outcomes = outcomes_of(fitted, unlearnt, before)
     updated = learn_rows(fitted, rows)
-    after = updated.model_outputs(updated.with_target_encoding(distinct).x)
+    after = updated.model_outputs(updated.with_target_encoding(rows).x)
     shifts = (after - before) * np.array(fitted.targets.scale.unit)
 
     distributions = []

@@ -11,12 +11,12 @@ import pandas as pd
 from keras_boostres._checks import check_integer
 from keras_boostres.diagnostics.losses import LabelledRows, raw_scores
 from keras_boostres.tabular.columns import Category
+from keras_boostres.tabular.columns.copies import row_hashes
 from keras_boostres.tabular.columns.rare_values import FEW_ROWS, blur_rare_values
 from keras_boostres.tabular.columns.rows import Encoded
 from keras_boostres.tabular.estimator import TableEstimator
 from keras_boostres.tabular.fitted.explanations import permutation_importances
 from keras_boostres.tabular.fitted.table import FittedTable
-from keras_boostres.tabular.training.repeats import row_hashes
 from keras_boostres.trees.frames import find_column
 
 # A partial dependence is computed at so many values, each as a mean over so many rows.

@@ -119,7 +119,7 @@ def fit_blend(
     model.member_temperatures.assign(temperatures)
     model.temperature.assign(weighting.temperature)
     held_out_share = 1 - len(task.folds[0].train) / len(task.rows)
-    return Blend(model, held_out, weighting.predictions, held_out_share)
+    return Blend(model, held_out, weighting.predictions.astype(float), held_out_share)
 
 
 def _without_unmet_classes(task: Task, held_out: Rows) -> Rows:

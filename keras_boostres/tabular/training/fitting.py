@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state
 from keras_boostres._backend import require_tensorflow
 from keras_boostres._checks import check_choice, check_integer, check_number
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular.columns.copies import copy_hashes, counts_for_privacy, in_whole_queries
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rows import Encoded, Rows
 from keras_boostres.tabular.columns.targets import Targets
@@ -19,7 +20,8 @@ from keras_boostres.tabular.config import AutoConfig
 from keras_boostres.tabular.files.odd_rows import refuse_totals
 from keras_boostres.tabular.fitted.calibration import fit_error_distributions, outcomes_of
 from keras_boostres.tabular.fitted.explanations import column_importances, make_background
-from keras_boostres.tabular.fitted.scores import mean_ndcg
+from keras_boostres.tabular.fitted.scores import Scores, compare_with_random_order
+from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled, TableReader
 from keras_boostres.tabular.members import (
     InitModel,
@@ -29,7 +31,6 @@ from keras_boostres.tabular.members import (
     NamedTreeNetwork,
     RankingGrowNets,
 )
-from keras_boostres.tabular.training import repeats
 from keras_boostres.tabular.training.blend import (
     Blend,
     Runs,
@@ -39,14 +40,23 @@ from keras_boostres.tabular.training.blend import (
 )
 from keras_boostres.tabular.training.blend_weights import selection_loss
 from keras_boostres.tabular.training.budget import Budget, fit_budget
-from keras_boostres.tabular.training.folds import Split, group_splits, roles_in, validation_splits
+from keras_boostres.tabular.training.folds import (
+    MIN_ROWS,
+    Split,
+    group_splits,
+    roles_in,
+    validation_splits,
+)
 from keras_boostres.tabular.training.monotone import constrain_columns
 from keras_boostres.tabular.training.plan import TableShape
 from keras_boostres.tabular.training.task import Fold, Task, encode_targets, make_task
 from keras_boostres.trees.frames import Table, as_table, check_cells, selected_columns
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
-_FLATTERED = "The validation rows are training rows, so these scores flatter the model."
+_COPIES_NOTE = (
+    "{share:.1%} of the held-out rows have a copy in training. If the copies are an accident, they "
+    "flatter the scores and the intervals: drop them, and fit again."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,11 +140,10 @@ def fit_table(
         )
         notes = _validation_notes(eval_data or data, targets)
         if eval_data:
-            given, repeats_training = _eval_rows(reader, eval_data, rows)
+            given = reader.read(eval_data)
+            given = given[given.weights > 0].normalised()
             objective.check_labels(given.y)
             folds = [Fold(encoded, target_encoder.transform(given) if target_encoder else given)]
-            if repeats_training:
-                notes.append(_FLATTERED)
         bins = config.bins if options.is_blend else config.named.bins
         task = make_task(
             objective, reader.encoder, target_encoder, encoded, folds, monotonic, bins, rng
@@ -161,8 +170,9 @@ def fit_table(
 
         # Score and calibrate on the held-out rows, and keep what later calls need of the table.
         if len(blend.held_out):
-            fitted = _with_validation(fitted, blend, data, eval_data, options, rng)
-        reader.encoder.hide_rare_names(rows.x)
+            fitted = _with_scores(fitted, blend, task.folds, options.eval_at, rng)
+            if targets.classes is None and not options.is_ranker:
+                fitted = _with_errors(fitted, blend, data, eval_data, options, rng)
         return _with_summaries_of(rows, fitted, rng)
 
 
@@ -203,7 +213,7 @@ def _fit_reader(
 def _training_rows(
     reader: TableReader, table: Table, data: Labelled, options: FitOptions
 ) -> tuple[TableReader, Rows]:
-    """Return the finished reader, and the distinct rows that have any weight.
+    """Return the finished reader, and the rows that have any weight.
 
     The reader learns the rows' mean weight, and forgets each category that only one of them has.
     """
@@ -215,7 +225,7 @@ def _training_rows(
         rows = dataclasses.replace(rows, roles=roles)
     rows = rows[rows.weights > 0]
     reader = dataclasses.replace(reader, weight_unit=float(rows.weights.mean()))
-    rows = repeats.merge_copies(reader.encoder, rows).normalised()
+    rows = rows.normalised()
     reader.encoder.drop_lone_levels(rows.x, keep_codes=options.init_model is not None)
     return reader, rows
 
@@ -280,18 +290,34 @@ def _validation_notes(data: Labelled, targets: Targets) -> list[str]:
     return notes
 
 
-def _eval_rows(reader: TableReader, eval_data: Labelled, training: Rows) -> tuple[Rows, bool]:
-    """Return an `eval_set`'s rows, and whether copies of training rows are among them.
+def _with_scores(
+    fitted: FittedTable,
+    blend: Blend,
+    folds: list[Fold],
+    eval_at: int | None,
+    rng: np.random.Generator,
+) -> FittedTable:
+    """Add the scores of the held-out rows, and of those among them that training had no copy of."""
 
-    Such copies are left out, unless too few rows would remain.
-    """
-    given = reader.read(eval_data)
-    given = given[given.weights > 0]
-    unseen = repeats.without_copies_of(training, given, reader.encoder)
-    return (given if unseen is None else unseen).normalised(), unseen is None
+    def score(rows: Rows, predictions: np.ndarray) -> dict[str, Scores]:
+        if eval_at is None:
+            return fitted.score(rows, predictions)
+        return compare_with_random_order(
+            predictions[:, 0], rows.y[:, 0], rows.queries, eval_at, rng
+        )
+
+    scores = score(blend.held_out, blend.predictions)
+    hashes = [[copy_hashes(fitted.encoder, rows) for rows in fold] for fold in folds]
+    has_copy = np.concatenate([held_out.isin(train) for train, held_out in hashes])
+    is_new = ~in_whole_queries(has_copy, blend.held_out)
+    notes = [] if is_new.all() else [_COPIES_NOTE.format(share=1 - is_new.mean())]
+    if notes and is_new.sum() >= MIN_ROWS:
+        scores["without copies"] = score(blend.held_out[is_new], blend.predictions[is_new])["model"]
+    notes = fitted.validation_notes + notes
+    return dataclasses.replace(fitted, validation_scores=scores, validation_notes=notes)
 
 
-def _with_validation(
+def _with_errors(
     fitted: FittedTable,
     blend: Blend,
     data: Labelled,
@@ -299,37 +325,28 @@ def _with_validation(
     options: FitOptions,
     rng: np.random.Generator,
 ) -> FittedTable:
-    """Add the scores of the held-out rows, and for a regression the distribution of its errors."""
-    rows, predictions = blend.held_out, blend.predictions.astype(float)
-    if (at := options.eval_at) is not None:
-        # A constant ranks at random: ties would keep the table's order, perhaps that of the grades.
-        orders = {"model": predictions[:, 0], "constant": rng.random(len(rows))}
-        scores = {
-            name: {"rows": len(rows), f"ndcg@{at}": mean_ndcg(each, rows.y[:, 0], rows.queries, at)}
-            for name, each in orders.items()
-        }
-        return dataclasses.replace(fitted, validation_scores=scores)
-    fitted = dataclasses.replace(fitted, validation_scores=fitted.score(rows, predictions))
-    if fitted.targets.classes is not None:
-        return fitted
+    """Add the distribution of a regression's errors on the held-out rows."""
+    rows = blend.held_out
     y = np.concatenate([fitted.targets.encode(each.y) for each in (data, eval_data) if each])
     config = fitted.quantile_config(options.auto_config, options.max_steps)
     # The final model has learnt more rows than the validated ones had, so it errs a little less.
     # Each prediction moves towards its own, by the share of the rows that a fold did without.
-    predictions += blend.held_out_share * (fitted.model_outputs(rows.x) - predictions)
-    outcomes = outcomes_of(fitted, rows, predictions)
+    moves = blend.held_out_share * (fitted.model_outputs(rows.x) - blend.predictions)
+    outcomes = outcomes_of(fitted, rows, blend.predictions + moves)
     distributions = fit_error_distributions(fitted, outcomes, y, config, rng)
     return dataclasses.replace(fitted, error_distributions=distributions)
 
 
 def _with_summaries_of(rows: Rows, fitted: FittedTable, rng: np.random.Generator) -> FittedTable:
     """Add the importances, and what `explain` and updates need in place of the training rows."""
+    is_counted = counts_for_privacy(fitted.encoder, rows)
+    fitted.encoder.hide_rare_names(rows.x[is_counted])
     table = Encoded(rows.x, rows.keys if fitted.target_encoder else rows.keys[:, :0], rows.exposure)
     return dataclasses.replace(
         fitted,
         importances=column_importances(fitted, table, rng),
-        background=make_background(fitted, table, rng),
-        seen_rows=repeats.SeenRows.of(fitted.encoder, rows),
+        background=make_background(fitted, table, table[is_counted], rng),
+        seen_rows=SeenRows.of(fitted.encoder, rows),
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_boostres.layers.feature_expansion import FeatureExpansion
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular.columns.copies import counts_for_privacy
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rare_values import blur_rare_values
 from keras_boostres.tabular.columns.rows import Rows
@@ -112,9 +113,9 @@ def make_task(
     level_encodings = range(len(columns), len(columns) + num_means)
 
     # A bin's edge is a value of the table, so rare values are blurred, or it would store a row's.
-    x = np.column_stack(
-        [each if f in categories else blur_rare_values(each) for f, each in enumerate(rows.x.T)]
-    )
+    x = rows.x[counts_for_privacy(encoder, rows)]
+    for feature in set(range(width)) - set(categories):
+        x[:, feature] = blur_rare_values(x[:, feature])
     # Flags get no bins, so they must not use up the others' share.
     numbers = [f for f in range(width) if f not in categories and len(np.unique(x[:, f])) > 3]
     shared = config.max_bins_in_all // max(len(numbers), 1)
