@@ -19,7 +19,13 @@ from keras_boostres.graphs.equivalence import TOLERANCE, ConversionError, first_
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import from_sklearn
 from keras_boostres.trees.categories import fits_fingerprint, likeliest_labels, storable_label
-from keras_boostres.trees.encoding import InseparableValueError, Source, encode_rows, exact_copy
+from keras_boostres.trees.encoding import (
+    InseparableValueError,
+    Source,
+    encode_rows,
+    exact_copy,
+    source_of,
+)
 from keras_boostres.trees.forest import Forest, pack, refuse, rounded_down
 from keras_boostres.trees.frames import find_column
 from keras_boostres.trees.from_lightgbm import load_lightgbm, read_lightgbm
@@ -275,6 +281,22 @@ class ImportedTrees(keras.Model):
 
     def stage_rates(self) -> Rates:
         return []
+
+    def serving_extras(
+        self, class_names: Sequence[Any] | None
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the signature "serving_columns" and its schema, which `kb.export` adds."""
+        from keras_boostres.trees.serving_columns import TreeColumns  # It needs TensorFlow.
+
+        try:
+            columns = TreeColumns(self.layers[1], class_names)
+        except ValueError as error:
+            if source_of(self.layers[1]).is_file:
+                raise
+            # Whoever has the model in Python can still send it the matrix from `kb.trees.encode`.
+            warnings.warn(f"The export has no signature 'serving_columns'. {error}", stacklevel=5)
+            return {}, {}
+        return {"serving_columns": columns.signature()}, {"columns.json": columns.schema()}
 
 
 def _verify(layer: TreeEnsemble, forest: Forest, fitted: Any, batch_sizes: list[int]) -> None:
