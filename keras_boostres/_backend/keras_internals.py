@@ -27,7 +27,6 @@ _TRAINER_STATE = {
     *("optimizer", "loss", "history", "train_function", "test_function", "predict_function"),
     *("_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker", "_jax_state"),
     *("_compiled_trainable_state", "_eval_epoch_iterator"),
-    "_growth_schedule",  # GrowNet's, which holds its traced steps
 }
 
 

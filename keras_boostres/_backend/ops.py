@@ -136,8 +136,13 @@ def fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
     )[1]
 
 
-def differentiable_fold(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
-    """Run the loop of `fold` with a gradient. No one kind of loop has one on every backend."""
+def differentiable_fold(
+    body: Body, state: Any, stacks: list[Tensor], stop: Tensor, start: Tensor = 0
+) -> Any:
+    """Run the loop of `fold` from `start`, with a gradient.
+
+    No one kind of loop has a gradient on every backend.
+    """
     length = stacks[0].shape[0]
     if keras.backend.backend() == "jax":
         import jax
@@ -145,26 +150,29 @@ def differentiable_fold(body: Body, state: Any, stacks: list[Tensor], stop: Tens
         @jax.checkpoint  # or every skipped step would store a full set of activations
         def step(state: Any, item: tuple[Tensor, list[Tensor]]) -> tuple[Any, None]:
             i, slices = item
-            return jax.lax.cond(i < stop, lambda: body(i, slices, state), lambda: state), None
+            is_inside = (start <= i) & (i < stop)
+            return jax.lax.cond(is_inside, lambda: body(i, slices, state), lambda: state), None
 
         return jax.lax.scan(step, state, (ops.arange(length), stacks))[0]
     if keras.backend.backend() == "torch":
-        for i in range(int(stop)):
+        for i in range(int(start), int(stop)):
             state = body(ops.convert_to_tensor(i), [stack[i] for stack in stacks], state)
         return state
     if tf.__internal__.get_enclosing_xla_context() is None:
-        return _fold_by_popping(body, state, stacks, stop)
+        return _fold_by_popping(body, state, stacks, start, stop)
     # The gradient of a gather would have a dynamic shape, which XLA refuses.
     arrays = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s) for s in stacks]
     return tf.while_loop(
         lambda i, _: i < stop,
         lambda i, state: (i + 1, body(i, [array.read(i) for array in arrays], state)),
-        (tf.constant(0), state),
+        (start, state),
         maximum_iterations=length,
     )[1]
 
 
-def _fold_by_popping(body: Body, state: Any, stacks: list[Tensor], stop: Tensor) -> Any:
+def _fold_by_popping(
+    body: Body, state: Any, stacks: list[Tensor], start: Tensor, stop: Tensor
+) -> Any:
     """Run the loop so that each step pops its slices, packed into one row, off a TensorFlow list.
 
     The gradient of a pop is a push. That of an indexed read adds up a whole list at every step.
@@ -179,8 +187,8 @@ def _fold_by_popping(body: Body, state: Any, stacks: list[Tensor], stop: Tensor)
         slices = list(map(tf.reshape, tf.split(top, sizes), shapes))
         return i + 1, rows, body(i, slices, state)
 
-    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[:stop], [0]), **row)
-    *_, state = tf.while_loop(lambda i, *_: i < stop, step, (tf.constant(0), rows, state))
+    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[start:stop], [0]), **row)
+    *_, state = tf.while_loop(lambda i, *_: i < stop, step, (start, rows, state))
     return state
 
 

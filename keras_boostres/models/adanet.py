@@ -1,6 +1,7 @@
 """AdaNet over neural trees."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
@@ -9,7 +10,8 @@ from keras import ops
 
 from keras_boostres._checks import check_integer, check_number
 from keras_boostres._typing import Rates, Shape, Tensor
-from keras_boostres.data.passes import Passes
+from keras_boostres.data.passes import Passes, sample_rows
+from keras_boostres.graphs.copies import copied
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.scaling import InputScaler
 from keras_boostres.models.base import output_layout
@@ -22,13 +24,17 @@ _WEIGHT_UNIT = 10.0
 
 
 class Candidate(keras.layers.Layer):
-    """Computes `w * h(x)` for a tree `h` with bounded outputs, at a penalty of `cost * |w|`."""
+    """Computes `w * h(x)` for a tree `h` with bounded outputs, at a penalty of `cost * |w|`.
+
+    If `tree` holds several trees, each has its own w, and their terms are added up.
+    """
 
     def __init__(self, tree: NeuralTree, cost: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.tree = tree
+        shape = (tree.node.num_trees,) if tree.node.num_trees else ()
         penalty = keras.regularizers.L1(cost * _WEIGHT_UNIT)
-        self.weight = self.add_weight((), "zeros", regularizer=penalty, name="weight")
+        self.weight = self.add_weight(shape, "zeros", regularizer=penalty, name="weight")
 
     def build(self, input_shape: Shape) -> None:
         self.tree.build(input_shape)
@@ -36,7 +42,19 @@ class Candidate(keras.layers.Layer):
     def call(self, inputs: Tensor) -> Tensor:
         output = self.tree(inputs)
         bounded = output if self.tree.leaves == "distribution" else ops.tanh(output)
-        return _WEIGHT_UNIT * self.weight * bounded
+        terms = _WEIGHT_UNIT * ops.expand_dims(self.weight, -1) * bounded
+        return ops.sum(terms, axis=1) if self.tree.node.num_trees else terms
+
+    def copy_from(self, candidates: list["Candidate"]) -> None:
+        """Give each of this layer's trees the weights of one candidate."""
+        each = zip(*(candidate.get_weights() for candidate in candidates), strict=True)
+        self.set_weights([np.stack(weights) for weights in each])
+
+    def copy_to(self, candidates: list["Candidate"]) -> None:
+        """Give each candidate the weights of one of this layer's trees."""
+        stacks = self.get_weights()
+        for index, candidate in enumerate(candidates):
+            candidate.set_weights([stack[index] for stack in stacks])
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -112,16 +130,9 @@ class AdaNet(StagewiseModel):
         self.feature_fraction = feature_fraction
         self.scale_inputs = scale_inputs
 
-        units, activation = output_layout(num_classes, num_outputs)
-        leaves = "distribution" if num_classes else "constant"
-        cost = complexity * math.sqrt(2**depth - 1) + l1
+        _, activation = output_layout(num_classes, num_outputs)
         self.scaler = InputScaler() if scale_inputs else keras.layers.Identity()
-        self.candidates = [
-            Candidate(
-                NeuralTree(depth, units, leaves=leaves, feature_fraction=feature_fraction), cost
-            )
-            for _ in range(num_trees)
-        ]
+        self.candidates = [self._new_candidate() for _ in range(num_trees)]
         self.link = keras.layers.Activation(activation, dtype="float32")
         self.autocast = False  # raw features need float32 until they are scaled
         self.build((None, num_features))
@@ -132,29 +143,29 @@ class AdaNet(StagewiseModel):
         return [_WEIGHT_UNIT * float(c.weight.numpy()) for c in self.candidates]
 
     def build(self, input_shape: Shape) -> None:
-        self._sum_of(self.candidates, keras.Input(input_shape[1:]))
+        self.call(keras.Input(input_shape[1:]))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return self._sum_of(self.candidates, inputs)
+        return self._sum_of(self.candidates, self.scaler(inputs))
 
     def planned_rounds(self) -> int:
         return self.num_trees + 1
 
-    def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
-        index = int(self.rounds.numpy())
-        kept = self._kept()
-        if index >= self.num_trees:
-            return self.train_part(self._part(kept), [self.scaler], passes, callback)
-
-        before = self.scores_on(passes) if index else None
-        candidate = self.candidates[index]
-        candidate.weight.assign(1 / _WEIGHT_UNIT)
-        frozen = [self.scaler, *kept] if index else []
-        after = self.train_part(self._part([*kept, candidate]), frozen, passes, callback)
-        if before is not None and after["loss"] >= before["loss"]:
-            candidate.weight.assign(0)
-            return before
-        return after
+    def train_rounds(self, passes: Passes, callback: keras.callbacks.Callback) -> Iterator[Logs]:
+        if isinstance(self.scaler, InputScaler) and not self.rounds.numpy():
+            batches = passes.survey(self.planned_rounds() * self.passes_per_round)
+            x, _, _ = sample_rows(batches, is_lists=lambda x: False, keep_features=True)
+            self.scaler.adapt(x.astype("float32"))
+        if self.rounds.numpy() < self.num_trees:
+            yield from self._try_candidates(passes, callback)
+        while True:
+            kept = self._kept()
+            forest = self._new_candidate(len(kept))
+            part = self._compiled_part([forest])
+            forest.copy_from(kept)
+            self.train_part(part, passes, callback)
+            forest.copy_to(kept)
+            yield self.scores_on(passes)
 
     def count_stages(self) -> int:
         """Return the number of trees that were kept."""
@@ -176,11 +187,49 @@ class AdaNet(StagewiseModel):
     def _kept(self) -> list[Candidate]:
         return [candidate for candidate in self.candidates if candidate.weight.numpy() != 0]
 
-    def _part(self, candidates: list[Candidate]) -> keras.Model:
-        inputs = keras.Input((self.num_features,))
-        return Part(inputs, self._sum_of(candidates, inputs))
+    def _try_candidates(self, passes: Passes, callback: keras.callbacks.Callback) -> Iterator[Logs]:
+        """Train each remaining candidate beside the kept ones, and keep it if the objective falls.
 
-    def _sum_of(self, candidates: list[Candidate], inputs: Tensor) -> Tensor:
-        scaled = self.scaler(inputs)
+        The weights are copied in and out of a single part, so that one trace serves every round.
+        """
+        others = self._new_candidate(self.num_trees)  # those that are not kept have a w of 0
+        others.trainable = False
+        trial = self._new_candidate(1)
+        part = self._compiled_part([others, trial])
+        unused_optimizer = self.fresh_optimizer(part.trainable_variables)
+        best = self.scores_on(passes) if self._kept() else None
+        for candidate in self.candidates[int(self.rounds.numpy()) :]:
+            others.copy_from(self.candidates)
+            trial.copy_from([candidate])
+            trial.weight.assign([1 / _WEIGHT_UNIT])
+            self.restart(part.optimizer, unused_optimizer)
+            self.train_part(part, passes, callback)
+            trial.copy_to([candidate])
+            scores = self.scores_on(passes)
+            if best is not None and scores["loss"] >= best["loss"]:
+                candidate.weight.assign(0)
+            else:
+                best = scores
+            yield dict(best)
+
+    def _new_candidate(self, num_trees: int | None = None) -> Candidate:
+        tree = NeuralTree(
+            self.depth,
+            self.num_classes or self.num_outputs,
+            leaves="distribution" if self.num_classes else "constant",
+            num_trees=num_trees,
+            feature_fraction=self.feature_fraction,
+        )
+        return Candidate(tree, cost=self.complexity * math.sqrt(2**self.depth - 1) + self.l1)
+
+    def _compiled_part(self, candidates: list[Candidate]) -> Part:
+        scaler = copied(self.scaler)
+        scaler.trainable = False
+        inputs = keras.Input((self.num_features,))
+        part = Part(inputs, self._sum_of(candidates, scaler(inputs)))
+        self.compile_part(part)
+        return part
+
+    def _sum_of(self, candidates: list[Candidate], scaled: Tensor) -> Tensor:
         first, *rest = (candidate(scaled) for candidate in candidates)
         return self.link(sum(rest, first))

@@ -1,8 +1,7 @@
 """The `fit` of models that grow one round at a time."""
 
-import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -52,8 +51,11 @@ class GrowingModel(ConfiguredModel):
         """Return the number of rounds that grow the model to its full size."""
         raise NotImplementedError
 
-    def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
-        """Train round number `self.rounds`, giving `callback` to every pass over the data."""
+    def train_rounds(self, passes: Passes, callback: keras.callbacks.Callback) -> Iterator[Logs]:
+        """Train round number `self.rounds` and yield its logs, for as long as `fit` asks.
+
+        Every pass over the data gets `callback`.
+        """
         raise NotImplementedError
 
     def fit(
@@ -111,9 +113,12 @@ class GrowingModel(ConfiguredModel):
         self.stop_training, logs = False, {}
         callbacks.on_train_begin()
         initial_epoch = take_restored_epoch(self) or initial_epoch
+        relay = _BatchRelay(self, callbacks)
+        rounds = self.train_rounds(passes, relay)
         for epoch in range(initial_epoch, epochs):
             callbacks.on_epoch_begin(epoch)
-            logs = self._guarded_round(passes, _BatchRelay(self, callbacks))
+            relay.steps_taken = 0
+            logs = self._guarded_round(rounds)
             if validation is not None and (epoch + 1) % validation_freq == 0:
                 scores = self.evaluate(
                     validation, steps=validation_steps, verbose=0, return_dict=True
@@ -147,9 +152,17 @@ class GrowingModel(ConfiguredModel):
         history = keras.Model.fit(model, batches, callbacks=[callback], shuffle=False, verbose=0)
         return {name: values[-1] for name, values in history.history.items()}
 
-    def fresh_optimizer(self) -> keras.Optimizer:
-        """Return an unused copy of the compiled optimizer, at its current learning rate."""
-        return type(self.optimizer).from_config(self.optimizer.get_config())
+    def fresh_optimizer(self, variables: list[keras.Variable]) -> keras.Optimizer:
+        """Return an unused copy of the compiled optimizer, built for these variables."""
+        optimizer = type(self.optimizer).from_config(self.optimizer.get_config())
+        optimizer.build(variables)  # or TensorFlow would trace a step twice
+        return optimizer
+
+    def restart(self, optimizer: keras.Optimizer, unused: keras.Optimizer) -> None:
+        """Give an optimizer the state of an unused one, and the compiled one's learning rate."""
+        for variable, start in zip(optimizer.variables, unused.variables, strict=True):
+            is_rate = variable.name == "learning_rate"
+            variable.assign((self.optimizer.learning_rate if is_rate else start).numpy())
 
     def _held_out(self, data: Any, batch_size: int | None) -> Any:
         """Return the batches of `validation_data`, or None if there is none."""
@@ -165,14 +178,14 @@ class GrowingModel(ConfiguredModel):
             warnings.warn("The model is fully grown. Pass `epochs` to train on.", stacklevel=3)
         return remaining
 
-    def _guarded_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
+    def _guarded_round(self, rounds: Iterator[Logs]) -> Logs:
         """Train the next round. If it diverges, undo it and raise."""
         number = int(self.rounds.numpy())
         guard = DivergenceGuard("Lower the learning rate, or look for an infinite label.", "round")
         guard.set_model(self)
         guard.on_epoch_begin(number)
         with strategy_scope(self):
-            logs = self.train_round(passes, callback)
+            logs = next(rounds)
         guard.on_epoch_end(number, logs)
         self.rounds.assign(number + 1)
         return logs
@@ -183,14 +196,21 @@ class _BatchRelay(keras.callbacks.Callback):
 
     def __init__(self, grower: keras.Model, callbacks: keras.callbacks.CallbackList) -> None:
         super().__init__()
-        self.grower, self.callbacks, self.steps = grower, callbacks, itertools.count()
+        self.grower = grower
+        self.callbacks = callbacks
+        self.steps_taken = 0  # in this round, before the current pass
+        self._steps_of_pass = 0
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self.steps_taken += self._steps_of_pass
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        self.step = next(self.steps)
-        self.callbacks.on_train_batch_begin(self.step, logs)
+        self.callbacks.on_train_batch_begin(self.steps_taken + batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self.callbacks.on_train_batch_end(self.step, logs)
+        # Keras counts a last call of several steps in full, even if the data ran out during it.
+        self._steps_of_pass = min(batch + 1, self.params["steps"] or batch + 1)
+        self.callbacks.on_train_batch_end(self.steps_taken + self._steps_of_pass - 1, logs)
         if self.grower.stop_training:
             self.model.stop_training = True
 

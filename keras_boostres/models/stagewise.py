@@ -1,6 +1,6 @@
 """Growth by training one part of a model at a time, and BoostResNet, which grows so."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import keras
@@ -64,28 +64,21 @@ class StagewiseModel(PaddingAware, GrowingModel):
         check_integer("passes_per_round", passes_per_round)
         self.passes_per_round = passes_per_round
 
-    def train_part(
-        self,
-        part: keras.Model,
-        frozen: Sequence[keras.Layer],
-        passes: Passes,
-        callback: keras.callbacks.Callback,
-    ) -> Logs:
-        """Train `part`, which shares this model's layers, and return this model's scores after."""
-        thaw = [layer for layer in frozen if layer.trainable]
-        for layer in thaw:
-            layer.trainable = False
-        try:
-            options = {"jit_compile": self.jit_compile, "run_eagerly": self.run_eagerly}
-            part.compile(self.fresh_optimizer(), self.loss, **options)
-            part.optimizer.build(part.trainable_variables)  # or TensorFlow traces the step twice
-            first = int(self.rounds.numpy()) * self.passes_per_round
-            for number in range(first, first + self.passes_per_round):
-                self.train_pass(part, passes.batches(number), callback)
-        finally:
-            for layer in thaw:
-                layer.trainable = True
-        return self.scores_on(passes)
+    def compile_part(self, part: Part) -> None:
+        """Compile a part as this model is compiled, with an optimizer of its own."""
+        part.compile(
+            self.fresh_optimizer(part.trainable_variables),
+            self.loss,
+            run_eagerly=self.run_eagerly,
+            steps_per_execution=self.steps_per_execution,
+            jit_compile=self.jit_compile,
+        )
+
+    def train_part(self, part: Part, passes: Passes, callback: keras.callbacks.Callback) -> None:
+        """Give a compiled part the passes of the current round."""
+        first = int(self.rounds.numpy()) * self.passes_per_round
+        for number in range(first, first + self.passes_per_round):
+            self.train_pass(part, passes.batches(number), callback)
 
     def scores_on(self, passes: Passes) -> Logs:
         """Return the loss and the metrics on the training data."""
@@ -148,15 +141,25 @@ class BoostResNet(StagewiseModel):
     def planned_rounds(self) -> int:
         return len(self.blocks)
 
-    def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
+    def train_rounds(self, passes: Passes, callback: keras.callbacks.Callback) -> Iterator[Logs]:
         inputs = keras.Input(passes.row_shape())
         if not self.built:
             self.build(inputs.shape)
-        stages = min(int(self.stages.numpy()) + 1, len(self.blocks))
-        self.stages.assign(stages)
-        frozen = [self.stem, *self.blocks[: stages - 1]] if stages > 1 else []
-        part = Part(inputs, self._first_blocks(inputs, stages))
-        return self.train_part(part, frozen, passes, callback)
+        while True:
+            stages = min(self.count_stages() + 1, len(self.blocks))
+            self.stages.assign(stages)
+            part = Part(inputs, self._first_blocks(inputs, stages))
+            earlier = [self.stem, *self.blocks[: stages - 1]] if stages > 1 else []
+            frozen = [layer for layer in earlier if layer.trainable]
+            for layer in frozen:
+                layer.trainable = False
+            try:
+                self.compile_part(part)
+                self.train_part(part, passes, callback)
+            finally:
+                for layer in frozen:
+                    layer.trainable = True
+            yield self.scores_on(passes)
 
     def count_stages(self) -> int:
         """Return the number of blocks that have been trained."""

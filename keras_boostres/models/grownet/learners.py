@@ -87,61 +87,56 @@ class LearnerChain(keras.layers.Layer):
         """The variables that training moves, listed even while the layer is frozen."""
         return [self.boost_rates, self.output_kernels, self.output_biases, *self.learner_weights]
 
-    def weights_of(self, index: Tensor) -> list[Tensor]:
-        """Return one learner's slice of each of `stacks`."""
-        return [gather(stack, index) for stack in self.stacks]
-
-    def masks(self, is_moving: Tensor, *, train_rates: bool) -> list[Tensor]:
-        """Return for each of `stacks` the entries that may move, given a flag for each learner."""
-        rates, *others = (by_stage(is_moving, stack) for stack in self.stacks)
+    def masks(self, start: Tensor, stop: Tensor, train_rates: Tensor) -> list[Tensor]:
+        """Return for each of `stacks` the entries that move while these learners train."""
+        stages = ops.arange(self.boost_rates.shape[0])
+        is_moving = ops.logical_and(start <= stages, stages < stop)
+        rates, *others = (_by_stage(is_moving, stack) for stack in self.stacks)
         return [ops.logical_and(rates, train_rates), *others]
 
     def infer(self, rows: Tensor, count: Tensor, *, differentiable: bool = False) -> Flow:
         """Run the first `count` learners, as in prediction."""
         rows = ops.cast(rows, self.compute_dtype)
-        weights, state = (
-            [ops.copy(v) for v in group] for group in (self.stacks, self.learner_state)
-        )
+        weights = [ops.copy(stack) for stack in self.stacks]
+        state = [ops.copy(stack) for stack in self.learner_state]
 
         def step(index: Tensor, slices: list[Tensor], flow: Flow) -> Flow:
             own_state = [gather(stack, index) for stack in state]
             return self._run_learner(rows, flow, slices, own_state, training=False)[0]
 
         loop = differentiable_fold if differentiable else fold
-        return loop(step, self._empty_flow(rows), weights, count)
+        return loop(step, self.empty_flow(rows), weights, count)
 
-    def train_one(
-        self, rows: Tensor, flow: Flow, weights: list[Tensor], index: Tensor
+    def train(
+        self, rows: Tensor, weights: list[Tensor], flow: Flow, start: Tensor, stop: Tensor
     ) -> TrainingResult:
-        """Run one learner on from `flow` in training mode, as a function of its own `weights`."""
-        start = (flow, [ops.copy(v) for v in self.learner_state], ops.zeros(()))
-        return self._training_step(ops.cast(rows, self.compute_dtype), index, weights, start)
+        """Run the learners from `start` to before `stop` in training mode, on from `flow`.
 
-    def train_all(self, rows: Tensor, weights: list[Tensor], count: Tensor) -> TrainingResult:
-        """Run the first `count` learners in training mode, as a function of stacked `weights`."""
+        The result is a function of `weights`, which stand for `stacks`.
+        """
         rows = ops.cast(rows, self.compute_dtype)
-        start = (self._empty_flow(rows), [ops.copy(v) for v in self.learner_state], ops.zeros(()))
-        step = functools.partial(self._training_step, rows)
-        return differentiable_fold(step, start, weights, count)
 
-    def _empty_flow(self, rows: Tensor) -> Flow:
+        def step(index: Tensor, slices: list[Tensor], so_far: TrainingResult) -> TrainingResult:
+            flow, state, penalty = so_far
+            own_state = [ops.take(stack, index, axis=0) for stack in state]
+            flow, updates, losses = self._run_learner(rows, flow, slices, own_state, training=True)
+            is_own = ops.arange(self.boost_rates.shape[0]) == index
+            state = [
+                ops.where(_by_stage(is_own, stack), ops.stop_gradient(update), stack)
+                for stack, update in zip(state, updates, strict=True)
+            ]
+            return flow, state, sum(losses, penalty)
+
+        so_far = (flow, [ops.copy(stack) for stack in self.learner_state], ops.zeros(()))
+        return differentiable_fold(step, so_far, weights, stop, start)
+
+    def empty_flow(self, rows: Tensor) -> Flow:
+        """Return what the first learner receives."""
         count = ops.shape(rows)[0]
         return Flow(
             ops.zeros((count, self.hidden_units), self.compute_dtype),
             ops.zeros((count, self.num_outputs), "float32"),
         )
-
-    def _training_step(
-        self, rows: Tensor, index: Tensor, weights: list[Tensor], so_far: TrainingResult
-    ) -> TrainingResult:
-        flow, state, penalty = so_far
-        own_state = [ops.take(stack, index, axis=0) for stack in state]
-        flow, updates, losses = self._run_learner(rows, flow, weights, own_state, training=True)
-        state = [
-            ops.where(by_stage(ops.arange(s.shape[0]) == index, s), ops.stop_gradient(new), s)
-            for s, new in zip(state, updates, strict=True)
-        ]
-        return flow, state, sum(losses, penalty)
 
     def _run_learner(
         self, rows: Tensor, flow: Flow, weights: list[Tensor], state: list[Tensor], training: bool
@@ -190,7 +185,7 @@ class _EachStage(keras.constraints.Constraint):
         return ops.stack([self.constraint(stage) for stage in ops.unstack(w)])
 
 
-def by_stage(values: Tensor, stack: Tensor) -> Tensor:
+def _by_stage(values: Tensor, stack: Tensor) -> Tensor:
     """Reshape a vector with a value for each stage, so that it broadcasts against `stack`."""
     return ops.reshape(values, (-1,) + (1,) * (len(stack.shape) - 1))
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
@@ -18,9 +19,8 @@ from keras_boostres.layers.scaling import InputScaler
 from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 from keras_boostres.models.growing_model import GrowingModel, Logs
 from keras_boostres.models.grownet.features import ScaledFeatures, StemFeatures
-from keras_boostres.models.grownet.learners import Flow, LearnerChain, dense_learner, user_learner
-from keras_boostres.models.grownet.schedule import GrowthSchedule
-from keras_boostres.models.grownet.steps import corrective_step, stage_step
+from keras_boostres.models.grownet.learners import LearnerChain, dense_learner, user_learner
+from keras_boostres.models.grownet.steps import Network, StepPlan, annealing_factor, take_step
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -139,6 +139,7 @@ class GrowNet(GrowingModel, ObjectiveModel):
         )
         self.chain = self._make_chain(learner)
         self._add_own_variables()
+        self.network = Network(self.features, self.chain, self.baseline, self.score_scale)
         if stem is None:
             self.build((None, self.features.width))
         else:  # `build` would record that shape as the model's input
@@ -150,6 +151,10 @@ class GrowNet(GrowingModel, ObjectiveModel):
 
     def get_config(self) -> Config:
         return {**super().get_config(), "learner": json.loads(self._learner_config)}
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self.in_stage_pass.assign(0)  # a checkpoint may have been written in the middle of one
 
     # Predicting
 
@@ -202,13 +207,6 @@ class GrowNet(GrowingModel, ObjectiveModel):
         stages = ops.cast(self.stages, "int32")
         return ops.where(stages == 0, self.num_stages, stages)
 
-    def member_scores(self, flow: Flow) -> list[Tensor]:
-        """Return each member's `(rows, outputs)` scores, with c0 and in the targets' units."""
-        score = self.baseline + self.score_scale * flow.score
-        if self.members == 1:
-            return [score]
-        return ops.unstack(ops.reshape(score, (-1, self.members, score.shape[-1])), axis=1)
-
     # Training
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
@@ -218,25 +216,59 @@ class GrowNet(GrowingModel, ObjectiveModel):
         # Passes are short, so the momentum is too.
         optimizer = optimizer or keras.optimizers.Adam(0.025, beta_1=0.7, beta_2=0.95)
         super().compile(optimizer, loss, **kwargs)
-        self._growth_schedule = GrowthSchedule()
 
     def planned_rounds(self) -> int:
         return self.num_stages
 
-    def train_round(self, passes: Passes, callback: keras.callbacks.Callback) -> Logs:
-        if not self.count_stages():
-            self._fit_scaling(passes)
-        return self._growth_schedule.train_round(self, passes, callback)
+    def train_rounds(self, passes: Passes, callback: keras.callbacks.Callback) -> Iterator[Logs]:
+        """In each round add a learner, if there is room for one, and correct, if that is due."""
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        unused_optimizer = self.fresh_optimizer(self.trainable_variables)
+
+        def train_pass(number: int, *, is_stage: bool) -> Logs:
+            # With the moments of earlier passes, a new learner's first steps would be too large.
+            self.restart(self.optimizer, unused_optimizer)
+            if passes.length:
+                self.pass_length.assign(passes.length)
+            self.in_stage_pass.assign(int(is_stage))
+            try:
+                logs = self.train_pass(self, passes.batches(number), callback)
+            finally:
+                self.in_stage_pass.assign(0)
+            if not self.stop_training:  # a stream of unknown length has now shown it
+                self.pass_length.assign(int(self.optimizer.iterations.numpy()))
+            return logs
+
+        while True:
+            number = int(self.rounds.numpy())
+            stages = self.count_stages()
+            grows = self.grows and stages < self.num_stages
+            corrects = self.correct_every and (not grows or (number + 1) % self.correct_every == 0)
+            if not (grows or corrects):
+                raise ValueError(
+                    "All stages are grown, and correct_every=None leaves nothing to train."
+                )
+            if not stages:
+                self._fit_scaling(passes)
+            self.stages.assign(stages + grows)
+            stage_logs = train_pass(2 * number, is_stage=True) if grows else {}
+            yield stage_logs | (train_pass(2 * number + 1, is_stage=False) if corrects else {})
 
     def train_step(self, *args: Any) -> Any:
-        current_pass = self._growth_schedule.current_pass
-        step = stage_step if current_pass == "stage" else corrective_step
-
         def train_on(data: Any) -> dict[str, Tensor]:
             batch = ObjectiveBatch(self.objective, data, self.is_lists(data[0]))
-            if current_pass is None:
-                self._adapt_scaling(batch.x)
-            return self._logs(batch, step(self, batch))
+            self._adapt_scaling(batch.x)
+            learners = self.learners_in_use()
+            annealed = annealing_factor(self.optimizer.iterations, self.pass_length, learners)
+            plan = StepPlan(
+                is_stage=ops.equal(self.in_stage_pass, 1),
+                learners=learners,
+                factor=annealed if self.anneal else 1.0,
+                second_order=self.second_order,
+                train_rates=self.train_rates,
+            )
+            return self._logs(batch, take_step(self.network, self.optimizer, batch, plan))
 
         variables = [self.trainable_variables, self.non_trainable_variables]
         variables += [self.optimizer.variables, self.metrics_variables]
@@ -304,7 +336,7 @@ class GrowNet(GrowingModel, ObjectiveModel):
         self.baseline = self.add_weight(initializer="zeros", name="baseline", **fixed)  # c0
         self.score_scale = self.add_weight(initializer="ones", name="score_scale", **fixed)
         self.stages = self.add_counter("stages")  # the learners that `fit` has grown
-        self.in_stage_pass = self.add_counter("in_stage_pass")  # unused, but files hold it
+        self.in_stage_pass = self.add_counter("in_stage_pass")  # 1 during one, and otherwise 0
         self.pass_length = self.add_counter("pass_length")  # in steps; 0 while unknown
 
     def _score_and_penalty(self, inputs: Tensor, training: bool) -> tuple[Tensor, Tensor | None]:
@@ -314,13 +346,13 @@ class GrowNet(GrowingModel, ObjectiveModel):
             self._adapt_scaling(inputs)
             weights = [ops.copy(variable) for variable in chain.trainable_variables]
             rows = self.features.rows(inputs, training)
-            flow, state, penalty = chain.train_all(rows, weights, learners)
+            flow, state, penalty = chain.train(rows, weights, chain.empty_flow(rows), 0, learners)
             for variable, value in zip(chain.learner_state, state, strict=True):
                 variable.assign(value)
         else:
             rows = self.features.rows(inputs, training)
             flow, penalty = chain.infer(rows, learners, differentiable=training), None
-        return sum(self.member_scores(flow)) / self.members, penalty
+        return sum(self.network.member_scores(flow)) / self.members, penalty
 
     def _fit_scaling(self, passes: Passes) -> None:
         """Set c0, and the scales of the features and the targets, from the training data."""

@@ -1,11 +1,12 @@
-"""GrowNet's two training steps, after Badirli and others (2020).
+"""GrowNet's training step, after Badirli and others (2020).
 
-The model's score is `F = c0 + sum(alpha_k * f_k)`. The stage step trains the newest learner alone,
-and the corrective step trains all the learners so far. Each takes one batch, updates the model, and
-returns the batch's scores for the logs.
+The model's score is `F = c0 + sum(alpha_k * f_k)`. A stage pass trains the newest learner alone,
+and a corrective pass trains all the learners so far. Tensors tell one step which of the two it is
+in, so a single trace serves both passes and every number of learners.
 """
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import NamedTuple
 
 import keras
 from keras import ops
@@ -13,103 +14,119 @@ from keras import ops
 from keras_boostres._backend.ops import gradients, replica_count
 from keras_boostres._typing import Tensor
 from keras_boostres.models.base import ObjectiveBatch
-from keras_boostres.models.grownet.learners import by_stage
-from keras_boostres.models.grownet.schedule import annealing_factor
-
-if TYPE_CHECKING:
-    from keras_boostres.models.grownet.model import GrowNet
+from keras_boostres.models.grownet.features import ScaledFeatures, StemFeatures
+from keras_boostres.models.grownet.learners import Flow, LearnerChain
 
 
-def stage_step(model: "GrowNet", batch: ObjectiveBatch) -> Tensor:
-    """Fit the newest learner to the Newton step of the loss, with all else fixed.
+@dataclasses.dataclass(eq=False)
+class Network:
+    """The parts of a GrowNet that lead from its inputs to its scores.
 
-    With g and h the loss's derivatives at the score of the earlier learners, the learner's output d
-    minimises `g * d + h * d**2 / 2`. That is the paper's regression on `-g / h` with the weights h,
-    without a division by an h that may vanish.
+    Attributes:
+        baseline: The constant c0.
+        score_scale: The size of a typical score, by which the learners' sum is multiplied.
     """
-    chain, newest = model.chain, model.learners_in_use() - 1
-    rows = ops.stop_gradient(model.features.rows(batch.x, training=True))
-    earlier = chain.infer(rows, newest)
-    before = model.member_scores(earlier)
-    g = [batch.gradient(score) for score in before]  # one for each member, as are h and d
-    h = [batch.curvature(score) if model.second_order else 1.0 for score in before]
 
-    def loss(weights: list[Tensor]) -> tuple[Tensor, Any]:
-        flow, state, penalty = chain.train_one(rows, earlier, weights, newest)
-        scores = model.member_scores(flow)
-        d = [ops.stop_gradient(new) - old for new, old in zip(scores, before, strict=True)]
-        slopes = [g[m] + h[m] * d[m] for m in range(model.members)]
-        return _loss_with_slopes(model, batch, scores, slopes, penalty), (scores, state)
+    features: ScaledFeatures | StemFeatures
+    chain: LearnerChain
+    baseline: keras.Variable
+    score_scale: keras.Variable
 
-    grads, (scores, state) = gradients(loss, chain.weights_of(newest))
-
-    is_newest = ops.arange(model.num_stages) == newest
-    stacks = chain.trainable_variables
-    # The optimizer knows only the stacks of all learners' weights, so give it zeros for the others.
-    grads = [ops.where(by_stage(is_newest, s), x, 0) for s, x in zip(stacks, grads, strict=True)]
-    _apply(model, grads, stacks, chain.masks(is_newest, train_rates=False))
-    _assign(chain.learner_state, state)
-    return ops.stop_gradient(sum(scores) / model.members)
+    def member_scores(self, flow: Flow) -> list[Tensor]:
+        """Return each member's `(rows, outputs)` scores, with c0 and in the targets' units."""
+        score = self.baseline + self.score_scale * flow.score
+        if self.chain.members == 1:
+            return [score]
+        return ops.unstack(ops.reshape(score, (-1, self.chain.members, score.shape[-1])), axis=1)
 
 
-def corrective_step(model: "GrowNet", batch: ObjectiveBatch) -> Tensor:
-    """Descend the loss itself in all learners so far, in their boost rates and in any stem."""
-    chain, learners = model.chain, model.learners_in_use()
-    stacks, (stem_variables, stem_state) = chain.trainable_variables, model.features.variables()
+class StepPlan(NamedTuple):
+    """What one step trains, and how far.
 
-    def loss(weights: list[Tensor]) -> tuple[Tensor, Any]:
-        chain_weights, stem_weights = weights[: len(stacks)], weights[len(stacks) :]
-        rows, new_stem_state, stem_losses = model.features.stateless_rows(batch.x, stem_weights)
-        flow, new_state, penalty = chain.train_all(rows, chain_weights, learners)
-        scores = model.member_scores(flow)
-        slopes = [batch.gradient(ops.stop_gradient(score)) for score in scores]
-        penalty = sum((ops.cast(each, "float32") for each in stem_losses), penalty)
-        state = new_state + new_stem_state
-        return _loss_with_slopes(model, batch, scores, slopes, penalty), (scores, state)
+    Attributes:
+        is_stage: Whether the step belongs to a stage pass, and not to a corrective one.
+        learners: How many learners there are, the newest included.
+        factor: The factor on the optimizer's step.
+    """
 
-    grads, (scores, state) = gradients(loss, stacks + stem_variables)
-
-    masks = chain.masks(ops.arange(model.num_stages) < learners, train_rates=model.train_rates)
-    _apply(model, grads, stacks + stem_variables, masks + [True] * len(stem_variables))
-    _assign(chain.learner_state + stem_state, state)
-    return ops.stop_gradient(sum(scores) / model.members)
+    is_stage: Tensor
+    learners: Tensor
+    factor: Tensor
+    second_order: bool
+    train_rates: bool
 
 
-def _loss_with_slopes(
-    model: "GrowNet",
-    batch: ObjectiveBatch,
-    scores: list[Tensor],
-    slopes: list[Tensor],
-    penalty: Tensor,
+def take_step(
+    network: Network, optimizer: keras.Optimizer, batch: ObjectiveBatch, plan: StepPlan
 ) -> Tensor:
-    """Return a loss whose derivative by each member's scores is the mean of its `slopes`.
+    """Train on one batch, and return its scores for the logs.
 
-    Objectives state their own derivatives, which for LambdaRank are not those of any loss. Dividing
-    by the targets' variance makes one learning rate suit targets of any size.
+    A stage holds all the earlier learners fixed. A correction holds none fixed, and also moves the
+    boost rates and any stem.
     """
-    terms = zip(scores, slopes, strict=True)
-    loss = sum(batch.replica_mean(slope * score / model.score_scale**2) for score, slope in terms)
-    return model.optimizer.scale_loss(loss / model.members + penalty / replica_count())
+    chain = network.chain
+    stacks = chain.trainable_variables
+    stem_variables, stem_state = network.features.variables()
+    fixed = ops.where(plan.is_stage, plan.learners - 1, 0)
 
+    def loss(weights: list[Tensor]) -> tuple[Tensor, tuple[list[Tensor], list[Tensor]]]:
+        rows, new_stem_state, stem_losses = network.features.stateless_rows(
+            batch.x, weights[len(stacks) :]
+        )
+        earlier = chain.infer(ops.stop_gradient(rows), fixed)
+        flow, new_state, penalty = chain.train(
+            rows, weights[: len(stacks)], earlier, fixed, plan.learners
+        )
+        scores = network.member_scores(flow)
+        # Objectives state their own derivatives, which for LambdaRank are not those of any loss.
+        # Dividing by the targets' variance makes one learning rate suit targets of any size.
+        terms = [
+            batch.replica_mean(_slope(batch, score, before, plan) * score / network.score_scale**2)
+            for score, before in zip(scores, network.member_scores(earlier), strict=True)
+        ]
+        penalty = sum((ops.cast(each, "float32") for each in stem_losses), penalty)
+        total = sum(terms) / chain.members + penalty / replica_count()
+        return optimizer.scale_loss(total), (scores, new_state + new_stem_state)
 
-def _apply(
-    model: "GrowNet", grads: list[Tensor], variables: list[keras.Variable], masks: list[Tensor]
-) -> None:
-    """Take an annealed step of the optimizer, in those entries alone where a mask is true.
+    variables = stacks + stem_variables
+    grads, (scores, state) = gradients(loss, variables)
 
-    A gradient of zero would not hold an entry still under momentum or weight decay, so the step is
-    taken in full and then scaled back.
-    """
-    factor = 1.0
-    if model.anneal:
-        step, length = model.optimizer.iterations, model.pass_length
-        factor = annealing_factor(step, length, model.learners_in_use())
-    before = [ops.copy(variable) for variable in variables]
-    model.optimizer.apply(grads, variables)
-    for variable, old, mask in zip(variables, before, masks, strict=True):
-        variable.assign(old + factor * ops.cast(mask, old.dtype) * (variable - old))
-
-
-def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
+    corrects = ops.logical_not(plan.is_stage)
+    masks = chain.masks(fixed, plan.learners, ops.logical_and(corrects, plan.train_rates))
+    masks += [corrects] * len(stem_variables)
+    # A gradient of zero would not hold an entry still under momentum or weight decay, so the
+    # optimizer's step is taken in full and then scaled back.
+    old_values = [ops.copy(variable) for variable in variables]
+    optimizer.apply(grads, variables)
+    for variable, old, mask in zip(variables, old_values, masks, strict=True):
+        variable.assign(old + plan.factor * ops.cast(mask, old.dtype) * (variable - old))
+    for variable, value in zip(chain.learner_state + stem_state, state, strict=True):
         variable.assign(value)
+    return ops.stop_gradient(sum(scores) / chain.members)
+
+
+def _slope(batch: ObjectiveBatch, score: Tensor, before: Tensor, plan: StepPlan) -> Tensor:
+    """Return the derivative, by `score`, of what the step minimises.
+
+    With g and h the loss's derivatives at the earlier learners' score `before`, a stage's output d
+    minimises `g * d + h * d**2 / 2`. That is the paper's regression on `-g / h` with the weights h,
+    without a division by an h that may vanish. A correction takes g at `score` itself, where d is
+    0, and so descends the loss.
+    """
+    score = ops.stop_gradient(score)
+    origin = ops.where(plan.is_stage, ops.stop_gradient(before), score)
+    h = batch.curvature(origin) if plan.second_order else 1.0
+    return batch.gradient(origin) + h * (score - origin)
+
+
+def annealing_factor(step: Tensor, pass_length: Tensor, learners: Tensor) -> Tensor:
+    """Return the factor on the optimizer's step.
+
+    It rises over the first tenth of a pass and falls to 0 over the rest, if the pass's length is
+    known. It is also divided by the square root of the number of learners, whose steps add up.
+    """
+    step = ops.cast(step, "float32")
+    length = ops.cast(pass_length, "float32")
+    rise = ops.ceil(0.1 * length)
+    factor = ops.minimum((step + 1) / rise, (length - step) / (length - rise + 1))
+    return ops.where(step < length, factor, 1.0) * ops.rsqrt(ops.cast(learners, "float32"))
