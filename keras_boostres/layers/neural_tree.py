@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_boostres._checks import check_choice, check_integer, check_number
+from keras_boostres._outputs import SOFTMAX, OutputMeaning
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 
 MAX_DEPTH = 16
@@ -212,6 +213,11 @@ class NeuralTree(keras.layers.Layer):
             name="node",
         )
         self.supports_masking = self.node.supports_masking
+
+    @property
+    def output_meaning(self) -> OutputMeaning | None:
+        """That of a softmax if the leaves are distributions, and otherwise None."""
+        return SOFTMAX if self.leaves == "distribution" else None
 
     def build(self, input_shape: Shape) -> None:
         self.node.build(input_shape)

@@ -8,6 +8,7 @@ from keras import ops
 from keras_boostres._backend.ops import has_strategy, replica_sum
 from keras_boostres._checks import check_integer
 from keras_boostres._io.archives import for_this_keras
+from keras_boostres._outputs import SIGMOID, SOFTMAX, OutputMeaning
 from keras_boostres._typing import Config, Tensor
 from keras_boostres.objectives import Objective
 
@@ -50,6 +51,12 @@ class ObjectiveModel(ConfiguredModel):
     @property
     def num_classes(self) -> int | None:
         return self.objective.num_classes
+
+    @property
+    def output_meaning(self) -> OutputMeaning | None:
+        if self.num_classes:
+            return SOFTMAX
+        return SIGMOID if self.objective.link_name == "sigmoid" else None
 
     def is_lists(self, inputs: Any) -> bool:
         """Return whether the inputs are `(queries, list, features)`."""

@@ -12,7 +12,6 @@ from keras_boostres._backend.side_channel import recall
 from keras_boostres._typing import Rates, Tensor
 from keras_boostres.graphs.copies import rewired
 from keras_boostres.layers.residual import thetas_of
-from keras_boostres.layers.shared_head import ReadOut
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -71,10 +70,7 @@ class SharedHeadModel(keras.Model):
     def truncated(self, stages: int) -> keras.Model:
         """Return a model that ends after `stages` modules, and shares their layers."""
         head, read_out = self.layers[-2:]
-        weights = read_out.module_weights[:stages]
-        last = ReadOut(
-            read_out.activation, weights, read_out.distillation, dtype="float32", name=read_out.name
-        )
+        last = read_out.of_first(stages)
 
         def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
             if operation is head:
