@@ -219,9 +219,9 @@ def _opened(layer: keras.Layer, arguments: Any = None) -> Any:
 
     They are hidden by a `call` that uses the backend's own operations.
     """
+    if has_graph(layer):
+        return graph_of(layer).output
     with contextlib.suppress(Exception):
-        if has_graph(layer):
-            return graph_of(layer).output
         if arguments is None and graph_of(layer):
             arguments = [graph_of(layer).input], {}
         elif arguments is None:

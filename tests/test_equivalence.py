@@ -68,8 +68,8 @@ def test_chance_and_a_swallowed_nan_are_forgiven():
     check(lambda x: np.fmax(x @ kernel, 0), lambda x: np.maximum(x @ kernel, 0))
 
 
-def test_a_source_that_accepts_nothing_is_reported():
-    with pytest.warns(UserWarning, match="could not be compared"):
+def test_a_source_that_accepts_nothing_is_refused():
+    with pytest.raises(ConversionError, match="cannot be compared"):
         check(lambda x: x[:, 9], imputed)
 
 
@@ -81,6 +81,17 @@ def test_words_come_from_the_vocabulary_so_another_one_is_noticed():
     check_same_model(model([150, 270]), model([150, 270]), "It", "")
     with pytest.raises(ConversionError, match="differs"):
         check_same_model(model([150, 270]), model([270, 150]), "It", "")
+
+
+@pytest.mark.backends
+def test_pytorchs_precision_is_full_during_a_check_and_then_as_it_was(monkeypatch):
+    if keras.backend.backend() != "torch":
+        pytest.skip("This setting is PyTorch's.")
+    matmul = pytest.importorskip("torch").backends.cuda.matmul
+    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
+    seen = set()
+    check(lambda x: seen.add(matmul.fp32_precision) or x, lambda x: x)
+    assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
 
 
 def test_tf32_is_off_while_either_side_runs_and_only_then():

@@ -1,5 +1,6 @@
 """Nothing is lost: writes are whole, and two writers do not overwrite each other."""
 
+import os
 import threading
 import uuid
 from pathlib import PurePosixPath, PureWindowsPath
@@ -36,6 +37,29 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
         0o600,
         True,
     )
+
+
+KILLED_WHILE_WRITING = """
+import os, signal
+from keras_boostres._io import files
+with files.staged("model") as scratch:
+    scratch.write_text("half")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_write_removes_the_scratch_folders_of_killed_runs_and_no_others(start_python, tmp_path):
+    start_python("-c", KILLED_WHILE_WRITING).wait()
+    (killed,) = tmp_path.iterdir()
+    elsewhere, old = (tmp_path / f".staging-{digit * 32}" for digit in "01")
+    elsewhere.mkdir()
+    old.mkdir()
+    os.utime(old, (0, 0))
+    with files.staged(tmp_path / "first") as first, files.staged(tmp_path / "second") as second:
+        first.touch()
+        second.touch()
+    assert killed.name.startswith(".staging-")
+    assert {path.name for path in tmp_path.iterdir()} == {elsewhere.name, "first", "second"}
 
 
 def test_a_new_folder_is_staged_with_ordinary_rights_and_a_failure_leaves_no_parent(tmp_path):

@@ -19,6 +19,18 @@ X = np.c_[np.arange(60.0), np.arange(60) % 3 * 5]
 Y = 10.0 * (X[:, 1] == 5) + 1
 
 
+def test_a_name_that_keras_moves_disables_only_what_needs_it(monkeypatch):
+    sources = Path(kb.__file__).parent.rglob("*.py")
+    assert not [f for f in sources if re.search(r"^(from|import) keras\.src", f.read_text(), re.M)]
+    assert all(map(keras_internals.private, keras_internals._PRIVATE_NAMES))
+    monkeypatch.delattr("keras.src.models.model.Trainer")
+    keras_internals.private.cache_clear()
+    model = kb.zoo.resnet(8, input_shape=(4, 4, 1))
+    assert model(np.ones((2, 4, 4, 1))).shape == (2, 10)
+    with pytest.raises(ImportError, match=r"Copying a model needs keras\.src\.models\.model"):
+        kb.boostify(model)
+
+
 def test_layer_flatten_layers():
     inner = keras.layers.Dense(1)
     assert inner in keras_internals.layers_within(kb.layers.MaxNormResidual(inner))

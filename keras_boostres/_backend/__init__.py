@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["is_tf_dataset", "require_tensorflow", "tf"]
+__all__ = ["is_tf_dataset", "require", "require_tensorflow", "tf"]
 
 
 class _LazyTensorFlow:
@@ -22,14 +22,15 @@ else:
     tf = _LazyTensorFlow()
 
 
-def require_tensorflow(purpose: str) -> None:
-    """Raise an `ImportError` of one line, which names `purpose`, if TensorFlow is missing.
+def require(module: str, need: str, package: str) -> None:
+    """Raise an `ImportError`, with the `need` and what to install, if a module is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(f"{need}. Install it with `pip install {package}`.")
 
-    Exporting, tf.data and the estimators need it on every backend. Nothing else may use it,
-    unless it is Keras's backend.
-    """
-    if importlib.util.find_spec("tensorflow") is None:
-        raise ImportError(f"{purpose} needs TensorFlow. Install it with `pip install tensorflow`.")
+
+def require_tensorflow(purpose: str) -> None:
+    """Require TensorFlow, which exporting, tf.data and the estimators need on every backend."""
+    require("tensorflow", f"{purpose} needs TensorFlow", "tensorflow")
 
 
 def is_tf_dataset(data: Any) -> bool:

@@ -3,24 +3,28 @@
 The one exception is a private method of Muon, which `StackedMuon` overrides.
 """
 
+import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras.src.backend.common import masking
-from keras.src.models import functional
-from keras.src.models.model import Trainer
-from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers.data_adapters import get_data_adapter
-from keras.src.utils import tracking
 
 from keras_boostres._typing import Tensor
 
-Functional = functional.Functional
-# The objects that Keras builds a layer from, beside variables and Python's containers.
-LAYER_PARTS = (KerasSaveable, keras.random.SeedGenerator, tracking.Tracker)
+# Each private name that we import: its module under `keras.src`, and the features that need it.
+_PRIVATE_NAMES = {
+    "Functional": ("models.functional", "Reading a model's graph"),
+    "functional_like_constructor": ("models.functional", "Changing a model's graph"),
+    "Trainer": ("models.model", "Copying a model"),
+    "KerasSaveable": ("saving.keras_saveable", "Copying a model, or early exit,"),
+    "Tracker": ("utils.tracking", "Copying a model"),
+    "get_keras_mask": ("backend.common.masking", "Following a model's masks"),
+    "set_keras_mask": ("backend.common.masking", "Following a model's masks"),
+    "get_data_adapter": ("trainers.data_adapters", "Reading the data for early exit"),
+}
 # A copy starts in no graph, and has been neither compiled nor trained.
 _GRAPH_STATE = ("_inbound_nodes", "_outbound_nodes", "_losses")
 _TRAINER_STATE = {
@@ -28,6 +32,19 @@ _TRAINER_STATE = {
     *("_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker", "_jax_state"),
     *("_compiled_trainable_state", "_eval_epoch_iterator"),
 }
+
+
+@functools.cache
+def private(name: str) -> Any:
+    """Import one of `_PRIVATE_NAMES` when it is needed, so that all else works if it has moved."""
+    module, feature = _PRIVATE_NAMES[name]
+    try:
+        return getattr(importlib.import_module(f"keras.src.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{feature} needs keras.src.{module}.{name}, which Keras {keras.__version__} lacks. "
+            "Upgrade keras-boostres, or install an earlier Keras."
+        ) from error
 
 
 class Call(NamedTuple):
@@ -67,38 +84,39 @@ def _as_call(node: Any) -> Call:
 def graph_of(layer: Any) -> Any:
     """Return the functional model that a layer is, or that a built Sequential runs, or None."""
     inner = layer._functional if isinstance(layer, keras.Sequential) else layer
-    return inner if isinstance(inner, Functional) else None
+    return inner if isinstance(inner, keras.Model) and isinstance(inner, keras.Function) else None
 
 
 def has_graph(model: Any) -> bool:
     """Return whether a model is functional or Sequential, and has no `call` of its own."""
-    is_stock = type(model).call in (Functional.call, keras.Sequential.call)
-    return is_stock and graph_of(model) is not None
+    if graph_of(model) is None:
+        return False
+    return type(model).call in (private("Functional").call, keras.Sequential.call)
 
 
 def is_saved_as_a_graph(kind: Any) -> bool:
     """Return whether the config of a functional model of this class lists its nodes."""
-    has_own_config = kind.get_config is not Functional.get_config
+    has_own_config = kind.get_config is not private("Functional").get_config
     takes_arguments = bool(inspect.signature(kind.__init__).parameters.keys() - {"self"})
     # Keras 3.13 mistakes a constructor without arguments for that of a functional model.
-    return functional.functional_like_constructor(kind) and takes_arguments and not has_own_config
+    return private("functional_like_constructor")(kind) and takes_arguments and not has_own_config
 
 
 def mask_of(tensor: Tensor) -> Tensor:
     """Return the mask that Keras carries beside a tensor, or None."""
-    return masking.get_keras_mask(tensor)
+    return private("get_keras_mask")(tensor)
 
 
 def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
     """Give a tensor a mask for Keras to carry, unless that is None, and return the tensor."""
     if mask is not None:
-        masking.set_keras_mask(tensor, mask)
+        private("set_keras_mask")(tensor, mask)
     return tensor
 
 
 def numpy_batches(data: Any, labels: Any, batch_size: int) -> tuple[Iterator[Any], int | None]:
     """Return the batches that `predict` would read from `data`, and their number if it is known."""
-    adapter = get_data_adapter(data, labels, batch_size=batch_size)
+    adapter = private("get_data_adapter")(data, labels, batch_size=batch_size)
     return iter(adapter.get_numpy_iterator()), adapter.num_batches
 
 
@@ -109,7 +127,7 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
 
 
 def lasting_state(part: Any) -> dict[str, Any]:
-    """Return the attributes that a copy of a layer, or of one of `LAYER_PARTS`, should have."""
+    """Return the attributes that a copy of a layer, or of one of its parts, should have."""
     state: Any = {n: [] if n in _GRAPH_STATE else value for n, value in vars(part).items()}
     if not isinstance(part, keras.Model):
         return state
@@ -138,7 +156,7 @@ def finish_copy(copy: Any) -> None:
         for metric in (copy._metrics if copy.compiled else [])[:]:
             if metric.name in ("loss", "compile_metrics"):
                 copy._tracker.untrack(metric)
-        Trainer.__init__(copy)
+        private("Trainer").__init__(copy)
         copy.train_function = copy.test_function = copy.predict_function = None
     if isinstance(copy, keras.Layer) and keras.backend.backend() == "torch":
         copy._track_variables()  # PyTorch lists a layer's parameters a second time
@@ -148,8 +166,8 @@ def start_graph(
     shell: keras.Model, inputs: Any, outputs: Any, original: keras.Model, policy: Any
 ) -> None:
     """Make `shell` a functional model without running its own class's constructor."""
-    Trainer.__init__(shell)
-    Functional.__init__(shell, inputs, outputs, name=original.name)
+    private("Trainer").__init__(shell)
+    private("Functional").__init__(shell, inputs, outputs, name=original.name)
     shell._trainable = original.trainable  # the setter would freeze or thaw every layer
     shell._dtype_policy = policy
     shell.activity_regularizer = original.activity_regularizer
@@ -190,18 +208,19 @@ def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras
     ]
 
 
-class AfterLoading(KerasSaveable):
-    """Calls a function when Keras has loaded the weights of the layer that holds this.
+def after_loading(function: Callable[[], None]) -> Any:
+    """Return an object that calls `function` when Keras loads the layer that holds it.
 
-    Keras has no hook for that. It visits attributes in alphabetical order, private ones last, so
-    keep this in one that comes after all that hold weights.
+    Keras has no hook for after a layer's weights are loaded. It visits attributes in alphabetical
+    order, private ones last, so keep this in a private one, and the weights in public ones.
     """
+    methods = {
+        "_obj_type": lambda _: "Layer",
+        "load_own_variables": lambda self, _: self.function(),
+    }
+    hook = type("AfterLoading", (private("KerasSaveable"),), methods)()
+    hook.function = function
+    return hook
 
-    def __init__(self, function: Callable[[], None]) -> None:
-        self.function = function
 
-    def _obj_type(self) -> str:
-        return "Layer"
-
-    def load_own_variables(self, store: Any) -> None:
-        self.function()
+AfterLoading = after_loading

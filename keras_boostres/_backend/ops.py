@@ -1,7 +1,7 @@
 """The few things that we need and `keras.ops` lacks, for each backend."""
 
 import contextlib
-import traceback
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,13 +13,7 @@ from keras_boostres._typing import Tensor
 
 Body = Callable[[Tensor, list[Tensor], Any], Any]
 
-_CONVERTERS = (
-    "tf2onnx",
-    "keras.src.export.onnx",
-    "tensorflow.lite",
-    "keras.src.export.litert",
-    "keras_boostres.serving.converters",
-)
+_is_portable = contextvars.ContextVar("is_portable", default=False)
 
 
 def gradients(
@@ -53,18 +47,24 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
     return tf.gather(tf.convert_to_tensor(values), indices)
 
 
+@contextlib.contextmanager
+def portable_ops() -> Iterator[None]:
+    """Declare that what is traced meanwhile will be converted to ONNX or LiteRT."""
+    token = _is_portable.set(True)
+    try:
+        yield
+    finally:
+        _is_portable.reset(token)
+
+
 def runs_on_tensorflow_kernels() -> bool:
     """Return whether the ops being made will run as they are, and not as XLA, ONNX or LiteRT."""
     if keras.backend.backend() != "tensorflow":
         return False
-    if tf.executing_eagerly():
-        return True
-    # A user may call Keras's own `export`, and then only the call stack shows that it converts.
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return (
+    return tf.executing_eagerly() or (
         tf.compat.v1.executing_eagerly_outside_functions()
         and tf.__internal__.get_enclosing_xla_context() is None
-        and not any(caller.startswith(_CONVERTERS) for caller in callers)
+        and not _is_portable.get()
     )
 
 
@@ -79,9 +79,10 @@ def without_tf32() -> Iterator[None]:
         elif keras.backend.backend() == "torch":
             import torch
 
-            for flags in (torch.backends.cudnn, torch.backends.cuda.matmul):
-                stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
-                flags.allow_tf32 = False
+            cudnn = torch.backends.cudnn
+            for flags in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+                flags.fp32_precision = "ieee"
         else:
             switch = tf.config.experimental.enable_tensor_float_32_execution
             stack.callback(switch, tf.config.experimental.tensor_float_32_execution_enabled())

@@ -6,8 +6,10 @@ import errno
 import hashlib
 import io
 import os
+import platform
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +22,7 @@ from keras_boostres._io import paths
 from keras_boostres._typing import PathLike
 
 _WRITTEN_LAST = "saved_model.pb"  # A server loads a version as soon as it has this file.
+_SECONDS_IN_A_DAY = 24 * 60 * 60
 
 
 @contextlib.contextmanager
@@ -111,24 +114,50 @@ def exclusive(path: PathLike) -> Iterator[Callable[[], None]]:
 @contextlib.contextmanager
 def _folder_beside(target: Path) -> Iterator[Path]:
     """Yield a scratch folder. If the block fails, the folders that were made for it go too."""
-    folder = target.parent / f".staging-{uuid.uuid4().hex}"
+    prefix = f".staging-{_digest(platform.node(), tempfile.gettempdir())[:8]}-"
+    _remove_abandoned(target.parent, prefix)
+    folder = target.parent / f"{prefix}{uuid.uuid4().hex}"
     new_parents = [parent for parent in target.parents if not parent.exists()]
-    # On Windows, what leaves a private folder such as mkdtemp's stays private, even from a server.
-    # Elsewhere a file's replacement is hidden until it has that file's mode.
-    folder.mkdir(0o700 if target.exists() and os.name != "nt" else 0o777, parents=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # A parent may hold the result, or other files.
-            for parent in new_parents:
-                parent.rmdir()
+    with _locked(folder) as lock:
+        # On Windows, what leaves a private folder such as mkdtemp's stays private, even from a
+        # server. Elsewhere a file's replacement is hidden until it has that file's mode.
+        folder.mkdir(0o700 if target.exists() and os.name != "nt" else 0o777, parents=True)
+        try:
+            yield folder
+        finally:
+            _remove_scratch(folder, lock)
+            with contextlib.suppress(OSError):  # A parent may hold the result, or other files.
+                for parent in new_parents:
+                    parent.rmdir()
+
+
+def _remove_abandoned(parent: Path, own_prefix: str) -> None:
+    """Remove the scratch folders of processes that were killed, which released their locks.
+
+    The lock of another user or machine cannot be seen, so their folders are left for a day.
+    """
+    for folder in parent.glob(".staging-*" + "[0-9a-f]" * 32):
+        with contextlib.suppress(OSError):  # It is locked, or another run has just removed it.
+            is_old = time.time() - folder.stat().st_mtime > _SECONDS_IN_A_DAY
+            if is_old or folder.name.startswith(own_prefix):
+                with (lock := _locked(folder)).acquire(blocking=False):
+                    _remove_scratch(folder, lock)
+
+
+def _remove_scratch(folder: Path, lock: filelock.BaseFileLock) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):  # Windows removes a lock's file by itself.
+        Path(lock.lock_file).unlink()
 
 
 def _locked(path: PathLike) -> filelock.BaseFileLock:
     name = paths.join(path) if paths.is_remote(path) else Path(path).resolve()
-    key = hashlib.sha256(f"{Path.home()}:{name}".encode()).hexdigest()[:32]
-    return filelock.FileLock(Path(tempfile.gettempdir(), f"boostres-{key}.lock"))
+    return filelock.FileLock(Path(tempfile.gettempdir(), f"boostres-{_digest(name)}.lock"))
+
+
+def _digest(*parts: object) -> str:
+    """Return a name for these things, which differs between users."""
+    return hashlib.sha256(":".join(map(str, [Path.home(), *parts])).encode()).hexdigest()[:32]
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ def boostify(
     shared_head: bool = False,
     module_weights: ModuleWeights = "rising",
     distillation: float = 0.0,
+    sample_data: Any = None,
 ) -> keras.Model:
     """Return a copy of a functional ResNet with a `ShrinkageAdd` at every residual addition.
 
@@ -64,6 +65,7 @@ def boostify(
         module_weights: With `shared_head`, the blocks' loss weights, as in `kb.zoo.resnet`.
         distillation: With `shared_head`, the share of each earlier read-out's loss that comes from
             the last one's prediction, and not from the labels.
+        sample_data: A few real inputs to compare the models on, if `model` refuses made-up ones.
 
     Raises:
         ValueError: If the model has no residual addition, or the copy predicts differently.
@@ -93,7 +95,7 @@ def boostify(
     if len(source.outputs[0].shape) > len(boosted.outputs[0].shape):  # it ends in a SharedHead
         source = keras.Model(symbolic_inputs(source), source.outputs[0][:, -1])
     advice = "A layer or a `call` of your own may use something that Keras does not track."
-    check_same_model(source, boosted, "The boosted copy", advice)
+    check_same_model(source, boosted, "The boosted copy", advice, sample_data)
     return boosted
 
 

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 import keras
 
 from keras_boostres._backend import keras_internals as internals
+from keras_boostres._backend.keras_internals import private
 
 Layer = TypeVar("Layer", bound=keras.Layer)
 
 _HALF_PRECISION = ("float16", "bfloat16")
 # Objects whose attributes may lead to a layer or a variable. All others are shared by the copy.
 _HOLDERS = (
-    *internals.LAYER_PARTS,
+    keras.random.SeedGenerator,
     keras.regularizers.Regularizer,
     keras.constraints.Constraint,
     keras.DTypePolicy,
@@ -76,9 +77,10 @@ class Copier:
             return self._variable(value)
         if isinstance(value, keras.layers.InputLayer):
             return self._remember(value, rebuilt(value, dtype=self.dtype_for(value.dtype)))
-        if isinstance(value, internals.Functional):
+        if isinstance(value, private("Functional")):
             return self._graph(value)
-        if isinstance(value, _HOLDERS) or _is_dataclass_instance(value):
+        is_part = isinstance(value, (private("KerasSaveable"), private("Tracker"), *_HOLDERS))
+        if is_part or _is_dataclass_instance(value):
             return self._object(value)
         if isinstance(value, list | dict | set | tuple):
             return self._container(value)
@@ -182,7 +184,7 @@ class Copier:
         # A class that builds its own graph would load a saved copy without the changes.
         is_unsaveable = self.changes(original) and not internals.is_saved_as_a_graph(kind)
         if is_unsaveable and not _has_own_behaviour(kind):
-            kind, is_unsaveable = internals.Functional, False
+            kind, is_unsaveable = private("Functional"), False
         copy = self._remember(original, keras.Layer.__new__(kind))
         call, outer, self._tensors = self.caller_for(original), self._tensors, {}
         for tensor in original.inputs:
@@ -240,7 +242,7 @@ class _WideningCopier(Copier):
 
 def _has_own_behaviour(kind: type) -> bool:
     steps = ("call", "train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
-    return any(getattr(kind, step) is not getattr(internals.Functional, step) for step in steps)
+    return any(getattr(kind, step) is not getattr(private("Functional"), step) for step in steps)
 
 
 def _refuse_to_save(kind: type) -> None:

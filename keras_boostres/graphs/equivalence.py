@@ -1,22 +1,23 @@
 """The check that ends every conversion: source and result answer alike on the same rows."""
 
-import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_boostres._backend.keras_internals import layers_within
+from keras_boostres._backend.keras_internals import graph_of, layers_within
 from keras_boostres._backend.ops import without_tf32
+from keras_boostres._backend.prediction import is_slow_alone
 from keras_boostres.graphs.generated_rows import (
     Rows,
     awkward_rows,
     candidate_rows,
     filling_the_batch,
     is_float,
+    named_rows,
     rows_with_nan,
+    spread,
     vocabularies_of,
 )
 
@@ -24,6 +25,7 @@ Runner = Callable[[Rows], Rows]
 
 TOLERANCE = 1e-4  # Tolerances are relative to the size of a row's output.
 HALF_PRECISION_TOLERANCE = 3e-2
+_SAMPLE_ROWS = 32  # So many of the user's rows are checked.
 _MOST_REPEATS = 12  # A source is run so often to see whether an output is random.
 
 
@@ -102,15 +104,17 @@ def check_batches(
             )
         is_checked = True
     if not is_checked:
-        warnings.warn(
-            f"{subject} could not be compared with its source, which accepts no generated rows.",
-            stacklevel=3,
+        raise ConversionError(
+            f"{subject} cannot be compared with its source, which accepts none of the rows that "
+            "were tried. `kb.export` and `kb.boostify` take a few real ones as `sample_data`."
         )
 
 
-def check_same_model(source: keras.Model, result: keras.Model, subject: str, advice: str) -> None:
+def check_same_model(
+    source: keras.Model, result: keras.Model, subject: str, advice: str, sample_data: Any = None
+) -> None:
     """Apply `check_equivalent` to two models with graphs, which take the same inputs."""
-    inputs = result.inputs[0] if isinstance(result, keras.Sequential) else result.input
+    inputs = graph_of(result).input
     check_equivalent(
         runner_of(source, inputs),
         runner_of(result, inputs),
@@ -118,6 +122,7 @@ def check_same_model(source: keras.Model, result: keras.Model, subject: str, adv
         subject=subject,
         advice=advice,
         tolerance=tolerance_for(source),
+        sample=None if sample_data is None else named_rows(sample_data, inputs),
         vocabularies=vocabularies_of(source, result.inputs),
     )
 
@@ -227,10 +232,9 @@ def accepted_batches(
     vocabularies: Mapping[str, np.ndarray] | None = None,
 ) -> Iterator[Batch]:
     """Yield each batch that the source accepts. The first is one row alone."""
-    # Under oneDNN, TensorFlow 2.22 takes hundreds of times as long to convolve one image as two.
-    has_images = any(len(spec.shape) >= 4 for spec in inputs)
-    first = [0, 0] if has_images and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" else [0]
-    for ordinary in [sample] if sample else candidate_rows(inputs, vocabularies or {}):
+    first = [0, 0] if is_slow_alone(inputs) else [0]
+    candidates = candidate_rows(inputs, vocabularies or {})
+    for ordinary in [spread(sample, _SAMPLE_ROWS)] if sample else candidates:
         alone = filling_the_batch(
             {name: values[first] for name, values in ordinary.items()}, inputs
         )

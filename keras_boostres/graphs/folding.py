@@ -1,9 +1,8 @@
 """Prepares convolutions for inference, which is what exports and early exit run.
 
 A convolution and the batch normalisation after it become one convolution, which saves passes over
-the whole feature map. On TensorFlow its weights also become constants. Under oneDNN, a kernel that
-is a variable takes another code path for a batch of exactly one image, and on processors without
-AVX-512 that path is hundreds of times slower.
+the whole feature map. On TensorFlow its weights also become constants. That keeps a lone
+image off the path of oneDNN that `is_slow_alone` describes.
 """
 
 import dataclasses
@@ -14,12 +13,11 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_boostres._backend.keras_internals import Call, graph_of
+from keras_boostres._backend.keras_internals import Call, graph_of, has_graph
 from keras_boostres._typing import Tensor
 from keras_boostres.graphs.copies import rebuilt
 from keras_boostres.graphs.replay import (
     Recorder,
-    has_graph,
     ids_of,
     new_inputs,
     readers_of,

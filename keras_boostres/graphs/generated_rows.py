@@ -1,6 +1,8 @@
-"""Makes up rows, ordinary and awkward, on which a conversion is compared with its source."""
+"""The rows on which a conversion is compared with its source: made up, or from a sample."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -128,6 +130,48 @@ def filling_the_batch(rows: Rows, inputs: Sequence[Any]) -> Rows:
     """Repeat the rows to fill the batch, where a model fixes its size."""
     size = next((spec.shape[0] for spec in inputs if spec.shape[0] is not None), None)
     return {name: x[np.arange(size) % len(x)] for name, x in rows.items()} if size else rows
+
+
+def named_rows(sample: Any, inputs: Any) -> Rows:
+    """Match `sample_data` to symbolic inputs: a dictionary by name, and a list by position."""
+    paths, specs = zip(*keras.tree.flatten_with_path(inputs), strict=True)
+    names = [spec.name for spec in specs]
+    if not isinstance(sample, Mapping):
+        arrays = [sample] if len(names) == 1 else keras.tree.flatten(sample)
+    elif len(sample) == len(names) == 1:
+        arrays = list(sample.values())
+    elif isinstance(inputs, Mapping) and sample.keys() >= inputs.keys():
+        arrays = [functools.reduce(operator.getitem, path, sample) for path in paths]
+    else:
+        arrays = [sample[name] for name in names if name in sample]
+    if len(arrays) != len(names):
+        received = list(sample) if isinstance(sample, Mapping) else f"{len(arrays)} arrays"
+        raise ValueError(f"`sample_data` must have the inputs {names}. Received: {received}.")
+
+    rows = {}
+    for spec, values in zip(specs, arrays, strict=True):
+        dtype = "float32" if "float16" in spec.dtype else spec.dtype
+        rows[spec.name] = np.asarray(values, object if dtype == "string" else dtype)
+        shape = rows[spec.name].shape
+        sizes = zip(spec.shape[1:], shape[1:], strict=False)
+        fits = len(shape) == len(spec.shape) and all(a in (None, b) for a, b in sizes)
+        if not (fits and shape[0] == count_rows(rows) > 0):
+            raise ValueError(
+                f"`sample_data` for {spec.name!r} must have the shape {spec.shape}, with as many "
+                f"rows as any other input. Received: {shape}."
+            )
+    return rows
+
+
+def spread(rows: Rows, count: int) -> Rows:
+    """Take at most `count` rows from all over a sample, which may be sorted."""
+    total = count_rows(rows)
+    chosen = np.linspace(0, total - 1, min(count, total)).astype(int)
+    return {name: values[chosen] for name, values in rows.items()}
+
+
+def count_rows(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
 
 
 def is_float(dtype: Any) -> bool:

@@ -1,11 +1,13 @@
 """The signature "serving_encoded", which takes image files, as a client has them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_boostres._backend.prediction import never_alone
 from keras_boostres.data.image_decoding import prepared
 from keras_boostres.graphs.equivalence import Batch, Rows, answer_to
 from keras_boostres.serving.references import Reference
@@ -35,12 +37,7 @@ def encoded_signature(
     def pixels(file: tf.Tensor) -> tf.Tensor:
         return tf.cast(prepared(file, size, channels, crop), spec.dtype)
 
-    def answer(batch: tf.Tensor) -> dict[str, tf.Tensor]:
-        # oneDNN convolves a batch of one hundreds of times more slowly than a batch of two.
-        count = tf.shape(batch)[0]
-        copies = tf.where(count == 1, 2, 1)
-        outputs = default.function(tf.ensure_shape(tf.tile(batch, [copies, 1, 1, 1]), spec.shape))
-        return {name: y[:count] for name, y in outputs.items()}
+    answer = functools.partial(never_alone, default.function)
 
     def one_by_one(images: tf.Tensor) -> dict[str, tf.Tensor]:
         outputs = default.traced().get_concrete_function().structured_outputs
@@ -70,11 +67,11 @@ def encoded_signature(
 
 def encoded_reference(
     default: Reference, class_names: Sequence[Any] | None, crop: float | None
-) -> Reference:
-    """Expect, for two PNG files of the model's size, what the source gives for their pixels."""
-    if not default.batches:
-        return default
-    ((name, accepted),) = default.batches[0].rows.items()
+) -> Reference | None:
+    """Expect, for two PNG files, what the source gives for their pixels, if it accepts those."""
+    if not (first := next(iter([*default.batches, *default.given]), None)):
+        return None
+    ((name, accepted),) = first.rows.items()
     shape = (2, *accepted.shape[1:])
     # An image of one colour is the same however it is cropped.
     drawn = np.random.default_rng(0).integers(256, size=(2, 1, 1, shape[-1]) if crop else shape)
@@ -90,9 +87,10 @@ def encoded_reference(
         return outputs
 
     labels = dict(default.labels)
-    if np.ndim(probabilities := default.batches[0].expected.get("probabilities", 0)) == 2:
+    if np.ndim(probabilities := first.expected.get("probabilities", 0)) == 2:
         classes = range(np.shape(probabilities)[1]) if class_names is None else class_names
         labels["top_labels"] = label_table(classes).numpy()
-    expected = answer_to(Reference(run, labels).answer, pixels)
-    batches = [Batch("two PNG files", pixels, expected)] if expected else []
+    if not (expected := answer_to(Reference(run, labels).answer, pixels)):
+        return None
+    batches = [Batch("two PNG files", pixels, expected)]
     return Reference(run, labels, batches, lambda _: {"images": files.numpy()})

@@ -10,7 +10,6 @@ A model may take part in its own export, by having any of these methods:
 """
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,22 +20,22 @@ import tensorflow as tf
 
 from keras_boostres._outputs import SIGMOID, OutputMeaning, meaning_of, required_meaning
 from keras_boostres._typing import PathLike, Tensor
-from keras_boostres.distribute import staged_on_chief
 from keras_boostres.graphs.equivalence import Rows, Runner
 from keras_boostres.graphs.folding import with_norms_folded
-from keras_boostres.graphs.generated_rows import vocabularies_of
+from keras_boostres.graphs.generated_rows import named_rows, vocabularies_of
 from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
 from keras_boostres.layers.image_input import image_record
 from keras_boostres.serving.encoded import encoded_reference, encoded_signature, takes_images
+from keras_boostres.serving.litert import int8_file
 from keras_boostres.serving.references import Reference, in_float32
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
     class_outputs,
+    for_conversion,
     in_served_dtype,
     label_table,
     names_a_file,
-    target_of,
     write_export,
 )
 from keras_boostres.trees.importing import ImportedTrees, ensemble_of
@@ -53,12 +52,8 @@ def write_model(
     sample_data: Any,
 ) -> Path | str:
     """Export a model as `kb.export` describes."""
-    format, is_file = check_request(path, format), names_a_file(path)
-    if sample_data is not None and (format != "litert" or hasattr(model, "to_litert")):
-        raise ValueError(
-            "`sample_data` is for the LiteRT file of a model without exits. "
-            "`kb.early_exit(model, data=x, precision='int8')` quantises a model with them."
-        )
+    format = check_request(path, format)
+    is_file = names_a_file(path)
     meaning = _served_meaning(model, class_names, activation)
     content = None
     if hasattr(model, "to_litert") and format == "onnx":
@@ -66,12 +61,15 @@ def write_model(
             "A model with early exits has no ONNX form. Export a SavedModel or a .tflite file."
         )
     if hasattr(model, "to_litert") and format == "litert":
+        if sample_data is not None:
+            raise ValueError(
+                "`sample_data` cannot quantise a model with early exits, whose guarantee would "
+                "end. Make it with `kb.early_exit(model, data=x, precision='int8')`."
+            )
         names = None if "label" in saved_model_only else class_names
         content = model.to_litert(functools.partial(named_output, meaning, names))
         if is_file:
-            with staged_on_chief(target := target_of(path), overwrite=False) as file:
-                file.write_bytes(content)
-            return target
+            return write_export(model, {}, path, format, content=content)
 
     columns = None
     if isinstance(model, ImportedTrees) and not is_file and not hasattr(model, "more_signatures"):
@@ -84,10 +82,10 @@ def write_model(
         model.for_saved_model() if hasattr(model, "for_saved_model") else model
     )
     interface = _Interface(original, meaning, class_names)
-    sample = None if sample_data is None else interface.named_sample(sample_data)
+    sample = None if sample_data is None else named_rows(sample_data, interface.symbolic)
     widened = in_float32(original)
     reference = Reference(interface.runner(widened), interface.labels).with_batches(
-        interface.checked_inputs, vocabularies=vocabularies_of(original, interface.inputs)
+        interface.checked_inputs, sample, vocabularies=vocabularies_of(original, interface.inputs)
     )
     if widened is not original:
         reference.check_widened_from(interface.runner(original))
@@ -96,19 +94,19 @@ def write_model(
     serve = functools.partial(interface.outputs, served)
     default = Signature(serve, interface.inputs, saved_model_only)
     signatures["serving_default"] = default, reference
-    if takes_images(default.inputs) and not is_file:
-        signatures["serving_encoded"] = (
-            encoded_signature(Signature(default.traced(), default.inputs), class_names, crop=crop),
-            encoded_reference(reference, class_names, crop),
-        )
+    has_encoded = takes_images(default.inputs) and not is_file
+    if has_encoded and (encoded := encoded_reference(reference, class_names, crop)):
+        traced = Signature(default.traced(), default.inputs)
+        signatures["serving_encoded"] = encoded_signature(traced, class_names, crop=crop), encoded
+    if sample and format == "litert":
+        classes = meaning or meaning_of(model)
+        content = int8_file(served, *for_conversion(default, reference), sample, classes)
     if columns:
         signatures["serving_columns"], extras["columns.json"] = (
             columns.signature(),
             columns.schema(),
         )
-    return write_export(
-        served, signatures, path, format, extras=extras, sample=sample, litert=content
-    )
+    return write_export(served, signatures, path, format, extras=extras, content=content)
 
 
 def named_output(
@@ -174,33 +172,6 @@ class _Interface:
                 return {name: np.asarray(y) for name, y in self.outputs(model, *tensors).items()}
 
         return run
-
-    def named_sample(self, sample: Any) -> Rows:
-        """Match `sample_data` to the inputs: a dictionary by name, and a list by position."""
-        names = [spec.name for spec in self.inputs]
-        if not isinstance(sample, Mapping):
-            arrays = [sample] if len(names) == 1 else keras.tree.flatten(sample)
-        elif len(sample) == len(names) == 1:
-            arrays = list(sample.values())
-        elif isinstance(self.symbolic, Mapping) and sample.keys() >= self.symbolic.keys():
-            paths = (path for path, _ in keras.tree.flatten_with_path(self.symbolic))
-            arrays = [functools.reduce(operator.getitem, path, sample) for path in paths]
-        else:
-            arrays = [sample[name] for name in names if name in sample]
-        if len(arrays) != len(names):
-            received = list(sample) if isinstance(sample, Mapping) else f"{len(arrays)} arrays"
-            raise ValueError(f"`sample_data` must have the inputs {names}. Received: {received}.")
-
-        rows = {}
-        for spec, values in zip(self.inputs, arrays, strict=True):
-            rows[spec.name] = np.asarray(values, spec.dtype.as_numpy_dtype)
-            shape, count = rows[spec.name].shape, len(rows[names[0]])
-            if not (spec.shape.is_compatible_with(shape) and shape[0] == count > 0):
-                raise ValueError(
-                    f"`sample_data` for {spec.name!r} must have the shape {spec.shape}, with as "
-                    f"many rows as any other input. Received: {shape}."
-                )
-        return rows
 
     def _by_name(self, outputs: Any) -> dict[str, Tensor]:
         """Use a dictionary's keys, or else the last layers' names, numbered if they repeat."""

@@ -42,7 +42,8 @@ def export(
             unit takes two names, for "no" and "yes". Shipped weights bring their own.
         activation: "softmax" or "sigmoid", which declares a linear output to be logits. A zoo
             model, a KerasHub classifier and one compiled with `from_logits=True` need none.
-        sample_data: For LiteRT: a few hundred typical inputs, from which it quantises to int8.
+        sample_data: Typical inputs, on which the export is checked too. From a few hundred, a
+            LiteRT file is quantised to int8, with a warning of how many change their class.
             Several inputs are a dictionary by name, or a list in the model's order.
 
     Returns:

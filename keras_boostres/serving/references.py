@@ -19,6 +19,7 @@ from keras_boostres.graphs.equivalence import (
     is_half_precision,
     typical_difference,
 )
+from keras_boostres.graphs.generated_rows import count_rows
 
 # Other runtimes add up in another order, and approximate functions such as exp in their own way.
 _TOLERANCE = 1e-3
@@ -33,10 +34,11 @@ class Reference:
     Attributes:
         run: Gives the source's outputs under the signature's names.
         labels: For each output that holds labels, the label of each class.
-        batches: The rows that the export is checked on.
+        batches: The made-up rows that the export is checked on.
         as_request: Encodes rows, for a signature that takes them in another form.
         tolerance: The largest difference, relative to the size of a row's output.
         compare: Describes a difference, or returns None. See `first_difference`.
+        given: Further batches, of the user's own rows, which no file may hold.
     """
 
     run: Runner
@@ -45,11 +47,15 @@ class Reference:
     as_request: Callable[[Rows], Rows] = dict
     tolerance: float = _TOLERANCE
     compare: Callable[..., str | None] = first_difference
+    given: Sequence[Batch] = ()
 
-    def with_batches(self, inputs: Sequence[Any], **options: Any) -> Self:
+    def with_batches(
+        self, inputs: Sequence[Any], sample: Rows | None = None, **options: Any
+    ) -> Self:
         """Find rows that the source accepts. The arguments are those of `accepted_batches`."""
         batches = list(accepted_batches(self.answer, inputs, **options))
-        return dataclasses.replace(self, batches=batches)
+        given = list(accepted_batches(self.answer, inputs, sample)) if sample else []
+        return dataclasses.replace(self, batches=batches, given=given)
 
     def without(self, outputs: Sequence[str]) -> Self:
         """Return the reference of a file that leaves these labels out."""
@@ -60,9 +66,9 @@ class Reference:
 
         batches = [
             batch._replace(expected={n: y for n, y in batch.expected.items() if n not in skipped})
-            for batch in self.batches
+            for batch in [*self.batches, *self.given]
         ]
-        return dataclasses.replace(self, run=run, batches=batches)
+        return dataclasses.replace(self, run=run, batches=batches, given=())
 
     def answer(self, rows: Rows) -> Rows:
         """Return the source's outputs, in the form in which they are compared."""
@@ -73,7 +79,7 @@ class Reference:
         check_batches(
             self.answer,
             lambda rows: self._comparable(result(self.as_request(rows))),
-            self.batches,
+            [*self.batches, *self.given],
             subject=subject,
             advice=advice,
             tolerance=self.tolerance,
@@ -83,11 +89,11 @@ class Reference:
     def check_widened_from(self, original: Runner) -> None:
         """Raise unless the source, a float32 copy, answers as its half-precision original does."""
         source = dataclasses.replace(
-            self, run=original, tolerance=_WIDENING_TOLERANCE, compare=typical_difference
+            self, run=original, given=(), tolerance=_WIDENING_TOLERANCE, compare=typical_difference
         )
         batches = [
             batch._replace(expected=expected)
-            for batch in self.batches
+            for batch in [*self.batches, *self.given]
             if count_rows(batch.rows) > 2 and (expected := answer_to(source.answer, batch.rows))
         ]
         if batches:
@@ -115,10 +121,6 @@ class Reference:
 def in_float32(model: keras.Model) -> keras.Model:
     """Return the model, or a float32 copy, which TensorFlow Serving's REST API and CPUs need."""
     return copied(model, in_float32=True) if is_half_precision(model) else model
-
-
-def count_rows(rows: Rows) -> int:
-    return len(next(iter(rows.values())))
 
 
 def _probability_of(name: str) -> str:

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
+from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres.graphs.equivalence import Rows
 
 
@@ -17,10 +18,21 @@ def write_saved_model(model: keras.Layer, functions: Mapping[str, Any], folder: 
     """Write each `tf.function`, which uses the weights of `model`, as a signature."""
     archive = keras.export.ExportArchive()
     archive.track(model)
-    for name, function in functions.items():
-        function.get_concrete_function()
-        archive.add_endpoint(name, function)
-    archive.write_out(str(folder), verbose=False)
+    with without_cudnn(model):
+        for name, function in functions.items():
+            function.get_concrete_function()
+            archive.add_endpoint(name, function)
+        archive.write_out(str(folder), verbose=False)
+
+
+@contextlib.contextmanager
+def without_cudnn(model: keras.Layer) -> Iterator[None]:
+    """Trace recurrent layers as loops. Where Keras sees a GPU, it uses an op that no CPU has."""
+    with contextlib.ExitStack() as stack:
+        for layer in (each for each in layers_within(model) if hasattr(each, "use_cudnn")):
+            stack.callback(setattr, layer, "use_cudnn", layer.use_cudnn)
+            layer.use_cudnn = False
+        yield
 
 
 @contextlib.contextmanager

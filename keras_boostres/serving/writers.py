@@ -19,17 +19,16 @@ from keras_boostres._io import paths
 from keras_boostres._io.files import check_unused
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
-from keras_boostres.graphs.equivalence import Rows
 from keras_boostres.graphs.generated_rows import blank_like
 from keras_boostres.graphs.replay import UniqueNames
-from keras_boostres.serving.converters import write_litert, write_onnx
+from keras_boostres.serving.litert import float32_file, require_litert
+from keras_boostres.serving.onnx_files import onnx_file, require_onnx
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
 
 _FORMAT_OF_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
 # TensorFlow Serving's REST API cannot write these types.
 _WIDER = {"float16": "float32", "bfloat16": "float32", "uint16": "int32"}
-_WARMED_UP = ("serving_default", "serving_columns")
 _ADVICE = (
     "Look for a layer that computes otherwise in a graph than eagerly, such as one that keeps "
     "state or draws numbers in Python, and write it with `keras.ops`."
@@ -53,15 +52,6 @@ class Signature:
     def traced(self) -> Any:
         """Return a `tf.function`. However often saving retraces it, `function` is traced once."""
         return tf.function(lambda *x: self._graph(*x), input_signature=self.inputs, autograph=False)
-
-    def portable(self) -> Any:
-        """Return a `tf.function` for a converter to trace."""
-
-        def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-            named = self.function(*inputs)
-            return {name: named[name] for name in named if name not in self.saved_model_only}
-
-        return tf.function(outputs, input_signature=self.inputs, autograph=False)
 
     @functools.cached_property
     def _graph(self) -> Any:
@@ -120,8 +110,12 @@ def check_request(path: PathLike, format: str) -> str:
             f"Export needs the TensorFlow backend, and this is {keras.backend.backend()}. Save "
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
+    if chosen == "onnx":
+        require_onnx()
+    if chosen == "litert":
+        require_litert()
     if is_chief():
-        check_unused(target_of(path))
+        check_unused(_target(path))
     return chosen
 
 
@@ -132,8 +126,7 @@ def write_export(
     format: str,
     *,
     extras: Mapping[str, str] | None = None,
-    sample: Rows | None = None,
-    litert: bytes | None = None,
+    content: bytes | None = None,
 ) -> Path | str:
     """Write signatures atomically, and only if each answers as its reference does.
 
@@ -144,31 +137,38 @@ def write_export(
         path: As in `kb.export`.
         format: What `check_request` has returned.
         extras: Texts for the SavedModel's assets.extra/, by file name.
-        sample: The rows from which LiteRT quantises to int8.
-        litert: The LiteRT file, if the model has made its own.
+        content: The ONNX or LiteRT file, if the caller has made it.
     """
     format = _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower(), format)
-    target = target_of(path)
-    default, reference = signatures["serving_default"]
-    if format != "saved_model" and any(spec.dtype == tf.string for spec in default.inputs):
-        raise ValueError(
-            f"format={format!r} cannot take string inputs, because it lacks TensorFlow's ops for "
-            "text. Export a SavedModel."
-        )
-    portable = default.portable(), reference.without(default.saved_model_only)
+    if format != "saved_model" and content is None:
+        convert = onnx_file if format == "onnx" else float32_file
+        content = convert(model, *for_conversion(*signatures["serving_default"]))
+    target = _target(path)
     with staged_on_chief(target, overwrite=False) as scratch:
         file = scratch
         # TensorFlow Serving tries to load every version folder, so each needs a SavedModel.
         if not names_a_file(path):
             _write_checked_saved_model(model, signatures, extras or {}, scratch)
             file = scratch / ("model.onnx" if format == "onnx" else "model.tflite")
-        if litert:
-            file.write_bytes(litert)
-        elif format == "onnx":
-            write_onnx(*portable, file)
-        elif format == "litert":
-            write_litert(model, *portable, file, sample)
+        if content is not None:
+            file.write_bytes(content)
     return target
+
+
+def for_conversion(signature: Signature, reference: Reference) -> tuple[Any, Reference]:
+    """Return a `tf.function` for the converter of ONNX or LiteRT to trace, and its reference."""
+    if any(spec.dtype == tf.string for spec in signature.inputs):
+        raise ValueError(
+            "ONNX and LiteRT cannot take string inputs, because they lack TensorFlow's ops for "
+            "text. Export a SavedModel."
+        )
+
+    def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        named = signature.function(*inputs)
+        return {name: named[name] for name in named if name not in signature.saved_model_only}
+
+    function = tf.function(outputs, input_signature=signature.inputs, autograph=False)
+    return function, reference.without(signature.saved_model_only)
 
 
 def names_a_file(path: PathLike) -> bool:
@@ -176,7 +176,7 @@ def names_a_file(path: PathLike) -> bool:
     return Path(path).suffix.lower() in _FORMAT_OF_SUFFIX
 
 
-def target_of(path: PathLike) -> Path | str:
+def _target(path: PathLike) -> Path | str:
     """Return `path` itself if it names a file or a version, or else the next version inside it."""
     if names_a_file(path) or Path(path).name.isdecimal():
         return paths.join(path)
@@ -196,16 +196,17 @@ def _write_checked_saved_model(
     (folder / "assets.extra").mkdir()
     for name, text in extras.items():
         (folder / "assets.extra" / name).write_text(text, encoding="utf-8")
+    requests = {}
     with loaded(folder) as send:
         for name, (_, reference) in signatures.items():
             reference.check(functools.partial(send, name), f"The SavedModel's {name!r}", _ADVICE)
-        # A warm-up request that fails stops the server from loading the model, so it is run first.
-        requests = {}
-        for name in [name for name in _WARMED_UP if name in signatures]:
-            for batch in signatures[name][1].batches[:1]:
-                requests[name] = batch.rows
-                with contextlib.suppress(tf.errors.OpError):
-                    send(name, blank := {key: blank_like(x) for key, x in batch.rows.items()})
-                    requests[name] = blank
+            if reference.batches:
+                requests[name] = reference.as_request(reference.batches[0].rows)
+            # A request that fails stops the server from loading the model, so it is run first.
+            with contextlib.suppress(tf.errors.OpError):
+                rows = [*reference.batches, *reference.given][0].rows
+                blank = reference.as_request({key: blank_like(x) for key, x in rows.items()})
+                send(name, blank)
+                requests[name] = blank
     if requests:
         write_warmup_requests(folder, requests)

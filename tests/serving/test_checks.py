@@ -1,5 +1,8 @@
 """An export is kept only if it answers as its source does, and ordinary models all pass."""
 
+import functools
+import sys
+
 import keras
 import numpy as np
 import onnxruntime
@@ -7,16 +10,14 @@ import pytest
 import tensorflow as tf
 from families import FIXTURES, X
 from keras import Input, layers, ops
+from scipy.special import ndtr
 from tensorflow.core.protobuf import saved_model_pb2
 
 import keras_boostres as kb
 from keras_boostres.serving import model_signatures
+from keras_boostres.serving.litert import interpreter
 from keras_boostres.tabular.columns import Number
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated"),
-    pytest.mark.filterwarnings("error:.*could not be compared"),
-]
 FILES = {"saved_model": "1", "onnx": "m.onnx", "litert": "m.tflite"}
 
 
@@ -26,7 +27,7 @@ def serve(folder, **rows):
 
 
 def in_litert(file, **rows):
-    return tf.lite.Interpreter(str(file)).get_signature_runner()(**rows)
+    return interpreter(file.read_bytes()).get_signature_runner()(**rows)
 
 
 class AbsoluteInAGraph(layers.Layer):
@@ -177,6 +178,63 @@ def test_onnx_spreads_no_nan_from_a_branch_that_is_not_chosen(tmp_path):
     np.testing.assert_allclose(actual, np.log(np.where(X > 0, X, 1)), atol=1e-5)
 
 
+def test_an_exact_gelu_exports_to_onnx_which_the_suffix_chooses(tmp_path):
+    model = keras.Sequential([Input((4,), name="x"), layers.Activation("gelu")])
+    session = onnxruntime.InferenceSession(kb.export(model, tmp_path / "m.ONNX"))
+    np.testing.assert_allclose(session.run(None, {"x": 3 * X})[0], 3 * X * ndtr(3 * X), atol=1e-6)
+    with pytest.raises(ValueError, match=r"A \.tflite file cannot have format='onnx'"):
+        kb.export(model, tmp_path / "m.tflite", "onnx")
+    with pytest.raises(ValueError, match="`save` writes"):
+        kb.export(model, tmp_path / "m.keras")
+
+
+@pytest.mark.parametrize(("module", "extra"), [("ai_edge_litert", "litert"), ("tf2onnx", "onnx")])
+def test_a_missing_package_gets_its_install_command(module, extra, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"pip install 'keras-boostres\[{extra}]'"):
+        kb.export(keras.Sequential([Input((4,)), layers.Dense(1)]), tmp_path / FILES[extra])
+
+
+def test_a_recurrent_layer_is_exported_for_a_cpu_where_keras_sees_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    both_ways = layers.Bidirectional(layers.LSTM(2, return_sequences=True))
+    model = keras.Sequential([Input((4, 1), name="x"), both_ways, layers.GRU(2)])
+    answer = serve(kb.export(model, tmp_path), x=X[..., None])
+    np.testing.assert_allclose(answer["prediction"], model(X[..., None]), atol=1e-6)
+    assert model.layers[-1].use_cudnn == "auto"
+
+
+def test_a_model_that_refuses_made_up_rows_needs_a_sample_which_no_file_holds(tmp_path):
+    year = Input((4,), name="year")
+    logs = ops.log(year - 1900)
+    model = keras.Model(year, logs + layers.Dense(4)(logs))
+    years = 2000 + X
+    for convert in (kb.boostify, functools.partial(kb.export, path=tmp_path / "1")):
+        with pytest.raises(ValueError, match=r"cannot be compared.*`sample_data`"):
+            convert(model)
+        convert(model, sample_data=years)
+    np.testing.assert_allclose(serve(tmp_path / "1", year=years)["prediction"], model(years), 1e-4)
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert not [file for file in files if years[0].tobytes() in file.read_bytes()]
+
+
+def test_int8_says_how_many_rows_change_their_class(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")
+    model = keras.Sequential([Input((4,), name="x"), layers.Dense(2, "softmax")])
+    model.layers[0].kernel.assign([[1, 1.02], [1, 0.98], [1, 1], [1, 1]])
+    with pytest.warns(UserWarning, match="int8 changed the class") as caught:
+        file = kb.export(model, tmp_path / "m.tflite", sample_data=rows)
+    served = in_litert(file, x=rows)["probabilities"]
+    changed = np.sum(served.argmax(1) != np.argmax(model(rows), 1))
+    assert f"{changed} of 200 rows" in str(caught.pop(UserWarning).message)
+
+
+def test_litert_names_the_op_that_it_lacks(tmp_path):
+    x = Input((4,))
+    with pytest.raises(ValueError, match=r"it lacks tf\.Erf as"):
+        kb.export(keras.Model(x, ops.erf(x)), tmp_path / "m.tflite")
+
+
 def test_imported_trees_export_to_litert_in_float32_only(tmp_path):
     model, rows = kb.load(FIXTURES / "imported.keras"), np.where(X > 0.9, np.nan, X).astype("f")
     file = kb.export(model, tmp_path / "m.tflite", "litert")
@@ -185,6 +243,7 @@ def test_imported_trees_export_to_litert_in_float32_only(tmp_path):
         kb.export(model, tmp_path / "int8.tflite", "litert", sample_data=X)
 
 
+@pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
 def test_int8_matches_samples_by_name_and_reads_missing_values(tmp_path):
     price, age = Input((4,), name="price"), Input((4,), name="age")
     scaled = price / 100
@@ -197,7 +256,7 @@ def test_int8_matches_samples_by_name_and_reads_missing_values(tmp_path):
     actual = in_litert(file, price=holed, age=X)["prediction"]
     np.testing.assert_allclose(actual, model({"a": holed, "b": X}), atol=0.2)
     assert np.int8 in {
-        each["dtype"] for each in tf.lite.Interpreter(str(file)).get_tensor_details()
+        each["dtype"] for each in interpreter(file.read_bytes()).get_tensor_details()
     }
     with pytest.raises(ValueError, match=r"must have the inputs \['price', 'age'\]"):
         kb.export(model, tmp_path / "n.tflite", "litert", sample_data={"cost": X, "age": X})

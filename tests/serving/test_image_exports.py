@@ -8,12 +8,11 @@ from families import FIXTURES, IMAGES
 from PIL import ExifTags, Image
 
 import keras_boostres as kb
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.layers.image_input import ImageInput
-from keras_boostres.serving import converters
+from keras_boostres.serving import litert
 from keras_boostres.serving.encoded import encoded_signature
 from keras_boostres.serving.writers import Signature
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 
 
 @pytest.mark.parametrize("size", [(6, 8), pytest.param((None, None), marks=pytest.mark.slow)])
@@ -40,16 +39,19 @@ def test_a_file_is_the_same_pixels_in_python_and_in_an_export(size, tmp_path):
     assert (
         answer["top_labels"].numpy() == np.array([b"r", b"g", b"b"])[np.argsort(-expected)]
     ).all()
+    records = tf.data.TFRecordDataset(str(tmp_path / "1/assets.extra/tf_serving_warmup_requests"))
+    assert [b"serving_encoded" in each.numpy() for each in records] == [False, True]
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:int8 changed the class")
 @pytest.mark.parametrize(
     ("sample", "tolerance"), [(None, 1e-5), (IMAGES, 0.05)], ids=["float32", "int8"]
 )
 def test_a_resnet_matches_in_litert(sample, tolerance, tmp_path):
     model = kb.load(FIXTURES / "resnet_shared.keras")
     file = kb.export(model, tmp_path / "m.tflite", format="litert", sample_data=sample)
-    interpreter = tf.lite.Interpreter(str(file))
+    interpreter = litert.interpreter(file.read_bytes())
     answer = interpreter.get_signature_runner()(images=IMAGES[:7])
     np.testing.assert_allclose(answer["probabilities"], model(IMAGES[:7]), atol=tolerance)
     dtypes = {tensor["dtype"] for tensor in interpreter.get_tensor_details()}
@@ -57,7 +59,7 @@ def test_a_resnet_matches_in_litert(sample, tolerance, tmp_path):
 
 
 def test_a_litert_file_that_differs_is_not_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(converters, "_INT8_TOLERANCE", 1e-6)
+    monkeypatch.setattr(litert, "_INT8_TOLERANCE", 1e-6)
     model = keras.Sequential([keras.Input(IMAGES.shape[1:]), keras.layers.Conv2D(2, 3)])
     with pytest.raises(ValueError, match="off the model's"):
         kb.export(model, tmp_path / "m.tflite", format="litert", sample_data=IMAGES)
@@ -71,4 +73,11 @@ def test_the_model_never_gets_a_lone_image_for_which_onednn_is_very_slow(size):
 
     default = Signature(batch_size, [tf.TensorSpec([None, size, size, 3], name="images")])
     files = tf.io.encode_png(tf.zeros((1, 4, 4, 3), "uint8"))
-    assert encoded_signature(default, None).function(files)["rows"].numpy().tolist() == [2]
+    assert encoded_signature(default, None).traced()(files)["rows"].numpy().tolist() == [2]
+
+
+def test_a_lone_image_is_predicted_twice_only_under_onednn(monkeypatch):
+    for switch, rows in [("0", 1), ("1", 2)]:
+        monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", switch)
+        sizes = in_chunks(lambda x: tf.fill([len(x)], len(x)), IMAGES[:4], 3)
+        assert sizes.tolist() == [3, 3, 3, rows]
