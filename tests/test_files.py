@@ -39,18 +39,10 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
     )
 
 
-KILLED_WHILE_WRITING = """
-import os, signal
-from keras_boostres._io import files
-with files.staged("model") as scratch:
-    scratch.write_text("half")
-    os.kill(os.getpid(), signal.SIGKILL)
-"""
-
-
-def test_a_write_removes_the_scratch_folders_of_killed_runs_and_no_others(start_python, tmp_path):
-    start_python("-c", KILLED_WHILE_WRITING).wait()
-    (killed,) = tmp_path.iterdir()
+def test_a_write_removes_the_scratch_folders_of_killed_runs_and_no_others(tmp_path):
+    with files.staged(tmp_path / "first") as scratch:
+        scratch.touch()
+    scratch.mkdir(parents=True)  # as a killed process leaves it, with no lock
     elsewhere, old = (tmp_path / f".staging-{digit * 32}" for digit in "01")
     elsewhere.mkdir()
     old.mkdir()
@@ -58,7 +50,6 @@ def test_a_write_removes_the_scratch_folders_of_killed_runs_and_no_others(start_
     with files.staged(tmp_path / "first") as first, files.staged(tmp_path / "second") as second:
         first.touch()
         second.touch()
-    assert killed.name.startswith(".staging-")
     assert {path.name for path in tmp_path.iterdir()} == {elsewhere.name, "first", "second"}
 
 

@@ -4,6 +4,7 @@ Those that copying needs are tested in test_copies.py.
 """
 
 import re
+import sys
 from pathlib import Path
 
 import keras
@@ -23,11 +24,11 @@ def test_a_name_that_keras_moves_disables_only_what_needs_it(monkeypatch):
     sources = Path(kb.__file__).parent.rglob("*.py")
     assert not [f for f in sources if re.search(r"^(from|import) keras\.src", f.read_text(), re.M)]
     assert all(map(keras_internals.private, keras_internals._PRIVATE_NAMES))
-    monkeypatch.delattr("keras.src.models.model.Trainer")
+    monkeypatch.setitem(sys.modules, "keras.src.utils.tracking", None)
     keras_internals.private.cache_clear()
     model = kb.zoo.resnet(8, input_shape=(4, 4, 1))
     assert model(np.ones((2, 4, 4, 1))).shape == (2, 10)
-    with pytest.raises(ImportError, match=r"Copying a model needs keras\.src\.models\.model"):
+    with pytest.raises(ImportError, match=r"Copying a model needs keras\.src\.utils\.tracking"):
         kb.boostify(model)
 
 
