@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Tensor
+from keras_boostres.layers.leaf_masks import LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 
 
@@ -74,7 +75,7 @@ class SoftTreeEnsemble(TreeEnsemble):
                 to_right = reach * self._right_fraction(table, split, split + splits)
                 offered = ops.concatenate([reach - to_right, to_right])
             split, leaf = split + splits, leaf + leaves
-        values = self.leaf_values * self.leaf_outputs
+        values = self.bounded_leaves() * self.leaf_outputs
         return ops.einsum("lr,lo->ro", ops.concatenate(at_leaves), values)
 
     def get_config(self) -> Config:
@@ -92,12 +93,11 @@ class SoftTreeEnsemble(TreeEnsemble):
 
 def _level_by_level(hard: TreeEnsemble) -> np.ndarray:
     """Return the splits as they are, and then the leaves from the highest level to the lowest."""
-    successors, levels = hard.successors.numpy().reshape(-1, 2), [hard.roots.numpy()]
-    num_splits = hard.num_nodes - hard.num_leaves
-    while len(splits := levels[-1][levels[-1] < num_splits]):
-        levels.append(successors[splits].ravel())
-    nodes = np.concatenate(levels)
-    return np.concatenate([np.arange(num_splits), nodes[nodes >= num_splits]])
+    is_split = np.arange(hard.num_nodes) < hard.num_nodes - hard.num_leaves
+    roots, children = hard.roots.numpy(), hard.successors.numpy().reshape(-1, 2)
+    levels = LeafOrder(roots, children, is_split).levels
+    nodes = np.concatenate([roots, *(children[splits].ravel() for splits in levels)])
+    return np.concatenate([np.flatnonzero(is_split), nodes[~is_split[nodes]]])
 
 
 def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:

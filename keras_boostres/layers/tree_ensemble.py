@@ -1,7 +1,7 @@
 """Fitted decision trees as a layer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Rates, Shape, Tensor
+from keras_boostres.layers.leaf_bounds import LeafRanges
 from keras_boostres.layers.leaf_lookup import LeafLookup, take
 from keras_boostres.layers.leaf_masks import LARGEST, LeafOrder, Nodes
 
@@ -40,6 +41,8 @@ class TreeEnsemble(keras.layers.Layer):
         category_rounding: How a category is made a whole number: "trunc", "floor" or None.
         category_labels: Pairs of a feature and the labels that its codes stand for.
         source: How the library that grew the trees reads a table, as JSON.
+        monotone: For each feature, 1 if the trees must rise with it, -1 if they must fall, and
+            else 0. `with_monotone` sets it, and with it the bounds that no training can cross.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class TreeEnsemble(keras.layers.Layer):
         category_rounding: str | None,
         category_labels: Sequence[tuple[int, Sequence[Any]]],
         source: str = "",
+        monotone: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -76,6 +80,7 @@ class TreeEnsemble(keras.layers.Layer):
         self.category_rounding = category_rounding
         self.category_labels = tuple((column, tuple(labels)) for column, labels in category_labels)
         self.source = source
+        self.monotone = tuple(monotone)
         self.num_rounds = num_trees * leaf_width // num_outputs
         classes = {"logistic": 2, "softmax": num_outputs, "mean_distribution": num_outputs}
         self.num_classes = classes.get(link)
@@ -96,6 +101,8 @@ class TreeEnsemble(keras.layers.Layer):
             self.category_goes_right = fixed(
                 (category_table_size,), dtype="int", name="category_goes_right"
             )
+        if monotone:
+            self.leaf_bounds = fixed((num_leaves, 2, leaf_width), name="leaf_bounds")
         self._lookup = LeafLookup(num_features, self.categorical_features, category_rounding)
 
     def split_inputs(self, x: Tensor) -> Tensor:
@@ -141,10 +148,35 @@ class TreeEnsemble(keras.layers.Layer):
 
     def scores(self, x: Tensor) -> Tensor:
         """Return the sum of the trees, as `(batch, num_outputs)`."""
-        nodes = [getattr(self, name) for name in Nodes._fields if hasattr(self, name)]
-        leaves = self._lookup.leaves(ops.stop_gradient(x), nodes, self.descend)
-        values = take(self.leaf_values, ops.stop_gradient(leaves))
+        leaves = self._lookup.leaves(ops.stop_gradient(x), self._routing_weights(), self.descend)
+        values = take(self.bounded_leaves(), ops.stop_gradient(leaves))
         return ops.sum(ops.reshape(values, (-1, self.num_rounds, self.num_outputs)), axis=1)
+
+    def bounded_leaves(self) -> Tensor:
+        """Return `leaf_values`, within the bounds that keep the trees monotone."""
+        if not self.monotone:
+            return self.leaf_values
+        return ops.clip(self.leaf_values, self.leaf_bounds[:, 0], self.leaf_bounds[:, 1])
+
+    def leaf_ranges(self, column: int = -1) -> LeafRanges:
+        """Return the range below each node of one of the leaves' values."""
+        nodes = Nodes(*(weight.numpy() for weight in self._routing_weights()))
+        values = ops.convert_to_numpy(self.bounded_leaves())[:, column]
+        return LeafRanges(nodes, values, self.num_features)
+
+    def with_monotone(self, signs: Mapping[int, int]) -> "TreeEnsemble":
+        """Return trees that predict alike, and stay monotone in these features as they train."""
+        if not signs:
+            return self
+        monotone = [signs.get(feature, 0) for feature in range(self.num_features)]
+        # A forest's leaf holds the shares of two classes, and the first falls as the second rises.
+        bounds = [
+            self.leaf_ranges(column).enclosing_bounds(np.multiply(monotone, direction))
+            for column, direction in enumerate([-1, 1] if self.leaf_width == 2 else [1])
+        ]
+        layer = TreeEnsemble.from_config(self.get_config() | {"monotone": monotone})
+        layer.set_weights([*self.get_weights(), np.transpose(bounds)])
+        return layer
 
     def call(self, inputs: Tensor) -> Tensor:
         score = self.baseline + self.scores(ops.cast(inputs, "float32"))
@@ -184,10 +216,12 @@ class TreeEnsemble(keras.layers.Layer):
         is_split = kept < (first_leaf := self.num_nodes - self.num_leaves)
         for name in values.keys() & {"columns", "thresholds", "category_offsets"}:
             values[name] = values[name][kept]
-        leaf_values = values["leaf_values"][kept[~is_split] - first_leaf]
-        values |= {"roots": roots, "successors": children.ravel(), "leaf_values": leaf_values}
+        leaves = kept[~is_split] - first_leaf
+        for name in values.keys() & {"leaf_values", "leaf_bounds"}:
+            values[name] = values[name][leaves]
+        values |= {"roots": roots, "successors": children.ravel()}
 
-        sizes = {"num_trees": len(roots), "num_nodes": len(kept), "num_leaves": len(leaf_values)}
+        sizes = {"num_trees": len(roots), "num_nodes": len(kept), "num_leaves": len(leaves)}
         sizes["depth"] = len(LeafOrder(roots, children, is_split).levels)
         layer = TreeEnsemble.from_config(TreeEnsemble.get_config(self) | sizes)
         layer.set_weights([values[weight.name] for weight in layer.weights])
@@ -200,4 +234,8 @@ class TreeEnsemble(keras.layers.Layer):
         names = ["num_features", "num_trees", "num_nodes", "num_leaves", "depth", "leaf_width"]
         names += ["num_outputs", "link", "categorical_features", "vocabulary_size"]
         names += ["category_table_size", "category_rounding", "category_labels", "source"]
+        names += ["monotone"]
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+    def _routing_weights(self) -> list[keras.Variable]:
+        return [getattr(self, name) for name in Nodes._fields if hasattr(self, name)]

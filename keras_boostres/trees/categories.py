@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-# A label that is not text has several spellings in a file or a request: 7 and 7.0, True and true.
+# A label that is not text has several spellings in a request: 7, 07 and 7.0, True and true.
 # These substitutions, on lower-case text, reduce them to one. Python and RE2 read them alike.
 RESPELLINGS = [
     (r"^\s+|\s+$", ""),
     (r"[ t]00:00:00$", ""),
+    (r"^(-?)0+(\d+(?:\.\d*)?)$", r"\1\2"),
     (r"^(-?\d+\.\d*?)0*$", r"\1"),
     (r"^(-?\d+)\.$", r"\1"),
 ]
@@ -88,7 +89,7 @@ def codes_by_label(column: pd.Series, labels: Sequence[Any]) -> np.ndarray:
     if np.isnan(found).any():
         # A file turns 7 into "7", and the reverse. Two different texts stay different.
         texts, of_others = codes_of_texts(labels)
-        of_texts = {_respelt(text): code for text, code in texts.items()}
+        of_texts = {_respelt(text): code for text, code in sorted(texts.items())}
         for index in np.flatnonzero(np.isnan(found)):
             known = of_others if isinstance(values[index], str) else of_texts
             found[index] = known.get(_respelt(values[index]), np.nan)
@@ -102,13 +103,13 @@ def codes_by_label(column: pd.Series, labels: Sequence[Any]) -> np.ndarray:
     return codes
 
 
-def own_codes(column: pd.Series, fingerprint: str | None) -> np.ndarray:
-    """Return the table's own codes, which XGBoost reads where it could not store the labels."""
+def own_labels(column: pd.Series, fingerprint: str | None) -> list[Any] | None:
+    """Return a column's own labels, or None for plain codes, where XGBoost could store none."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         if fits_fingerprint(column.cat.categories, fingerprint):
-            return np.where(column.isna(), np.nan, column.cat.codes)
+            return list(map(storable_label, column.cat.categories))
     elif holds_numbers(column) and (fingerprint is None or column.isna().all()):
-        return column.to_numpy("float64", na_value=np.nan)
+        return None
     raise ValueError(
         f"XGBoost did not store the names of the categories of {column.name!r} in full. Pass that "
         "column as a pandas category with the training column's categories, in the same order, or "

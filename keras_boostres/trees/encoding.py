@@ -57,16 +57,6 @@ class Source:
     @classmethod
     def of(cls, forest: Forest, *, is_file: bool = False) -> Self:
         thresholds = forest.thresholds_by_feature() if forest.reads_float64 else {}
-        names = forest.feature_names or range(forest.num_features)
-        for feature, values in thresholds.items():
-            apart = values[1:][np.diff(values) > 1e-12 * np.abs(values[1:]) + 1e-30]
-            if len(np.unique(apart.astype("float32"))) < len(apart):
-                warnings.warn(
-                    f"float32 cannot separate the thresholds of column {names[feature]!r}. "
-                    "`predict` and the signature 'serving_columns' are exact all the same. To "
-                    f"train the model, or to send it float32 features, {_RECENTRE}",
-                    stacklevel=3,
-                )
         return cls(
             names=forest.feature_names,
             thresholds=[(feature, values.tolist()) for feature, values in thresholds.items()],
@@ -141,6 +131,39 @@ def source_of(trees: TreeEnsemble) -> Source:
 def column_names(trees: TreeEnsemble) -> list[str]:
     """Return the training table's labels, or x0, x1 and so on if it had none."""
     return source_of(trees).names or [f"x{index}" for index in range(trees.num_features)]
+
+
+def warn_of_inseparable_thresholds(trees: TreeEnsemble) -> None:
+    """Name each column that has thresholds which differ, and yet are one float32."""
+    for feature, bins in _parsed(trees.source)[1].items():
+        apart = bins.edges[1:][np.diff(bins.edges) > 1e-12 * np.abs(bins.edges[1:]) + 1e-30]
+        if len(np.unique(apart.astype("float32"))) < len(apart):
+            warnings.warn(
+                f"float32 cannot separate the thresholds of column {column_names(trees)[feature]!r}"
+                ". `predict` and the signature 'serving_columns' are exact all the same. To train "
+                f"the model, or to send it float32 features, {_RECENTRE}",
+                stacklevel=3,
+            )
+
+
+def class_labels(trees: TreeEnsemble) -> list[Any] | None:
+    """Return a classifier's classes, which are 0, 1 and so on if its source knew no others."""
+    if not trees.num_classes:
+        return None
+    return source_of(trees).class_labels or list(range(trees.num_classes))
+
+
+def feature_columns(trees: TreeEnsemble, table: pd.DataFrame, has_names: bool) -> pd.DataFrame:
+    """Return the columns that the trees read: by name if both have names, or else all in order."""
+    if (names := source_of(trees).names) and has_names:
+        table = table.set_axis(list(map(str, table.columns)), axis=1)
+        return table[find_columns(names, list(table.columns))]
+    if table.shape[1] != trees.num_features:
+        raise ValueError(
+            f"Without names to match, the table must have exactly the trees' {trees.num_features} "
+            f"columns, in order. Received: {list(table)[:30]}."
+        )
+    return table
 
 
 def settled_labels(trees: TreeEnsemble) -> dict[int, list[Any]]:
@@ -234,39 +257,34 @@ def encode_rows(trees: TreeEnsemble, x: Any) -> Any:
     if isinstance(x, pd.DataFrame):
         return _without_unknown_gaps(trees, _encode_table(trees, x))
     if scipy.sparse.issparse(x):
-        x = _densified(x, _absent_value(trees))
+        x = _densified(x, absent_value(trees))
     if isinstance(x, np.ndarray):
         return _without_unknown_gaps(trees, _encode_matrix(trees, np.asarray(x)))
     if type(x).__name__ == "SparseTensor":
-        return tf.sparse.to_dense(tf.sparse.reorder(tf.cast(x, "float32")), _absent_value(trees))
+        return tf.sparse.to_dense(tf.sparse.reorder(tf.cast(x, "float32")), absent_value(trees))
     return x
 
 
 def _encode_table(trees: TreeEnsemble, table: pd.DataFrame) -> np.ndarray:
-    source, bins = _parsed(trees.source)
-    if source.names and has_labels(table):
-        table = table.set_axis(list(map(str, table.columns)), axis=1)
-        table = table[find_columns(source.names, list(table.columns))]
-    if table.shape[1] != trees.num_features:
-        raise ValueError(f"The trees take {trees.num_features} columns. Received: {list(table)}.")
-
-    labels, unlabelled = _labels_for(trees, table), dict(source.unlabelled_categories)
+    table = feature_columns(trees, table, has_labels(table))
+    labels, bins = labels_in(trees, table), _parsed(trees.source)[1]
     features = np.empty(table.shape, "float32")
     for index, (name, column) in enumerate(table.items()):
         if index in labels:
             features[:, index] = categories.codes_by_label(column, labels[index])
-        elif index in unlabelled:
-            features[:, index] = categories.own_codes(column, unlabelled[index])
         else:
             values = _numbers(column, _LIBRARIES[trees.category_rounding])
             features[:, index] = bins[index].narrow(values, name) if index in bins else values
     return features
 
 
-def _labels_for(trees: TreeEnsemble, table: pd.DataFrame) -> dict[int, Any]:
-    """Return each column's labels. A table's dtypes overrule the reading of LightGBM's lists."""
+def labels_in(trees: TreeEnsemble, table: pd.DataFrame) -> dict[int, list[Any]]:
+    """Return each column's labels, where the table's dtypes settle what the model leaves open."""
     if not (unplaced := source_of(trees).unplaced()):
-        return dict(trees.category_labels)
+        labels = dict(trees.category_labels)
+        for feature, fingerprint in source_of(trees).unlabelled_categories:
+            labels[feature] = categories.own_labels(table.iloc[:, feature], fingerprint)
+        return {feature: list(each) for feature, each in labels.items() if each is not None}
     placed = categories.likeliest_labels(unplaced) or {}
     others = (column for index, (_, column) in enumerate(table.items()) if index not in placed)
     if placed and all(map(categories.holds_numbers, others)):
@@ -301,7 +319,7 @@ def _encode_matrix(trees: TreeEnsemble, x: np.ndarray) -> np.ndarray:
     return features
 
 
-def _absent_value(trees: TreeEnsemble) -> float:
+def absent_value(trees: TreeEnsemble) -> float:
     """Return the value of a cell that a sparse matrix does not store."""
     return np.nan if _LIBRARIES[trees.category_rounding] == "XGBoost" else 0.0
 

@@ -1,7 +1,7 @@
 """Fitted trees in one form, whichever library grew them, and their packing into a layer."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -59,7 +59,9 @@ class Forest:
             with their fingerprint if a part of them was stored.
         feature_names: The labels of the training table's columns, if it had any.
         class_labels: A classifier's classes, if the source knows more than their numbers.
-        objective: The loss of a LightGBM or XGBoost regression, if this package has it too.
+        loss: LightGBM's or XGBoost's name for the objective.
+        objective: That loss, if it is a regression's and this package has it too.
+        monotone: For each constrained feature, 1 if the scores rise with it and -1 if they fall.
         reads_float64: Whether the source compares float64 features with its thresholds.
         takes_nan: Whether the source accepts missing values.
         has_seen_rows: Whether the trees may have been fitted on the rows of an estimator that takes
@@ -79,7 +81,9 @@ class Forest:
     unlabelled_categories: dict[int, str | None] = dataclasses.field(default_factory=dict)
     feature_names: list[str] | None = None
     class_labels: list[Any] | None = None
+    loss: str = ""
     objective: Objective | None = None
+    monotone: dict[int, int] = dataclasses.field(default_factory=dict)
     reads_float64: bool = False
     takes_nan: bool = True
     has_seen_rows: bool = True
@@ -127,6 +131,11 @@ class Forest:
             feature: np.unique(self.known_categories.get(feature, np.concatenate(lists)))
             for feature, lists in sorted(listed.items())
         }
+
+
+def constrained(signs: Iterable[Any]) -> dict[int, int]:
+    """Return `Forest.monotone`, from a sign for each feature."""
+    return {feature: int(sign) for feature, sign in enumerate(signs) if int(sign)}
 
 
 def link_for(fitted: Any, link: str, objective: str) -> str:

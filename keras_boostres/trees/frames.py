@@ -28,14 +28,20 @@ class Source(NamedTuple):
         separator: The separator of the text file that it came from.
         decimal_mark: The mark that such a file's numbers show, if they agree on one.
         has_restored_integers: Whether it holds long integers that pandas would have rounded.
+        is_sparse: Whether it was a sparse matrix, whose absent cells have become 0.
     """
 
     separator: str | None = None
     decimal_mark: str | None = None
     has_restored_integers: bool = False
+    is_sparse: bool = False
 
 
 IN_MEMORY = Source()
+
+
+class Percentage(float):
+    """A workbook's cell that shows a percentage. It holds the fraction: 0.5 for 50%."""
 
 
 class Table(NamedTuple):
@@ -209,7 +215,7 @@ def _as_frame(x: Any) -> tuple[pd.DataFrame, bool, Source]:
     if hasattr(x, "to_pandas"):
         x, source = from_arrow(x)
     elif scipy.sparse.issparse(x):
-        x = _dense(x)
+        x, source = _dense(x), Source(is_sparse=True)
     elif is_records or isinstance(x, Mapping):
         as_objects, x = functools.partial(pd.DataFrame, x, dtype=object), pd.DataFrame(x)
         source = _restore_integers(x, as_objects)

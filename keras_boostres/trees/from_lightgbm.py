@@ -13,7 +13,7 @@ from keras_boostres.trees.categories import (
     likeliest_labels,
     storable_label,
 )
-from keras_boostres.trees.forest import Forest, Tree, link_for, refuse
+from keras_boostres.trees.forest import Forest, Tree, constrained, link_for, refuse
 
 _LINKS = {
     **dict.fromkeys(["regression", "regression_l1", "huber", "fair", "quantile"], "linear"),
@@ -27,6 +27,7 @@ _LINKS = {
 _CATEGORICAL, _DEFAULT_LEFT = 1, 2
 _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2
 _ZERO = np.float32(1e-35)  # LightGBM reads anything this small as 0.
+_LATEST_FORMAT = 4
 
 
 def load_lightgbm(content: bytes) -> Any:
@@ -34,6 +35,8 @@ def load_lightgbm(content: bytes) -> Any:
     import lightgbm
 
     text = content.decode("utf-8-sig").replace("\r\n", "\n").strip()
+    if (version := int(re.findall(r"version=v(\d+)", text)[0])) > _LATEST_FORMAT:
+        raise NotImplementedError(f"has LightGBM's format {version}, which is not supported yet.")
     # The labels of categories come last, so a file that was cut short would lose them unnoticed.
     if not re.search(r"\n(end of parameters|pandas_categorical:.*)$", text):
         raise ValueError("its end is missing")
@@ -70,7 +73,9 @@ def read_lightgbm(fitted: Any) -> Forest:
         category_labels=presumed,
         unplaced_labels=unplaced,
         feature_names=None if names == [f"Column_{i}" for i in range(len(names))] else names,
+        loss=objective,
         objective=_regression_objective(objective, text),
+        monotone=constrained(header.get("monotone_constraints", "").split()),
         reads_float64=True,
         predict=getattr(fitted, "predict_proba", fitted.predict),
     )

@@ -10,7 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from keras_boostres.trees.forest import Forest, Tree, refuse
+from keras_boostres.trees.forest import Forest, Tree, constrained, refuse
 
 AVERAGED = (
     tree.DecisionTreeClassifier,
@@ -36,6 +36,10 @@ def read_sklearn(fitted: Any) -> Forest:
     forest.reads_float64 = isinstance(fitted, HISTOGRAM)
     forest.takes_nan = get_tags(fitted).input_tags.allow_nan
     forest.categorical_features = sorted(forest.known_categories)
+    signs = getattr(fitted, "monotonic_cst", None)
+    if isinstance(signs, dict):
+        signs = [signs.get(name, 0) for name in fitted.feature_names_in_]
+    forest.monotone = {} if signs is None else constrained(signs)
     labels = dict(forest.category_labels)
     forest.predict = functools.partial(_predictions, fitted, forest.feature_names, labels)
     return forest

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.special import logit, softmax
 
 from keras_boostres import objectives
 from keras_boostres.trees.categories import fingerprint_of
-from keras_boostres.trees.forest import Forest, Tree, link_for, refuse
+from keras_boostres.trees.forest import Forest, Tree, constrained, link_for, pack, refuse
 
 _LINKS = {
     **dict.fromkeys(["reg:squarederror", "reg:squaredlogerror", "reg:absoluteerror"], "linear"),
@@ -22,14 +23,28 @@ _LINKS = {
     "reg:logistic": "sigmoid",
 }
 _INVERSE_LINKS = {"exponential": np.log, "logistic": logit, "sigmoid": logit}
+_UBJSON_VERSION = rb"(?s)\x07version\[#L.{8}[iU](.)[iU](.)[iU](.)"
 
 
 def load_xgboost(content: bytes) -> Any:
     """Return the Booster in what `save_model` wrote, as JSON or as UBJSON."""
     import xgboost
 
-    if not content.startswith(b"{L"):  # XGBoost refuses the white space that an editor may add.
-        content = json.dumps(json.loads(content), ensure_ascii=False).encode()
+    # XGBoost may misread a later file in silence, and its Booster then states its own version.
+    if content.startswith(b"{L"):
+        versions = [list(map(ord, found)) for found in re.findall(_UBJSON_VERSION, content)]
+    else:
+        document = json.loads(content)
+        versions = [document["version"]] if "version" in document else []
+        # XGBoost refuses the white space that an editor may add.
+        content = json.dumps(document, ensure_ascii=False).encode()
+    if not versions:
+        raise ValueError("it states no version")
+    if versions[-1] > list(map(int, re.findall(r"\d+", xgboost.__version__))):
+        raise NotImplementedError(
+            f"was written by XGBoost {'.'.join(map(str, versions[-1]))}, which the installed "
+            f"{xgboost.__version__} may misread. Upgrade XGBoost."
+        )
     return xgboost.Booster(model_file=bytearray(content))
 
 
@@ -37,16 +52,19 @@ def read_xgboost(fitted: Any, *, is_file: bool = False) -> Forest:
     """Return the trees that an estimator or a Booster predicts with.
 
     An estimator stops at its best iteration and a Booster does not. A file follows whichever of
-    the two saved it.
+    the two saved it. It does not record monotone constraints, so it is taken to have each one that
+    all its trees keep to.
     """
     is_estimator = hasattr(fitted, "get_booster")
     booster = fitted.get_booster() if is_estimator else fitted
-    stops_early = is_estimator or (is_file and booster.attr("scikit_learn") is not None)
-    if is_estimator and not (fitted.missing is None or np.isnan(fitted.missing)):
-        refuse(fitted, f"missing={fitted.missing}")
-    kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
-    if kind != "gbtree":
-        refuse(fitted, f"booster={kind!r}")
+    saver = booster.attr("scikit_learn") if is_file else None
+    # Before XGBoost 2, an estimator's file held its parameters.
+    missing = fitted.missing if is_estimator else json.loads(saver or "{}").get("missing")
+    if not (missing is None or np.isnan(missing)):
+        refuse(fitted, f"missing={missing}")
+    settings = json.loads(booster.save_config())["learner"]["gradient_booster"]
+    if settings["name"] != "gbtree":
+        refuse(fitted, f"booster={settings['name']!r}")
     document = json.loads(booster.save_raw("json"))
     learner = document["learner"]
     shape, objective = learner["learner_model_param"], learner["objective"]["name"]
@@ -67,14 +85,14 @@ def read_xgboost(fitted: Any, *, is_file: bool = False) -> Forest:
     rounds = booster.num_boosted_rounds()
     if not rounds:
         refuse(fitted, "no trees")
-    if stops_early and (best := booster.attr("best_iteration")) is not None:
+    if (is_estimator or saver) and (best := booster.attr("best_iteration")) is not None:
         rounds = int(best) + 1
     # The trees are cut off here, because a slice of a Booster loses the labels of its categories.
     tree_outputs = model["tree_info"][: model["iteration_indptr"][rounds]]
     in_turns = np.argsort(tree_outputs, kind="stable").reshape(outputs, -1).T.ravel()
     base_score = np.broadcast_to(json.loads(shape["base_score"]), outputs)
     labels, unlabelled = _category_labels(model, booster.feature_types or [])
-    return Forest(
+    forest = Forest(
         [_tree(model["trees"][index]) for index in in_turns],
         int(shape["num_feature"]),
         _INVERSE_LINKS.get(link, np.array)(base_score),
@@ -84,9 +102,13 @@ def read_xgboost(fitted: Any, *, is_file: bool = False) -> Forest:
         category_labels=labels,
         unlabelled_categories=unlabelled,
         feature_names=booster.feature_names,
+        loss=objective,
         objective=_regression_objective(learner["objective"]) if outputs == 1 else None,
         predict=functools.partial(_predictions, fitted, booster, link, rounds),
     )
+    declared = re.findall(r"-?\d", settings["tree_train_param"]["monotone_constraints"])
+    forest.monotone = constrained(pack(forest).leaf_ranges().signs() if is_file else declared)
+    return forest
 
 
 def _predictions(fitted: Any, booster: Any, link: str, rounds: int, x: np.ndarray) -> np.ndarray:

@@ -17,15 +17,8 @@ from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike, Rates
 from keras_boostres.graphs.equivalence import TOLERANCE, ConversionError, first_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.trees import from_sklearn
+from keras_boostres.trees import encoding, from_sklearn
 from keras_boostres.trees.categories import fits_fingerprint, likeliest_labels, storable_label
-from keras_boostres.trees.encoding import (
-    InseparableValueError,
-    Source,
-    encode_rows,
-    exact_copy,
-    source_of,
-)
 from keras_boostres.trees.forest import Forest, pack, refuse, rounded_down
 from keras_boostres.trees.frames import find_column
 from keras_boostres.trees.from_lightgbm import load_lightgbm, read_lightgbm
@@ -48,6 +41,7 @@ def from_trees(fitted: Any, *, categories: Categories | None = None) -> keras.Mo
     The model takes a table or a matrix, and reads it as `kb.trees.encode` does. A classifier gives
     `(rows, classes)` probabilities, and any other model `(rows, outputs)`. Its leaves can be
     trained, and after `kb.trees.soften` its thresholds too. Its export takes raw, named columns.
+    The source's monotone constraints hold through any training.
 
     Args:
         fitted: scikit-learn's decision tree, random forest, extra trees, gradient boosting or
@@ -67,9 +61,8 @@ def from_trees(fitted: Any, *, categories: Categories | None = None) -> keras.Mo
         >>> kb.from_trees(fitted).predict(np.array([[0.2], [0.7]]), verbose=0).ravel()
         array([3., 5.], dtype=float32)
     """
-    forest = read_forest(fitted, categories)
-    trees = pack(forest, Source.of(forest, is_file=isinstance(fitted, str | os.PathLike)).to_json())
-    _verify(trees, forest, fitted, batch_sizes=[512, 1])
+    _, trees = import_trees(fitted, categories)
+    encoding.warn_of_inseparable_thresholds(trees)
     return ImportedTrees.of(trees)
 
 
@@ -92,7 +85,7 @@ def encode(model: keras.Model, table: Any) -> np.ndarray:
         >>> kb.trees.encode(model, {"colour": ["blue", "green"]}).ravel()
         array([ 1., nan], dtype=float32)
     """
-    return encode_rows(ensemble_of(model), table)
+    return encoding.encode_rows(ensemble_of(model), table)
 
 
 def ensemble_of(model: keras.Model) -> TreeEnsemble:
@@ -101,6 +94,15 @@ def ensemble_of(model: keras.Model) -> TreeEnsemble:
     if len(layers) != 2 or not isinstance(layers[1], TreeEnsemble):
         raise ValueError(f"Expected a model from `kb.from_trees`. Received: {model!r}.")
     return layers[1]
+
+
+def import_trees(fitted: Any, categories: Categories | None = None) -> tuple[Forest, TreeEnsemble]:
+    """Return the trees of what `from_trees` takes, and the checked layer that it makes of them."""
+    forest = read_forest(fitted, categories)
+    source = encoding.Source.of(forest, is_file=isinstance(fitted, str | os.PathLike))
+    trees = pack(forest, source.to_json()).with_monotone(forest.monotone)
+    _verify(trees, forest, fitted, batch_sizes=[512, 1])
+    return forest, trees
 
 
 def checked_forest(fitted: Any) -> Forest:
@@ -125,12 +127,14 @@ def read_forest(fitted: Any, categories: Categories | None = None) -> Forest:
         forest = from_sklearn.read_sklearn(fitted)
     else:
         raise ValueError(
-            "from_trees takes scikit-learn's decision trees, random forests, extra trees and "
-            "gradient boosting, or a LightGBM or XGBoost model or its file. "
-            f"Received: {type(fitted).__name__}."
+            f"{type(fitted).__name__} is not supported. from_trees takes scikit-learn's decision "
+            "trees, random forests, extra trees and gradient boosting, or a LightGBM or XGBoost "
+            "model or its file."
         )
     if hasattr(fitted, "classes_"):
         forest.class_labels = list(map(storable_label, fitted.classes_))
+    if forest.link == "softmax":  # Its probabilities are not monotone, though its scores are.
+        forest.monotone = {}
     if categories is not None:
         _add_categories(forest, categories)
     return forest
@@ -150,9 +154,10 @@ def _read_file(path: PathLike) -> Forest:
         content = file.read_bytes() if (library := library_of(file)) else b""
     if not library:
         raise ValueError(
-            f"{path} is not a model file of LightGBM (.txt) or XGBoost (.json, .ubj), as their "
-            "`save_model` writes. For a pickle, an older binary file or a dump, load the model "
-            "with its own library and call `save_model`."
+            f"{path} is not supported: it is not a model file of LightGBM (.txt) or XGBoost "
+            "(.json, .ubj), as their `save_model` writes. For a pickle, an older binary file or a "
+            "dump, load the model with its own library and call `save_model`. The models of other "
+            "libraries, such as CatBoost and YDF, cannot be imported."
         )
     try:
         booster = load_lightgbm(content) if library == "LightGBM" else load_xgboost(content)
@@ -160,6 +165,8 @@ def _read_file(path: PathLike) -> Forest:
         raise ImportError(
             f"Reading {path} needs {library}. Install it with `pip install {library.lower()}`."
         ) from error
+    except NotImplementedError as error:
+        raise ValueError(f"{path} {error}") from None
     except Exception as error:  # The libraries' errors share no base class.
         reason = re.sub(r"^\[[\d:]+\] \S+ ", "", str(error).partition("\n")[0])[:200]
         raise ValueError(f"{path} is a damaged {library} model: {reason}") from error
@@ -197,9 +204,8 @@ def _add_categories(forest: Forest, categories: Categories) -> None:
                 f"The model stores other labels for {names[feature]!r} than `categories` gives. "
                 "Give those of the training column, in the order of its `cat.categories`."
             )
-        if labels and (code := int(split_on.get(feature, np.zeros(0)).max(initial=0))) >= len(
-            labels
-        ):
+        code = int(split_on.get(feature, np.zeros(0)).max(initial=0))
+        if labels and code >= len(labels):
             raise ValueError(
                 f"The trees know the code {code} in {names[feature]!r}, and `categories` gives "
                 f"only {len(labels)} labels for it."
@@ -234,7 +240,7 @@ class ImportedTrees(keras.Model):
         return cls(features, trees(features), name="imported_trees")
 
     def encode(self, x: Any) -> Any:
-        return encode_rows(self.layers[1], x)
+        return encoding.encode_rows(self.layers[1], x)
 
     def as_inputs(self, x: Any) -> np.ndarray:
         """Return a table or a matrix as the features that the trees take."""
@@ -258,8 +264,9 @@ class ImportedTrees(keras.Model):
             return np.concatenate([self.predict(b, batch_size, *args, **kwargs) for b in blocks])
         try:
             x = self.encode(x)
-        except InseparableValueError:
-            return self.of(exact_copy(self.layers[1])).predict(x, batch_size, *args, **kwargs)
+        except encoding.InseparableValueError:
+            exact = self.of(encoding.exact_copy(self.layers[1]))
+            return exact.predict(x, batch_size, *args, **kwargs)
         if batch_size is None and isinstance(x, np.ndarray):
             batch_size = _BATCH_SIZE
         return super().predict(x, batch_size, *args, **kwargs)
@@ -282,7 +289,7 @@ class ImportedTrees(keras.Model):
     def stage_rates(self) -> Rates:
         return []
 
-    def serving_extras(
+    def more_signatures(
         self, class_names: Sequence[Any] | None
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Return the signature "serving_columns" and its schema, which `kb.export` adds."""
@@ -291,7 +298,7 @@ class ImportedTrees(keras.Model):
         try:
             columns = TreeColumns(self.layers[1], class_names)
         except ValueError as error:
-            if source_of(self.layers[1]).is_file:
+            if encoding.source_of(self.layers[1]).is_file:
                 raise
             # Whoever has the model in Python can still send it the matrix from `kb.trees.encode`.
             warnings.warn(f"The export has no signature 'serving_columns'. {error}", stacklevel=5)

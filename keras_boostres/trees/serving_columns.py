@@ -42,25 +42,7 @@ class TreeColumns:
             tf.TensorSpec([None], tf.string if index in self.categorical else tf.float64, key)
             for index, key in enumerate(input_keys(self.names))
         ]
-        self.classes = class_names
-        if class_names is None and trees.num_classes:
-            self.classes = self.source.class_labels or range(trees.num_classes)
-
-    @classmethod
-    def if_possible(
-        cls, trees: TreeEnsemble, class_names: Sequence[Any] | None
-    ) -> "TreeColumns | None":
-        """Return None, with a warning, if the columns of a model from Python cannot be read.
-
-        Its owner can still send it `kb.trees.encode`'s matrix. A model file is refused instead.
-        """
-        try:
-            return cls(trees, class_names)
-        except ValueError as error:
-            if encoding.source_of(trees).is_file:
-                raise
-            warnings.warn(f"The export has no signature 'serving_columns'. {error}", stacklevel=5)
-            return None
+        self.classes = encoding.class_labels(trees) if class_names is None else class_names
 
     def signature(self) -> tuple[Signature, Reference]:
         """Return the signature, and the reference that it is checked against."""
@@ -107,16 +89,15 @@ class TreeColumns:
             return cells
         if feature not in self.labels:
             texts = _respelt(cells, _WORDS_AS_CODES)
-            strays = tf.boolean_mask(cells, ~tf.strings.regex_full_match(texts, _CODE))
-            message = f"The trees know {self.names[feature]!r} only by its numbers. Received:"
-            with tf.control_dependencies(
-                [tf.debugging.Assert(tf.size(strays) == 0, [message, strays])]
-            ):
+            # A server that batches requests shows this to all their clients, so it has no cell.
+            message = f"The trees know {self.names[feature]!r} only by its numbers."
+            are_codes = tf.reduce_all(tf.strings.regex_full_match(texts, _CODE))
+            with tf.control_dependencies([tf.debugging.Assert(are_codes, [message])]):
                 return tf.strings.to_number(texts, tf.float64)
         exact, respelt = codes_of_texts(self.labels[feature])
-        if not respelt:
-            return _look_up(cells, exact)
         codes = _look_up(cells, exact)
+        if not respelt:
+            return codes
         return tf.where(tf.math.is_nan(codes), _look_up(_respelt(cells), respelt), codes)
 
     def _narrowed(self, numbers: tf.Tensor) -> tf.Tensor:

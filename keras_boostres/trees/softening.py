@@ -48,6 +48,11 @@ def soften(model: keras.Model, x: ArrayLike, *, softness: float = 0.05) -> keras
             f"routing sends every row through every node, about {gigabytes:.0f} GB for a batch of "
             "256. Train the leaves without softening, or fit fewer or shallower trees."
         )
+    if hard.monotone and len(hard.leaf_ranges().breaks(np.array(hard.monotone))):
+        raise ValueError(
+            "Soft splits would break the monotone constraints of these trees. Train the leaves "
+            "without softening or, for LightGBM, fit with monotone_constraints_method='basic'."
+        )
     soft = SoftTreeEnsemble.from_hard(hard)
     thresholds, widths = _blurred_thresholds(hard, rows, softness)
     soft.thresholds.assign(thresholds)

@@ -102,14 +102,15 @@ def test_scikit_learns_categories_of_any_type_are_sent_as_text():
     respelt = x.assign(
         day=x["day"].cat.rename_categories(lambda day: f"{day:%Y-%m-%d}"),
         flag=x["flag"].cat.rename_categories(["false", "true"]),
-        shop=x["shop"].cat.rename_categories("{:.2f}".format),
+        shop=x["shop"].cat.rename_categories("{:06.2f}".format),
     )
     model = kb.from_trees(fitted)
     answer = eagerly(model, respelt)
     np.testing.assert_allclose(answer["probabilities"], fitted.predict_proba(x), atol=1e-6)
     assert answer["label"].numpy().astype(str).tolist() == fitted.predict(x).tolist()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="'shop' only by its numbers"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="'shop' only by its numbers") as raised:
         eagerly(model, x.assign(shop="north"))
+    assert "north" not in str(raised.value)
 
 
 def test_a_forest_takes_labels_for_its_codes_and_no_gaps_if_its_source_takes_none():
@@ -166,7 +167,7 @@ def test_lightgbm_labels_with_two_readings_are_refused_until_they_are_named(labe
     with pytest.raises(ValueError, match=r"among \['grade', 'zone'\].*categories="):
         kb.export(kb.from_trees(file), tmp_path / "export")
     with pytest.warns(UserWarning, match="no signature 'serving_columns'"):
-        assert tree_columns.TreeColumns.if_possible(kb.from_trees(fitted).layers[1], None) is None
+        assert kb.from_trees(fitted).more_signatures(None) == ({}, {})
     for categories in (["grade"], {"grade": labels}):
         answer = eagerly(kb.from_trees(file, categories=categories), x.astype({"zone": str}))
         np.testing.assert_allclose(answer["prediction"], fitted.predict(x), atol=1e-6)
@@ -212,9 +213,34 @@ def test_a_file_that_an_editor_saved_is_read_and_any_other_is_refused_by_name(tm
         ('{"learner": {}}', "damaged XGBoost model"),
         (json.dumps(light.booster_.dump_model()), "not a model file"),
         ("", "not a model file"),
+        ('{"ctr_data": {}, "oblivious_trees": []}', "not supported.*CatBoost"),
+        (text.replace("version=v4", "version=v5"), "format 5"),
     ]:
         file.write_text(content)
         with pytest.raises(ValueError, match=message):
             kb.from_trees(str(file))
     with pytest.raises(FileNotFoundError):
         kb.from_trees(tmp_path / "absent.txt")
+
+
+def test_a_file_of_a_later_xgboost_is_refused(tmp_path):
+    booster = xgb.XGBRegressor(**XGB).fit(TABLE, SIGNAL).get_booster()
+    document = json.loads(booster.save_raw("json"))
+    major, minor, patch = document["version"]
+    as_json = json.dumps(document | {"version": [major, minor + 1, patch]}).encode()
+    as_ubjson = booster.save_raw("ubj")
+    as_ubjson[-4] += 1  # The file ends in "i", major, "i", minor, "i", patch and a brace.
+    for content in (as_json, as_ubjson):
+        (tmp_path / "model").write_bytes(content)
+        with pytest.raises(ValueError, match=f"written by XGBoost {major}.{minor + 1}.{patch},"):
+            kb.from_trees(tmp_path / "model")
+
+
+def test_the_missing_value_that_an_old_xgboost_file_records_is_not_ignored(tmp_path):
+    booster = xgb.XGBRegressor(**XGB).fit(TABLE, SIGNAL).get_booster()
+    booster.set_attr(scikit_learn=json.dumps({"missing": np.nan}))
+    actual = kb.from_trees(saved(booster, tmp_path / "model.json"))(TABLE)[:, 0]
+    np.testing.assert_allclose(actual, booster.inplace_predict(TABLE), atol=1e-5)
+    booster.set_attr(scikit_learn=json.dumps({"missing": -999}))
+    with pytest.raises(ValueError, match="missing=-999"):
+        kb.from_trees(saved(booster, tmp_path / "model.json"))

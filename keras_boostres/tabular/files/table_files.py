@@ -21,7 +21,7 @@ from keras_boostres._io.files import local_copy, open_text, staged
 from keras_boostres._typing import PathLike
 from keras_boostres.tabular.files import table_layout
 from keras_boostres.tabular.files.table_layout import Record
-from keras_boostres.trees.frames import IN_MEMORY, Source, Table, as_table, from_arrow
+from keras_boostres.trees.frames import IN_MEMORY, Percentage, Source, Table, as_table, from_arrow
 
 CHUNK_ROWS = 50_000  # this bounds the memory that a long file takes
 _HEAD_ROWS = 100  # the separator, the decimal mark and the layout follow from the first rows
@@ -29,10 +29,6 @@ _HEAD_ROWS = 100  # the separator, the decimal mark and the layout follow from t
 # A formula could start here, whichever separator and line end a spreadsheet splits at.
 _FORMULA = re.compile(r"""((?:^|[,;|\t\r\n])[\s"]*)(?=[-+=@\uff0d\uff0b\uff1d\uff20])""")
 _SIGNED_NUMBER = re.compile(r"[-+][.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
-
-
-class Percentage(float):
-    """A workbook's cell that shows a percentage. It holds the fraction: 0.5 for 50%."""
 
 
 def read_chunks(path: PathLike, *, header: bool = True, encoding: str = "utf-8") -> Iterator[Table]:
