@@ -1,5 +1,7 @@
 """The checker notices each kind of difference, and forgives what no conversion could repeat."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -84,11 +86,12 @@ def test_words_come_from_the_vocabulary_so_another_one_is_noticed():
 
 
 @pytest.mark.backends
-def test_pytorchs_precision_is_full_during_a_check_and_then_as_it_was(monkeypatch):
+def test_pytorchs_precision_is_full_during_a_check_and_then_as_it_was(request):
     if keras.backend.backend() != "torch":
         pytest.skip("This setting is PyTorch's.")
     matmul = pytest.importorskip("torch").backends.cuda.matmul
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", "none"))
+    matmul.fp32_precision = "tf32"
     seen = set()
     check(lambda x: seen.add(matmul.fp32_precision) or x, lambda x: x)
     assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")

@@ -10,11 +10,10 @@ from keras_boostres._backend import tf
 from keras_boostres._backend.ops import (
     are_unchanged,
     gather,
-    in_pieces,
     runs_on_tensorflow_kernels,
     snapshot_of,
 )
-from keras_boostres._backend.prediction import is_serving
+from keras_boostres._backend.prediction import in_chunks, is_serving
 from keras_boostres._typing import Tensor
 from keras_boostres.layers.leaf_masks import LARGEST, LeafMasks, Nodes, column_bits, node_records
 
@@ -56,7 +55,7 @@ class LeafLookup:
             return descend(x)
         if is_serving():
             return tables.leaves(x)
-        look_up = functools.partial(in_pieces, tables.leaves, x, tables.rows_at_once)
+        look_up = functools.partial(in_chunks, tables.leaves, x, tables.rows_at_once)
         if tf.executing_eagerly():
             return look_up()
         return tf.cond(are_unchanged(weights, self._snapshot), look_up, lambda: descend(x))

@@ -38,8 +38,6 @@ from keras_boostres.serving.writers import (
     names_a_file,
     write_export,
 )
-from keras_boostres.trees.importing import ImportedTrees, ensemble_of
-from keras_boostres.trees.serving_columns import TreeColumns
 
 
 def write_model(
@@ -71,9 +69,6 @@ def write_model(
         if is_file:
             return write_export(model, {}, path, format, content=content)
 
-    columns = None
-    if isinstance(model, ImportedTrees) and not is_file and not hasattr(model, "more_signatures"):
-        columns = TreeColumns.if_possible(ensemble_of(model), class_names)
     signatures, extras = {}, {}
     if hasattr(model, "more_signatures") and not is_file:
         signatures, extras = model.more_signatures(class_names)
@@ -101,11 +96,6 @@ def write_model(
     if sample and format == "litert":
         classes = meaning or meaning_of(model)
         content = int8_file(served, *for_conversion(default, reference), sample, classes)
-    if columns:
-        signatures["serving_columns"], extras["columns.json"] = (
-            columns.signature(),
-            columns.schema(),
-        )
     return write_export(served, signatures, path, format, extras=extras, content=content)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from keras_boostres._backend.ops import in_pieces
 from keras_boostres._backend.prediction import ROWS_AT_ONCE, in_chunks, served
 from keras_boostres.graphs.equivalence import Batch, Rows, first_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
@@ -76,7 +75,7 @@ class TreeColumns:
             message = "The source of these trees takes no missing values, as in"
             tf.debugging.Assert(tf.size(lacking) == 0, [message, lacking])
         features = tf.transpose(tf.cast(self._narrowed(numbers), tf.float32))
-        return self._named(in_pieces(functools.partial(served, self.trees), features, ROWS_AT_ONCE))
+        return self._named(in_chunks(functools.partial(served, self.trees), features, ROWS_AT_ONCE))
 
     def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         if self.classes is not None:
