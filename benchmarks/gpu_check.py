@@ -1,9 +1,10 @@
 """Trains each family on an accelerator and on the CPU, compares the two, and prints their speeds.
 
 Each side runs in a process of its own, because Keras and this library choose kernels by the devices
-that they can see. Both train from one seed on scikit-learn's digits, in full float32. A family
-passes if the two final losses agree, and if the CPU, given the file that the accelerator saved,
-repeats the accelerator's predictions. The exit status is 1 if any family fails.
+that they can see. Both train from one seed on scikit-learn's digits, with the device's default
+precision, which on a recent GPU is TF32. A family passes if the two final losses agree, and if the
+CPU, given the file that the accelerator saved or exported, repeats the accelerator's predictions.
+The exit status is 1 if any family fails.
 
 Set KERAS_BACKEND=jax for JAX. TensorFlow uses a TPU only if TPU_NAME is set. Without an
 accelerator, a second logical CPU stands in, which checks nothing but this script.
@@ -27,14 +28,15 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 import keras
 import numpy as np
 from sklearn.datasets import load_digits
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import log_loss
 
 import keras_boostres as kb
-from keras_boostres._backend.ops import without_tf32
 
 IS_TENSORFLOW = keras.backend.backend() == "tensorflow"
 BATCH_SIZE = 64
-PREDICTION_TOLERANCE = 1e-3  # in any probability
+# These bound the change in any probability. TF32 has about three digits, and must not reach trees.
+PREDICTION_TOLERANCE, TREE_TOLERANCE = 2e-2, 1e-5
 # Rounding errors grow during training, and the estimators' dropout differs between devices.
 MODEL_LOSS_TOLERANCE, ESTIMATOR_LOSS_TOLERANCE = 0.05, 0.25  # as shares of the CPU's loss
 
@@ -47,11 +49,21 @@ def resnet(variant):
     return kb.zoo.resnet(20, variant=variant, batch_norm_momentum=0.5)
 
 
+def convolution_and_gru():
+    """Return a model with the layers for which Keras has ops that only a GPU can run."""
+    rows = [keras.layers.Conv2D(4, 4, 4), keras.layers.Reshape((8, 32)), keras.layers.GRU(16)]
+    start = [keras.Input((32, 32, 3), name="images"), keras.layers.Rescaling(1 / 255)]
+    return keras.Sequential([*start, *rows, keras.layers.Dense(10, "softmax")])
+
+
 IMAGE_MODELS = {
     "resnet20": lambda: resnet("plain"),
     "resnet20_shrinkage": lambda: resnet("shrinkage"),
     "resnet20_shared": lambda: resnet("shared"),
     "early_exit": lambda: resnet("shared"),
+    "fitted_exits": lambda: kb.zoo.resnet20(weights="cifar10", batch_norm_momentum=0.5),
+    "fine_tune": lambda: kb.zoo.resnet20_shrinkage(weights="cifar10", frozen_stacks=2),
+    "export": convolution_and_gru,
 }
 TABLE_MODELS = {
     "resnet_dt": lambda: kb.zoo.resnet_dt(64, 10),
@@ -69,7 +81,12 @@ ESTIMATORS = {
     "regressor": lambda: kb.BoostResRegressor("dndf", max_steps=60),
     "ranker": lambda: kb.BoostResRanker("grownet", max_steps=60, model_options={"num_stages": 3}),
 }
-FAMILIES = [*IMAGE_MODELS, *TABLE_MODELS, *(ESTIMATORS if IS_TENSORFLOW else [])]
+NEED_TENSORFLOW = ["export", "fine_tune", *ESTIMATORS]
+FAMILIES = [
+    name
+    for name in [*IMAGE_MODELS, *TABLE_MODELS, "imported_trees", *ESTIMATORS]
+    if IS_TENSORFLOW or name not in NEED_TENSORFLOW
+]
 
 
 @dataclasses.dataclass
@@ -104,7 +121,12 @@ def train_model(name, x, y):
     model.compile(keras.optimizers.SGD(0.01), "sparse_categorical_crossentropy")
     ends = []
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    history = model.fit(x, y, BATCH_SIZE, epochs=3, shuffle=False, verbose=0, callbacks=[clock])
+    data = {"x": x, "y": y, "batch_size": BATCH_SIZE}
+    if name == "fine_tune":
+        data = {"x": kb.data.Images(x, y, list("abcdefghij")).batches(BATCH_SIZE, shift=2, epoch=0)}
+    history = model.fit(**data, epochs=3, shuffle=False, verbose=0, callbacks=[clock])
+    if name == "fitted_exits":
+        model = kb.early_exit(model, data=digits(name, 600)[0], max_disagreement=0.05)
     if name == "early_exit":
         # At this confidence, half of the rows stop at the first exit, and the others go on.
         first = kb.staged_predict(model, x, stages=[1])[0]
@@ -123,15 +145,36 @@ def train_estimator(name, x, y):
     return estimator, 1 - estimator.score(x, y, **queries), seconds
 
 
+def import_trees(name, x, y):
+    """Return imported trees, their loss on the training rows, and the seconds of the import."""
+    source = HistGradientBoostingClassifier(max_iter=10).fit(x, y)
+    start = time.perf_counter()
+    model = kb.from_trees(source)
+    seconds = time.perf_counter() - start
+    return model, log_loss(y, predict(model, x)), seconds
+
+
+def served(folder, x):
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(folder)
+    return loaded.signatures["serving_default"](images=x)["probabilities"].numpy()
+
+
 def run_family(name, rows, file, is_reference):
     x, y = digits(name, rows)
     keras.utils.set_random_seed(0)
-    model, loss, seconds = (train_estimator if name in ESTIMATORS else train_model)(name, x, y)
+    makers = dict.fromkeys(ESTIMATORS, train_estimator) | {"imported_trees": import_trees}
+    model, loss, seconds = makers.get(name, train_model)(name, x, y)
     predictions = predict(model, x)  # this first call also compiles
     start = time.perf_counter()
     predict(model, x)
     prediction_rate = rows / (time.perf_counter() - start)
-    if is_reference:
+    if name == "export" and is_reference:
+        predictions = served(file.with_name("1"), x)
+    elif name == "export":
+        kb.export(model, file.with_name("1"))
+    elif is_reference:
         predictions = predict(kb.load(file), x)
     else:
         model.save(file)
@@ -177,7 +220,7 @@ def run_side(names, rows, folder, is_reference):
     """Return the device's name, and the `Run` of each family that raises no error."""
     device, scope = use_cpu() if is_reference else use_accelerator()
     runs = {}
-    with scope, without_tf32():
+    with scope:
         for name in names:
             print(f"Training {name} on {device or 'a second logical CPU'}", flush=True)
             try:
@@ -197,10 +240,11 @@ def mismatch(name, device, cpu):
     tolerance = ESTIMATOR_LOSS_TOLERANCE if name in ESTIMATORS else MODEL_LOSS_TOLERANCE
     if not np.isclose(device.loss, cpu.loss, rtol=tolerance, atol=1e-3):
         return "the losses differ"
-    is_close = np.isclose(device.predictions, cpu.predictions, rtol=0, atol=PREDICTION_TOLERANCE)
+    allowed = TREE_TOLERANCE if name == "imported_trees" else PREDICTION_TOLERANCE
+    is_close = np.isclose(device.predictions, cpu.predictions, rtol=0, atol=allowed)
     rows_that_differ = 1 - is_close.reshape(len(is_close), -1).all(axis=1).mean()
     # Rounding can send a row whose confidence is at the threshold to another exit.
-    if rows_that_differ > (0.01 if name == "early_exit" else 0):
+    if rows_that_differ > (0.01 if "exit" in name else 0):
         return f"{rows_that_differ:.1%} of the predictions differ"
     return None
 

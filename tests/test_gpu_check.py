@@ -20,7 +20,7 @@ def test_a_family_passes_only_if_its_loss_and_predictions_match(monkeypatch, tmp
         changed = dataclasses.replace(device, **changes)
         return script["report"](["dndf"], {"dndf": changed}, {"dndf": cpu})
 
-    one_row_off = device.predictions + 0.01 * (np.arange(64) == 7)[:, None]
+    one_row_off = device.predictions + 0.03 * (np.arange(64) == 7)[:, None]
     assert passes()
     assert not passes(loss=1.1 * device.loss)
     assert not passes(loss=np.nan)

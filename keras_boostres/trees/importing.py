@@ -1,5 +1,6 @@
 """Imports fitted trees as a Keras model, and checks that it predicts as they do."""
 
+import contextlib
 import copy
 import os
 import re
@@ -12,6 +13,7 @@ import keras
 import numpy as np
 import scipy.sparse
 
+from keras_boostres._backend.ops import portable_ops
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike, Rates
@@ -288,6 +290,12 @@ class ImportedTrees(keras.Model):
 
     def stage_rates(self) -> Rates:
         return []
+
+    def export(
+        self, filepath: PathLike, format: str = "tf_saved_model", *args: Any, **kwargs: Any
+    ) -> Any:
+        with contextlib.nullcontext() if format == "tf_saved_model" else portable_ops():
+            return super().export(filepath, format, *args, **kwargs)
 
     def more_signatures(
         self, class_names: Sequence[Any] | None

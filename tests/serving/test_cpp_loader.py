@@ -20,7 +20,7 @@ SIGNATURES = {
     "imported_2": {"serving_default", "serving_columns"},
     "regressor_5": {"serving_default", "serving_examples", "serving_quantiles"},
     "resnet_named": {"serving_default", "serving_encoded"},
-    "early_exit": {"serving_default", "serving_encoded"},
+    "fitted_exits": {"serving_default"},
 }
 
 
