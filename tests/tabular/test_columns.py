@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 from keras_boostres.tabular.columns import KINDS, Column, date
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
-from keras_boostres.tabular.files.table_files import Percentage
 from keras_boostres.tabular.legacy.columns import Category1, Date1, Number1
-from keras_boostres.trees.frames import IN_MEMORY, Source
+from keras_boostres.trees.frames import IN_MEMORY, Percentage, Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column")
 

@@ -60,9 +60,10 @@ class ColumnEncoder:
     def fit(
         cls,
         table: pd.DataFrame,
-        categorical: Mapping[str, Sequence[Any]],
+        categorical: Container[str],
         has_names: bool,
         *,
+        declared: Mapping[str, Column] | None = None,
         texts: Container[str] = (),
         exposure: str | None = None,
         source: Source = IN_MEMORY,
@@ -71,27 +72,32 @@ class ColumnEncoder:
 
         Args:
             table: The training table.
-            categorical: The columns to read as categories, each with the levels that it must keep.
+            categorical: The columns to read as categories.
             has_names: Whether the user named the columns. Only then are identifiers left out.
+            declared: The columns whose reading an `init_model` has decided.
             texts: The columns to read as text.
             exposure: The column that predictions are proportional to.
             source: What the table's file says of its cells.
         """
         check_width(table.shape[1])
         encoder = cls([], training_rows=len(table))
+        declared = declared or {}
         for name, values in table.items():
             if name == exposure:
                 encoder.exposure = Number.fit(values, source)
                 if encoder.exposure is None:
                     raise ValueError(f"The exposure, {name!r}, must be a column of numbers.")
                 continue
-            if name in texts:
-                column: Column = Text.fit_as_text(values)
+            if name in declared:
+                column = declared[name]
+            elif name in texts:
+                column = Text.fit_as_text(values)
             elif name in categorical:
-                column = Category.fit(values, levels=categorical[name])
+                column = Category.fit(values)
             else:
                 column = next(fitted for kind in KINDS if (fitted := kind.fit(values, source)))
-            if has_names and name not in categorical and _is_identifier(column, values, source):
+            is_wanted = name in categorical or name in declared
+            if has_names and not is_wanted and _is_identifier(column, values, source):
                 encoder.left_out[name] = "it identifies rows"
             else:
                 encoder.columns.append(column)
@@ -343,7 +349,7 @@ def _read_numbers(
         is_whole_table = np.array_equal(positions[is_read], np.arange(len(dtypes)))
         block = table if is_whole_table else table.take(positions[is_read], axis=1)
         numbers[:, is_read] = block.to_numpy("float64")
-    # A column that holds an infinite value is read again, and so refused by name.
+    # A column that holds an infinite value is read again, so that it can refuse that by name.
     for index in np.flatnonzero(~is_read | np.isinf(numbers).any(axis=0)).tolist():
         numbers[:, index] = columns[index].read(table[labels[index]], source)
     return numbers

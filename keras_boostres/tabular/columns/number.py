@@ -63,9 +63,9 @@ class Number(ScaledColumn, NumberFormat):
         return self.scaled(self.read(values, source))
 
     def encode_tensor(self, values: Tensor) -> list[Tensor]:
-        TensorOps.refuse(
-            abs(values) == np.inf, values, self.name, "which is infinite. Make it missing."
-        )
+        if not self.takes_infinity:
+            reason = "which is infinite. Make it missing."
+            TensorOps.refuse(abs(values) == np.inf, values, self.name, reason)
         return self.scaled(values)
 
     @property
@@ -145,7 +145,8 @@ def _are_long_codes(values: pd.Series, numbers: np.ndarray) -> bool:
 
 def _as_codes(ops: StringOps, numbers: Any) -> Any:
     """Shift whole numbers to 2 or more. A missing value becomes 0, and any other number 1."""
-    is_code = (abs(numbers) < _LARGEST_CODE) & (numbers // 1 == numbers)
+    is_small = abs(numbers) < _LARGEST_CODE
+    is_code = is_small & (ops.where(is_small, numbers, 0.0) // 1 == numbers)
     return ops.where(is_code, numbers + (_LARGEST_CODE + 2), ops.where(numbers <= np.inf, 1.0, 0.0))
 
 

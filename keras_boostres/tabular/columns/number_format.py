@@ -18,8 +18,7 @@ from keras_boostres.tabular.columns.string_ops import (
     hide_names,
     is_among,
 )
-from keras_boostres.tabular.files.table_files import Percentage
-from keras_boostres.trees.frames import IN_MEMORY, Source
+from keras_boostres.trees.frames import IN_MEMORY, Percentage, Source
 
 _CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl"
 _UNIT = r"\p{Sc}|%|[\pL°][\pL\pM°/]*(?:m[23])?"
@@ -35,7 +34,7 @@ OTHER_MARK = {".": ",", ",": "."}
 # Codes that mix digits with letters, as diagnoses (V57) and part numbers do.
 _CODE = r"\pL+[-. ]?\d[\w.-]*|\d[\d.]*[- ]?\pL[\w.]*|\d+(?:[-/]\w+)+"
 _WORDS = {"true": 1.0, "false": 0.0} | {
-    sign + word: np.inf for sign in ("", "+", "-") for word in ("inf", "infinity")
+    sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
 _AMBIGUOUS = (
     "whose mark could be a decimal mark or a thousands separator. Write plain numbers, such as "
@@ -130,6 +129,7 @@ class NumberFormat:
             percentages came from a workbook, which holds them as fractions.
         percentage_factor: What a workbook's percentage is multiplied by, or None to refuse it.
         placeholders: The column's own words for a missing value, or their hashes.
+        takes_infinity: Whether an infinite value is read, as imported trees read it, or refused.
     """
 
     decimal_mark: str | None = "."
@@ -139,6 +139,7 @@ class NumberFormat:
     unit_size: float = 1.0
     percentage_factor: float | None = 1.0
     placeholders: list[str] = dataclasses.field(default_factory=list)
+    takes_infinity: bool = False
 
     @classmethod
     def infer(cls, values: pd.Series, source: Source = IN_MEMORY) -> Self | None:
@@ -197,7 +198,7 @@ class NumberFormat:
             cells, read = NumberCells(values, source), np.empty(len(values))
             read[cells.is_typed] = self._read_typed(cells)
             read[~cells.is_typed] = self._read_texts(cells)[cells.indices]
-        if np.isinf(read).any():
+        if not self.takes_infinity and np.isinf(read).any():
             raise ValueError(f"Column {values.name!r} holds an infinite value. Make it missing.")
         return read
 

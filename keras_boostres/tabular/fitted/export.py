@@ -77,6 +77,8 @@ def export_table(
             dataclasses.replace(reference, as_request=_as_examples),
         ),
     }
+    if fitted.init_schema and format == "saved_model":
+        signatures["serving_columns"] = _as_init_model(fitted, fitted.init_schema, forward)
     classes = fitted.targets.classes
     schema = {
         "inputs": [
@@ -159,6 +161,25 @@ def _answer(
         name: tf.cast(values[:, 0] if totals.shape[1] == 1 else values, dtype)
         for name, values in answer.items()
     }
+
+
+def _as_init_model(
+    fitted: FittedTable, schema: dict[str, Any], forward: Signature
+) -> tuple[Signature, Reference]:
+    """Return a signature with the keys, the types and the labels of the `init_model`'s own."""
+    keys = dict(zip(schema["names"], input_keys(list(schema["names"].values())), strict=True))
+    inputs = [tf.TensorSpec([None], c.served_dtype, keys[c.name]) for c in fitted.encoder.inputs]
+    classes = schema["classes"] and np.array(schema["classes"])
+    targets = dataclasses.replace(fitted.targets, classes=classes)
+    fitted = dataclasses.replace(fitted, reader=dataclasses.replace(fitted.reader, targets=targets))
+
+    def serve(*values: tf.Tensor) -> dict[str, tf.Tensor]:
+        answer = _answer(fitted, None, **forward.traced()(*values))
+        if "prediction" in answer:
+            answer["prediction"] = tf.cast(answer["prediction"], tf.float32)
+        return answer
+
+    return Signature(serve, inputs), _reference(fitted, fitted, inputs, None)
 
 
 def _examples_signature(default: Signature, columns: Sequence[Column]) -> Signature:

@@ -116,6 +116,7 @@ class FittedTable:
         seen_rows: Tells whether an update repeats earlier rows.
         plan: For each member that `fit` tried, its name and its settings in words.
         monotonic: The sign of each column that predictions are monotone in.
+        init_schema: What the export of an `init_model` would take and give. See `InitTrees`.
     """
 
     reader: TableReader
@@ -129,6 +130,7 @@ class FittedTable:
     seen_rows: SeenRows | None = None
     plan: dict[str, str] = dataclasses.field(default_factory=dict)
     monotonic: dict[str, int] = dataclasses.field(default_factory=dict)
+    init_schema: dict[str, Any] | None = None
 
     @property
     def encoder(self) -> ColumnEncoder:

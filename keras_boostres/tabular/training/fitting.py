@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state
 from keras_boostres._backend import require_tensorflow
 from keras_boostres._checks import check_choice, check_integer, check_number
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.columns.copies import copy_hashes, counts_for_privacy, in_whole_queries
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rows import Encoded, Rows
@@ -125,11 +126,11 @@ def fit_table(
     budget_of_fit = fit_budget(options.time_limit, options.verbose)
     with budget_of_fit as budget, _seeded(options.random_state) as rng:
         # Read the table, and encode its columns.
-        table, init_trees = _checked_table(data.x), None
-        if options.init_model is not None:
-            init_trees = InitTrees(options.init_model, table.frame, table.has_names)
-        reader = _fit_reader(table, targets, options, init_trees.levels if init_trees else {})
-        monotonic = constrain_columns(options.monotonic_cst, table, reader.encoder, objective)
+        table = _checked_table(data.x)
+        init_trees = None if options.init_model is None else InitTrees(options.init_model, table)
+        reader = _fit_reader(table, targets, options, init_trees.columns if init_trees else {})
+        signs = init_trees.monotonic if init_trees else options.monotonic_cst
+        monotonic = constrain_columns(signs, table, reader.encoder, objective)
         reader, rows = _training_rows(reader, table, data, options)
         objective.check_labels(rows.y)
 
@@ -166,11 +167,14 @@ def fit_table(
             validation_notes=notes,
             plan=plan,
             monotonic=monotonic,
+            init_schema=init_trees.schema if init_trees else None,
         )
 
         # Score and calibrate on the held-out rows, and keep what later calls need of the table.
         if len(blend.held_out):
-            fitted = _with_scores(fitted, blend, task.folds, options.eval_at, rng)
+            fitted = _with_scores(
+                fitted, blend, task, None if unvalidated else init_model, options.eval_at
+            )
             if targets.classes is None and not options.is_ranker:
                 fitted = _with_errors(fitted, blend, data, eval_data, options, rng)
         return _with_summaries_of(rows, fitted, rng)
@@ -186,9 +190,9 @@ def _checked_table(x: Any) -> Table:
 
 
 def _fit_reader(
-    table: Table, targets: Targets, options: FitOptions, levels: dict[str, Sequence[Any]]
+    table: Table, targets: Targets, options: FitOptions, declared: dict[str, Column]
 ) -> TableReader:
-    """Decide how each column is read. The columns in `levels` keep all of those categories."""
+    """Decide how each column is read. That of the `declared` ones is decided already."""
     listed, texts, exposures = (
         selected_columns(name, getattr(options, name), table)
         for name in ("categorical_features", "text_features", "exposure")
@@ -198,13 +202,13 @@ def _fit_reader(
             "A column can be only one of categorical, text and the one exposure. "
             f"Received: {listed}, {texts} and {exposures}."
         )
-    categorical, exposure = dict.fromkeys(listed, ()) | levels, next(iter(exposures), None)
     encoder = ColumnEncoder.fit(
         table.frame,
-        categorical,
+        listed,
         table.has_names,
+        declared=declared,
         texts=texts,
-        exposure=exposure,
+        exposure=next(iter(exposures), None),
         source=table.source,
     )
     return TableReader(encoder, targets, list(table.frame), table.has_names, table.labels)
@@ -293,9 +297,9 @@ def _validation_notes(data: Labelled, targets: Targets) -> list[str]:
 def _with_scores(
     fitted: FittedTable,
     blend: Blend,
-    folds: list[Fold],
+    task: Task,
+    init_model: InitModel | None,
     eval_at: int | None,
-    rng: np.random.Generator,
 ) -> FittedTable:
     """Add the scores of the held-out rows, and of those among them that training had no copy of."""
 
@@ -303,11 +307,14 @@ def _with_scores(
         if eval_at is None:
             return fitted.score(rows, predictions)
         return compare_with_random_order(
-            predictions[:, 0], rows.y[:, 0], rows.queries, eval_at, rng
+            predictions[:, 0], rows.y[:, 0], rows.queries, eval_at, task.rng
         )
 
     scores = score(blend.held_out, blend.predictions)
-    hashes = [[copy_hashes(fitted.encoder, rows) for rows in fold] for fold in folds]
+    if init_model:
+        alone = init_model.predict(task, blend.held_out)
+        scores[init_model.name] = score(blend.held_out, alone)["model"]
+    hashes = [[copy_hashes(fitted.encoder, rows) for rows in fold] for fold in task.folds]
     has_copy = np.concatenate([held_out.isin(train) for train, held_out in hashes])
     is_new = ~in_whole_queries(has_copy, blend.held_out)
     notes = [] if is_new.all() else [_COPIES_NOTE.format(share=1 - is_new.mean())]

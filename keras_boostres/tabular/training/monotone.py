@@ -41,7 +41,7 @@ def constrain_columns(
             encoder.columns[positions[name]] = Ordinal(
                 name, list(_TRUTH_VALUES), missing_words=column.missing_words
             )
-        else:
+        elif not isinstance(column, Ordinal):
             reason = encoder.left_out.get(name, "it is the exposure")
             raise ValueError(
                 f"`monotonic_cst` needs numbers or booleans, and cannot constrain {name!r}: "
@@ -62,37 +62,8 @@ def make_monotone(trees: TreeEnsemble, signs: np.ndarray) -> None:
     Trees that keep to the constraints are left as they are. Training their leaves breaks them, and
     so does scikit-learn, which moves the leaves of a quantile loss after it has grown them.
     """
-    children, first_leaf = (
-        trees.successors.numpy().reshape(-1, 2),
-        trees.num_nodes - trees.num_leaves,
-    )
-    # A node reads one of two copies of the features, or else a category's code.
-    of_inputs = np.r_[signs, signs, np.zeros(len(trees.categorical_features), int)]
-    node_signs = of_inputs[trees.columns.numpy()]
-    lower, upper = np.where(node_signs[:, None] < 0, children[:, ::-1], children).T
-    levels, nodes = [], trees.roots.numpy()
-    while len(splits := nodes[nodes < first_leaf]):
-        levels.append(splits)
-        nodes = children[splits].ravel()
-
-    values = np.pad(trees.leaf_values.numpy()[:, 0], (first_leaf, 0))
-    least, greatest = values.copy(), values.copy()  # of the leaves below each node
-    for splits in reversed(levels):
-        least[splits] = least[children[splits]].min(axis=1)
-        greatest[splits] = greatest[children[splits]].max(axis=1)
-
-    floor, ceiling = np.full_like(values, -np.inf), np.full_like(values, np.inf)
-    for splits in levels:
-        floor[children[splits]], ceiling[children[splits]] = (
-            floor[splits, None],
-            ceiling[splits, None],
-        )
-        ordered = splits[node_signs[splits] != 0]
-        middle = (greatest[lower[ordered]] + least[upper[ordered]]) / 2
-        ceiling[lower[ordered]] = floor[upper[ordered]] = middle.clip(
-            floor[ordered], ceiling[ordered]
-        )
-    trees.leaf_values.assign(values.clip(floor, ceiling)[first_leaf:, None])
+    floor, ceiling = trees.leaf_ranges().bounds(signs)
+    trees.leaf_values.assign(trees.leaf_values.numpy().clip(floor[:, None], ceiling[:, None]))
 
 
 def _signs_by_name(monotonic_cst: Any, table: Table) -> dict[str, int]:
