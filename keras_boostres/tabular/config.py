@@ -178,7 +178,6 @@ class NamedModelConfig:
         corrections: The most rounds for which a GrowNet is corrected after its last stage.
         patience: It stops after so many rounds without a gain.
         steps_a_round: The range of the steps in each of a GrowNet's passes.
-        rankers: How many GrowNets a ranker's "auto" averages.
     """
 
     folds: int = 7
@@ -193,21 +192,21 @@ class NamedModelConfig:
     corrections: int = 21
     patience: int = 4
     steps_a_round: tuple[int, int] = (16, 120)
-    rankers: int = 5
 
     def options_for(self, model: str) -> dict[str, float]:
-        """Return a model's default `model_options`. A ranker's GrowNet is called "ranker"."""
+        """Return a model's default `model_options`."""
         residual = {"learning_rate": 0.01, "weight_decay": 0.1, "tree_dropout": 0.1}
         # Leaves that are only averaged have far to go, and little to overfit with.
         averaged = {"learning_rate": 0.05, "weight_decay": 0.01}
         grownet = {"num_stages": 3, "hidden_units": 96, "members": 4, "dropout": 0.15}
+        narrow = {"hidden_units": 48, "members": 1}
         return {
             "resnet_dt": residual,
             "resnet_dt_shared": residual,
             "dndf": averaged,
             "adanet_dt": averaged,
             "grownet": {"learning_rate": 0.02, "weight_decay": 0.1, **grownet},
-            "ranker": {"learning_rate": 0.002, "weight_decay": 0.1},
+            "ranking_grownet": {"learning_rate": 0.006, "weight_decay": 0.1, **grownet, **narrow},
         }[model]
 
     def batch_size_for(self, rows: int) -> int:

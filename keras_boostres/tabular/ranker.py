@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_boostres import objectives
 from keras_boostres._checks import check_integer
-from keras_boostres.tabular.columns.targets import Targets
+from keras_boostres.tabular.columns.targets import Targets, as_numbers
 from keras_boostres.tabular.estimator import TableEstimator, read_eval_set
 from keras_boostres.tabular.fitted.scores import mean_ndcg
 from keras_boostres.tabular.fitted.table import Labelled
@@ -16,15 +16,18 @@ from keras_boostres.tabular.training.fitting import fit_table
 
 
 class BoostResRanker(TableEstimator):
-    """Ranks the documents of each query with GrowNets (Badirli and others, 2020).
+    """Ranks the documents of each query, with a blend or a GrowNet (Badirli and others, 2020).
 
     It takes the tables that `BoostResClassifier` does, and the arguments that are not listed here
     mean the same as there.
 
     Args:
-        model: "grownet", or "auto": the mean of five, each of which holds out other queries.
+        model: "auto" blends a GrowNet with the members of `BoostResRegressor`, which learn the
+            grades one by one. "grownet" is that GrowNet alone.
         objective: "lambdarank", "pairwise", "i_divergence", "squared_error", or an `Objective`.
-        eval_at: Growth stops on the NDCG of this many documents, which `score` reports too.
+        model_options: The GrowNet's, with either `model`.
+        eval_at: The NDCG of this many documents, on held-out queries, weighs the members and stops
+            the GrowNet. `score` reports it too.
 
     Example:
         ```py
@@ -138,4 +141,6 @@ def _queries(y: Any, qid: Any, group: Any) -> np.ndarray:
     queries = np.ravel(qid) if group is None else np.repeat(range(np.size(group)), np.ravel(group))
     if len(queries) != len(y):
         raise ValueError(f"The queries cover {len(queries)} rows, and there are {len(y)}.")
+    if (least := as_numbers(y).min()) < 0:
+        raise ValueError(f"Ranking needs grades of 0 or more. Received grades from {least:g}.")
     return queries

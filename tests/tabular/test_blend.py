@@ -19,7 +19,6 @@ from keras_boostres.tabular.config import (
     BlendConfig,
     EnsembleConfig,
     ExtraTreesConfig,
-    NamedModelConfig,
 )
 from keras_boostres.tabular.members import ensemble
 from keras_boostres.tabular.training.blend_weights import selection_loss, weigh
@@ -107,17 +106,6 @@ def test_categorical_features_let_a_few_trees_learn_scattered_codes():
 
     assert accuracy(categorical_features=["shop"]) > 0.98
     assert accuracy() < 0.93
-
-
-def test_the_rankers_auto_is_the_mean_of_different_grownets():
-    x, grades = X[:400, :3], np.digitize(X[:400, 0], [0, 1])
-    options = {"num_stages": 1, "hidden_units": 8, "learning_rate": 0.05}
-    ranker = kb.BoostResRanker(model_options=options, max_steps=4)
-    configured(ranker, named=NamedModelConfig(rankers=2)).fit(x, grades, group=[8] * 50)
-    each = np.asarray(ranker.model_.member_scores(ranker.encode(x)))[..., 0]
-    assert np.linalg.matrix_rank(each) == each.shape[1] == 2
-    np.testing.assert_allclose(ranker.predict(x), each.mean(axis=1), atol=1e-5)
-    assert ranker.score(x, grades, group=[8] * 50) > 0.88
 
 
 def test_an_init_models_classes_must_be_the_labels(tiny_networks):

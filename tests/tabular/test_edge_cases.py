@@ -67,7 +67,8 @@ def test_a_class_that_the_first_rows_lack_keeps_its_weight():
 def test_auc_prefers_the_better_predictor_when_the_held_out_rows_lack_a_class(y):
     right = 0.1 + 0.7 * np.eye(3)[y]
     loss = selection_loss("auc", kb.objectives.Multiclass(3))
-    assert loss(np.c_[y], np.stack([(1 - right) / 2, right]), np.ones(3)).argmin() == 1
+    rows = Rows(right, right, np.ones(3), np.c_[y], np.ones(3))
+    assert loss(rows, np.stack([(1 - right) / 2, right])).argmin() == 1
 
 
 def test_a_class_that_a_fold_lacks_does_not_flatten_the_probabilities():

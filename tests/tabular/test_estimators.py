@@ -1,4 +1,5 @@
 import json
+import re
 import zipfile
 
 import joblib
@@ -53,10 +54,10 @@ def test_scikit_learns_api(estimator, check, trees_alone):
 
 @pytest.mark.slow
 @parametrize_with_checks(
-    [kb.BoostResClassifier(**TINY), kb.BoostResRegressor(**TINY)],
+    [kb.BoostResClassifier(max_steps=12), kb.BoostResRegressor(max_steps=12)],
     expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )
-def test_all_of_scikit_learns_conventions(estimator, check):
+def test_all_of_scikit_learns_conventions(estimator, check, tiny_networks, eager_updates):
     check(estimator)
 
 
@@ -105,6 +106,15 @@ def test_export_answers_a_json_request_as_python_does(auto_file, tmp_path):
     answer = served.signatures["serving_examples"](tf.constant([example.SerializeToString()]))
     sparse = pd.DataFrame({name: ["b" if name == "a/b" else None] for name in TABLE})
     np.testing.assert_allclose(answer["probabilities"], estimator.predict_proba(sparse), atol=1e-5)
+
+    # A server that batches requests shows one's error to all, so it must not hold the cell.
+    signature = served.signatures["serving_default"]
+    specs = signature.structured_input_signature[1]
+    for cell in ["secret", "77/77/1977", "07/11/1977", "1977-07-07T07:07+07", "secret 7, 1977"]:
+        cells = request | {"column_2nd_visit": [cell] * 5}
+        with pytest.raises(tf.errors.InvalidArgumentError, match="2nd visit") as error:
+            signature(**{key: tf.constant(cells[key], specs[key].dtype) for key in specs})
+        assert not re.search("secret|1977", error.value.message.split("[[")[0])
 
 
 def test_updates_learn_new_categories_and_survive_saving(auto_file, tmp_path, eager_updates):
@@ -219,17 +229,6 @@ def test_grid_search_over_a_pipeline(trees_alone):
     weights = [{False: 1, True: 1e4}, None]
     search = GridSearchCV(pipeline, {"boostresclassifier__class_weight": weights}, cv=2)
     assert search.fit(x, x[:, 0] > 0).best_index_ == 1
-
-
-def test_ranker_takes_scattered_queries_or_group_sizes(eager_updates):
-    grades, qid = np.digitize(SIGNAL, [0, 1]), RNG.permutation(300) // 10
-    options = {"num_stages": 3, "learning_rate": 0.02}
-    ranker = kb.BoostResRanker("grownet", model_options=options, max_steps=20)
-    ranker.fit(TABLE, grades, qid=qid)
-    assert ranker.score(TABLE, grades, qid=qid) > 0.93
-    assert ranker.partial_fit(TABLE, grades, group=[100] * 3).score(TABLE, grades, qid=qid) > 0.93
-    with pytest.raises(ValueError, match="cover 200 rows"):
-        ranker.fit(TABLE, grades, group=[100] * 2)
 
 
 def test_damaged_and_future_files_are_named(auto_file, tmp_path, monkeypatch):

@@ -4,11 +4,11 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 import scipy.special
+from numpy.typing import ArrayLike
 from sklearn import metrics
 
-from keras_boostres.data import query_batches
-from keras_boostres.metrics import NDCG
 from keras_boostres.objectives import (
     Gamma,
     Huber,
@@ -89,12 +89,31 @@ def compare_with_random_order(
     }
 
 
-def mean_ndcg(scores: np.ndarray, grades: Any, queries: Any, at: int) -> float:
+def mean_ndcg(scores: np.ndarray, grades: ArrayLike, queries: ArrayLike, at: int) -> float:
     """Return the NDCG of each query's `at` highest scores, averaged over the queries."""
-    ndcg, batches = NDCG(at), query_batches(scores[:, None], grades, queries)
-    for lists, labels, weights in batches.as_numpy_iterator():
-        ndcg.update_state(labels, lists[..., 0], weights)
-    return float(ndcg.result())
+    numbers = pd.factorize(np.ravel(np.asarray(queries)))[0]
+    return float(ndcg_of_queries(scores[None], np.asarray(grades, float), numbers, at).mean())
+
+
+def ndcg_of_queries(
+    scores: np.ndarray, grades: np.ndarray, queries: np.ndarray, at: int
+) -> np.ndarray:
+    """Return what `kb.metrics.NDCG` does, for each set of scores and each query, without padding.
+
+    Args:
+        scores: A `(candidates, rows)` matrix.
+        queries: Each row's query. They are numbered from 0, without gaps.
+    """
+    ordered = np.sort(queries)
+    places = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    discounts = (places < at) / np.log2(2 + places)
+    top = pd.Series(grades).groupby(queries).transform("max").to_numpy()
+    gains = np.exp2(grades - top) - np.exp2(-top)  # in each query's own unit, so none overflows
+    ideal, *found = (
+        np.bincount(ordered, discounts * gains[np.lexsort([-each, queries])])
+        for each in (grades, *scores)
+    )
+    return np.divide(found, ideal, out=np.ones_like(found), where=ideal > 0)
 
 
 def check_weights(weights: Any, rows: int) -> np.ndarray:

@@ -30,7 +30,7 @@ from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.legacy.records import migrate
 from keras_boostres.tabular.target_encoding import TargetEncoder
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _ARRAY = "array_number"  # the one key of what stands in the record for an array
 
 

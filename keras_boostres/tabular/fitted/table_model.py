@@ -40,7 +40,8 @@ class TableModel(ObjectiveModel):
     There are two exceptions. A batched ensemble gives such scores for classes too, for each of its
     networks, and a GrowNet gives the objective's raw scores.
 
-    Classifiers blend probabilities, with a temperature before and after. Others blend scores.
+    Classifiers blend probabilities, with a temperature before and after. Others blend scores,
+    which in a ranker are first divided by their spreads, the `member_temperatures`.
 
     Args:
         objective: The loss, and the link from the blended score to the prediction.
@@ -128,11 +129,11 @@ class TableModel(ObjectiveModel):
     def scores(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         """Return the blend's raw scores, as `(rows, outputs)`."""
         each = self.member_scores(ops.reshape(inputs, (-1, inputs.shape[-1])), training)
+        each = each / self.member_temperatures[:, None]
         weights = self.blend_weights[:, None]
         if not self.num_classes:
             return ops.sum(each * weights, axis=1)
-        probabilities = ops.softmax(each / self.member_temperatures[:, None])
-        logits = _safe_log(ops.sum(probabilities * weights, axis=1)) / self.temperature
+        logits = _safe_log(ops.sum(ops.softmax(each) * weights, axis=1)) / self.temperature
         return logits + ops.array(self.class_offsets, "float32") if self.class_offsets else logits
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:

@@ -3,19 +3,18 @@
 from keras_boostres.tabular.members.ensemble import NetworkEnsemble
 from keras_boostres.tabular.members.init_model import InitModel, InitTrees
 from keras_boostres.tabular.members.member import Member, Trained, ValidationRun
-from keras_boostres.tabular.members.named import NamedGrowNet, NamedTreeNetwork, RankingGrowNets
+from keras_boostres.tabular.members.named import GrowNetMember, NamedTreeNetwork
 from keras_boostres.tabular.members.trees import BoostedTrees, ExtraTrees
 
 __all__ = [
     "BoostedTrees",
     "ExtraTrees",
+    "GrowNetMember",
     "InitModel",
     "InitTrees",
     "Member",
-    "NamedGrowNet",
     "NamedTreeNetwork",
     "NetworkEnsemble",
-    "RankingGrowNets",
     "Trained",
     "ValidationRun",
 ]

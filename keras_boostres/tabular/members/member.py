@@ -32,8 +32,7 @@ class ValidationRun(NamedTuple):
 
     Attributes:
         scores: The raw scores of the held-out rows, fold after fold, as `(rows, predictors,
-            outputs)`. `held_out_scores` gives them for a layer. A member that is alone may leave
-            out the last folds, if time runs short.
+            outputs)`. `held_out_scores` gives them for a layer.
         finish: A function that takes the predictors' blend weights and a budget, and returns the
             final layers. It is where a member learns the held-out rows. It is not called if all
             the weights are 0.

@@ -44,8 +44,14 @@ class Blend(NamedTuple):
     held_out_share: float
 
 
-def validate_auto(task: Task, config: AutoConfig, shape: TableShape, budget: Budget) -> Runs:
-    """Validate the first booster, make the plan from its result, and validate what that lists."""
+def validate_auto(
+    task: Task, config: AutoConfig, shape: TableShape, networks: list[Member], budget: Budget
+) -> Runs:
+    """Validate the first booster, make the plan from its result, and validate what that lists.
+
+    Args:
+        networks: Further members, which join if there is time to set up networks twice.
+    """
     runs: Runs = []
     rounds_used = None
     if booster := first_booster(config, shape):
@@ -58,6 +64,8 @@ def validate_auto(task: Task, config: AutoConfig, shape: TableShape, budget: Bud
         if task.has_unused_rows and refit < budget.seconds_left:
             budget = budget.less(refit)
     plan = make_plan(config, shape, rounds_used, budget.has_time_for_networks(shape.rows))
+    if budget.has_time_for_networks(shape.rows, times=2):
+        plan += networks
     if runs and budget.seconds_left <= 0:
         return runs
     return runs + validate_members(task, plan, budget)
@@ -88,7 +96,7 @@ def fit_blend(
         unvalidated: Trees that have seen the held-out rows. They get half of the blend.
     """
     scores = np.concatenate([run.scores for _, run in runs], axis=1)
-    held_out = Rows.joined([fold.held_out for fold in task.folds])[: len(scores)]
+    held_out = Rows.joined([fold.held_out for fold in task.folds])
     weighting = weigh(task.objective, scores, _without_unmet_classes(task, held_out), loss, config)
 
     # The predictors are numbered member after member. `first` is the number of a member's first.

@@ -24,14 +24,7 @@ from keras_boostres.tabular.fitted.explanations import column_importances, make_
 from keras_boostres.tabular.fitted.scores import Scores, compare_with_random_order
 from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled, TableReader
-from keras_boostres.tabular.members import (
-    InitModel,
-    InitTrees,
-    Member,
-    NamedGrowNet,
-    NamedTreeNetwork,
-    RankingGrowNets,
-)
+from keras_boostres.tabular.members import GrowNetMember, InitModel, InitTrees, NamedTreeNetwork
 from keras_boostres.tabular.training.blend import (
     Blend,
     Runs,
@@ -39,18 +32,12 @@ from keras_boostres.tabular.training.blend import (
     validate_auto,
     validate_members,
 )
-from keras_boostres.tabular.training.blend_weights import selection_loss
+from keras_boostres.tabular.training.blend_weights import Loss, selection_loss
 from keras_boostres.tabular.training.budget import Budget, fit_budget
-from keras_boostres.tabular.training.folds import (
-    MIN_ROWS,
-    Split,
-    group_splits,
-    roles_in,
-    validation_splits,
-)
+from keras_boostres.tabular.training.folds import MIN_ROWS, Split, roles_in, validation_splits
 from keras_boostres.tabular.training.monotone import constrain_columns
 from keras_boostres.tabular.training.plan import TableShape
-from keras_boostres.tabular.training.task import Fold, Task, encode_targets, make_task
+from keras_boostres.tabular.training.task import Fold, Task, encode_targets, make_task, pointwise
 from keras_boostres.trees.frames import Table, as_table, check_cells, selected_columns
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]
@@ -73,7 +60,7 @@ class FitOptions:
     text_features: Sequence[str | int] | None
     random_state: Any
     verbose: int
-    boosted_trees: bool = False
+    boosted_trees: bool = True
     init_model: Any = None
     monotonic_cst: Any = None
     eval_metric: str | None = None
@@ -88,8 +75,8 @@ class FitOptions:
 
     @property
     def is_blend(self) -> bool:
-        """Whether `plan.py` chooses the members. A ranker's "auto" is always GrowNets."""
-        return self.model == "auto" and not self.is_ranker
+        """Whether `plan.py` chooses the members."""
+        return self.model == "auto"
 
     def __post_init__(self) -> None:
         check_choice("model", self.model, ["auto", "grownet"] if self.is_ranker else MODELS)
@@ -97,7 +84,7 @@ class FitOptions:
             check_integer("max_steps", self.max_steps)
         if self.time_limit is not None:
             check_number("time_limit", self.time_limit)
-        if self.is_blend and self.model_options:
+        if self.is_blend and self.model_options and not self.is_ranker:
             raise ValueError(f"`model_options` needs a named `model`, one of {MODELS[1:]}.")
         if self.init_model is not None and self.model != "auto":
             raise ValueError(f"`init_model` needs model='auto'. Received: {self.model!r}.")
@@ -122,7 +109,8 @@ def fit_table(
     Every model is a blend: of the members that the plan lists, or of the one that the user names.
     """
     require_tensorflow("An estimator")
-    config, loss = options.auto_config, selection_loss(options.eval_metric, objective)
+    config = options.auto_config
+    loss = selection_loss(options.eval_metric, objective, options.eval_at)
     budget_of_fit = fit_budget(options.time_limit, options.verbose)
     with budget_of_fit as budget, _seeded(options.random_state) as rng:
         # Read the table, and encode its columns.
@@ -152,7 +140,7 @@ def fit_table(
 
         # Train the members on each split, weigh them, and let the kept ones learn all the rows.
         init_model = init_trees and InitModel.for_task(task, init_trees, reader.encoder, targets)
-        runs, unvalidated = _validate_members(task, options, budget), None
+        runs, unvalidated = _validate_members(task, options, loss, budget), None
         if init_model and init_model.has_seen_rows and not eval_data:
             unvalidated = init_model
             notes.append("The scores leave out init_model, which only an eval_set can judge.")
@@ -239,11 +227,8 @@ def _split(
 ) -> list[Split]:
     """Return the splits that members are validated on. A table of very few rows has none."""
     config = options.auto_config
-    if options.is_ranker:
-        count = config.named.rankers
-        if len(np.unique(np.asarray(rows.groups))) <= count:
-            return []
-        return group_splits(rows, rng, count)[: count if options.model == "auto" else 1]
+    if options.is_ranker and not np.ptp(rows.groups):  # a single query cannot be held out
+        return []
     blend, by_class = config.blend, objective.num_classes is not None
     folds = max(
         blend.folds if options.is_blend else config.named.folds, len(rows) // blend.max_held_out
@@ -256,34 +241,33 @@ def _split(
     return splits[: min(blend.folds, int(np.searchsorted(held_so_far, blend.enough_held_out)) + 1)]
 
 
-def _validate_members(task: Task, options: FitOptions, budget: Budget) -> Runs:
+def _validate_members(task: Task, options: FitOptions, loss: Loss, budget: Budget) -> Runs:
     """Validate the members of "auto", or the one that the user has named."""
-    config, objective = options.auto_config, task.objective
-    if options.is_blend:
-        # Trees cannot predict a class that they have not met, or several targets at once.
-        tree_outputs = len(np.unique(task.rows.y)) if objective.num_classes else 1
-        wants_trees = options.boosted_trees and options.init_model is None
-        has_trees = wants_trees and tree_outputs == objective.num_outputs
-        tree_loss = objective.tree_loss if has_trees else None
-        shape = TableShape(
-            rows=len(task.rows),
-            outputs=objective.num_outputs - bool(objective.num_classes),
-            tree_loss=tree_loss["loss"] if tree_loss else None,
-            has_many_levels=bool(task.many_levelled),
-            is_monotone=bool(task.monotonic.any()),
-            max_steps=options.max_steps,
-        )
-        return validate_auto(task, config, shape, budget)
+    config = options.auto_config
     settings = (config.named, options.model_options or {}, options.max_steps)
-    member: Member
-    if options.eval_at is not None:
-        count = config.named.rankers if options.model == "auto" else 1
-        member = RankingGrowNets("ranker", *settings, count, options.eval_at)
-    elif options.model == "grownet":
-        member = NamedGrowNet(options.model, *settings)
-    else:
-        member = NamedTreeNetwork(options.model, *settings)
-    return validate_members(task, [member], budget)
+    name = "ranking_grownet" if options.is_ranker else "grownet"
+    grownet = GrowNetMember(name, *settings, task.objective, loss)
+    if options.model == "grownet":
+        return validate_members(task, [grownet], budget)
+    if not options.is_blend:
+        return validate_members(task, [NamedTreeNetwork(options.model, *settings)], budget)
+
+    objective = pointwise(task.objective)
+    # Trees cannot predict a class that they have not met, or several targets at once.
+    tree_outputs = len(np.unique(task.rows.y)) if objective.num_classes else 1
+    wants_trees = options.boosted_trees and options.init_model is None
+    has_trees = wants_trees and tree_outputs == objective.num_outputs
+    tree_loss = objective.tree_loss if has_trees else None
+    shape = TableShape(
+        rows=len(task.rows),
+        outputs=objective.num_outputs - bool(objective.num_classes),
+        tree_loss=tree_loss["loss"] if tree_loss else None,
+        has_many_levels=bool(task.many_levelled),
+        is_monotone=bool(task.monotonic.any()),
+        max_steps=options.max_steps,
+    )
+    task = dataclasses.replace(task, objective=objective)
+    return validate_auto(task, config, shape, [grownet] if options.is_ranker else [], budget)
 
 
 def _validation_notes(data: Labelled, targets: Targets) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_boostres.layers.feature_expansion import FeatureExpansion
-from keras_boostres.objectives import Objective
+from keras_boostres.objectives import Objective, SquaredError
 from keras_boostres.tabular.columns.copies import counts_for_privacy
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rare_values import blur_rare_values
@@ -70,6 +70,11 @@ class Task:
         return rows[self.rng.choice(len(rows), count, replace=False)]
 
 
+def pointwise(objective: Objective) -> Objective:
+    """Return the objective of members that score rows one by one. A ranker's regress the grades."""
+    return SquaredError() if objective.listwise else objective
+
+
 def encode_targets(
     encoder: ColumnEncoder,
     rows: Rows,
@@ -128,8 +133,8 @@ def make_task(
         objective,
         rows,
         folds or [Fold(rows, rows[:0])],
-        objective.baseline(rows.y, rows.weights),
-        objective.scale(rows.y, rows.weights),
+        pointwise(objective).baseline(rows.y, rows.weights),
+        pointwise(objective).scale(rows.y, rows.weights),
         FeatureExpansion.fit(x, bins, categories, encoder.spare_categories),
         categorical=list(categories),
         many_levelled=[feature for feature in categories if columns[feature].has_many_levels],
