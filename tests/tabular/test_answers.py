@@ -10,6 +10,8 @@ import tensorflow as tf
 from families import FIXTURES, TABLE, trees_alone
 
 import keras_boostres as kb
+from keras_boostres.tabular.fitted import explanations
+from keras_boostres.tabular.fitted.table import FittedTable
 
 RNG = np.random.default_rng(0)
 TREES = {"max_steps": 60}
@@ -63,6 +65,17 @@ def test_explanations_are_close_to_exact_shapley_values(regressor):
     pd.testing.assert_frame_equal(explained[names], exact, atol=0.1)
     np.testing.assert_allclose(explained.sum(axis=1), regressor.predict(rows), atol=1e-5)
     np.testing.assert_allclose(regressor.explain(rows[3:4]), explained[3:4], atol=1e-5)
+
+
+def test_explanations_are_exact_for_pairs_of_columns_over_the_whole_background(monkeypatch):
+    x = RNG.normal(size=(200, 40))
+    fitted = trees_alone(kb.BoostResRegressor(max_steps=1)).fit(x, x[:, 0])
+    monkeypatch.setattr(FittedTable, "predict", lambda _, rows: rows.x[:, :1] * rows.x[:, 1:2])
+    monkeypatch.setattr(explanations, "_CELLS_AT_ONCE", 40 * 40 * 50)
+    a, b = fitted.encode(x[:3])[:, :2].T
+    donor_a, donor_b = fitted.table_.background.x[:, :2, None].swapaxes(0, 1)
+    expected = np.mean((a - donor_a) * (b + donor_b) / 2, axis=0)
+    np.testing.assert_allclose(fitted.explain(x[:3])["x0"], expected, atol=1e-5)
 
 
 def test_a_classifiers_explanation_sums_to_a_probability():

@@ -1,7 +1,7 @@
 """What each column does to the predictions: importances, and Shapley values for single rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,6 @@ from keras_boostres.tabular.columns.rows import Encoded
 from keras_boostres.tabular.fitted.table import FittedTable
 
 _IMPORTANCE_PREDICTIONS = 8000  # the importances of all the columns rest on about so many
-_STEPS_A_ROW = 240  # `explain` makes about so many predictions for each row
-_FEWEST_DONORS = 4  # but on a wide table it still walks from so many background rows
 _CELLS_AT_ONCE = 4_000_000  # bounds the memory of the walks
 _BACKGROUND_ROWS, _CANDIDATES = 64, 1000  # the rows that are kept, of those that are made up
 # The background resembles a sample of the rows. A larger sample tells which values are rare.
@@ -82,12 +80,12 @@ def explain(fitted: FittedTable, x: Any, output: int | np.ndarray | None = None)
     """
     if fitted.background is None:
         raise ValueError("This model was saved without what `explain` needs. Fit it again.")
-    rows, shapley = fitted.encode(x), _Shapley(fitted, fitted.background)
+    rows = fitted.encode(x)
+    shapley = _Shapley(fitted, fitted.background)
     # For each row, `outputs` lists the numbers of the outputs to explain.
     outputs = np.arange(len(shapley.baseline))[None] if output is None else np.c_[np.ravel(output)]
     outputs = np.broadcast_to(outputs, (len(rows), outputs.shape[1]))
-    pairs = zip(shapley.values(rows), outputs, strict=True)
-    values = np.array([contributions[:, chosen] for contributions, chosen in pairs])
+    values = np.array([shapley.values(rows[i])[:, chosen] for i, chosen in enumerate(outputs)])
 
     names = [column.name for column in fitted.encoder.inputs]
     index, tables = x.index if isinstance(x, pd.DataFrame) else None, {}
@@ -105,57 +103,50 @@ class _Shapley:
     """Sampled Shapley values.
 
     A walk turns a background row, its donor, into the row that is explained, one column at a time.
-    Its steps add up to the change in the prediction. Each donor walks in a random order and in the
-    reverse of it, and every row takes the same walks.
+    Its steps add up to the change in the prediction. Every background row walks in a random order
+    and in the reverse of it, which is exact for the interactions of two columns. Every row takes
+    the same walks. With only some of the donors, a row's top reasons would depend on which.
 
     Attributes:
         donors: The background row that each walk starts from.
         ranks: For each walk, the step at which each column changes.
         starts: The donors' predictions.
-        baseline: The mean prediction of the background, for each output.
-        bias: The mean contributions of the background's own rows. Exact values average to 0 there,
-            so this comes of using few donors, and is subtracted.
+        baseline: Their mean, for each output.
     """
 
     def __init__(self, fitted: FittedTable, background: Encoded) -> None:
-        self.predict, self.encoder = fitted.predict, fitted.encoder
-        columns = len(self.encoder.inputs)
-        count = min(max(_STEPS_A_ROW // (2 * columns), _FEWEST_DONORS), len(background))
-        ranks = np.random.default_rng(0).permuted(np.tile(np.arange(columns), (count, 1)), axis=1)
+        self.fitted = fitted
+        columns = len(fitted.encoder.inputs)
+        in_order = np.tile(np.arange(columns), (len(background), 1))
+        ranks = np.random.default_rng(0).permuted(in_order, axis=1)
         self.ranks = np.r_[ranks, columns - 1 - ranks]
-        self.donors = background[np.tile(np.arange(count), 2)]
-        self.starts = self.predict(self.donors)
-        self.baseline = self.predict(background).mean(axis=0)
-        self.bias = np.mean([*self._walks(background)], axis=0)
+        self.donors = Encoded.joined([background, background])
+        self.starts = fitted.predict(self.donors)
+        self.baseline = self.starts.mean(axis=0)
 
-    def values(self, rows: Encoded) -> Iterator[np.ndarray]:
-        """Yield each row's `(columns, outputs)` contributions."""
-        return (steps - self.bias for steps in self._walks(rows))
-
-    def _walks(self, rows: Encoded) -> Iterator[np.ndarray]:
-        """Yield each row's `(columns, outputs)` steps, averaged over the walks."""
+    def values(self, row: Encoded) -> np.ndarray:
+        """Return one row's `(columns, outputs)` contributions."""
         walks, columns = self.ranks.shape
+        at_once = max(_CELLS_AT_ONCE // (columns * (row.x.size + row.keys.size)), 1)
+        parts = [slice(start, start + at_once) for start in range(0, walks, at_once)]
+        return sum(self._walk(row, part).sum(axis=0) for part in parts) / walks
+
+    def _walk(self, row: Encoded, walks: slice) -> np.ndarray:
+        """Return the `(walks, columns, outputs)` changes that the columns make in these walks."""
+        ranks = self.ranks[walks]
         # After step s of a walk, the columns of a later rank are still the donor's.
-        is_given = self.ranks[:, None] > np.arange(columns)[:, None]
-        size = max(_CELLS_AT_ONCE // (walks * columns * (rows.x.shape[1] + rows.keys.shape[1])), 1)
-        for start in range(0, len(rows), size):
-            part = rows[start : start + size][:, None, None]
-            points = self.encoder.replace_cells(part, self.donors[:, None], is_given)
-            predictions = self._predict_changed(points)
-            starts = np.broadcast_to(self.starts[:, None], predictions[:, :, :1].shape)
-            steps = np.diff(predictions, axis=2, prepend=starts)
-            yield from np.take_along_axis(steps, self.ranks[None, :, :, None], 2).mean(axis=1)
+        is_given = ranks[:, None] > np.arange(ranks.shape[1])[:, None]
+        points = self.fitted.encoder.replace_cells(row, self.donors[walks, None], is_given)
+        steps = np.diff(self._predict_changed(points), axis=1, prepend=self.starts[walks, None])
+        return np.take_along_axis(steps, ranks[..., None], 1)
 
     def _predict_changed(self, points: Encoded) -> np.ndarray:
-        """Predict `(rows, walks, steps)` points, skipping the steps that change no cell."""
+        """Predict `(walks, steps)` points, skipping the steps that change no cell."""
         is_new = np.ones(points.exposure.shape, bool)
         x = points.x.view("int32")  # so that NaN equals NaN
-        is_new[..., 1:] = (
-            (x[:, :, 1:] != x[:, :, :-1]).any(-1)
-            | (points.keys[:, :, 1:] != points.keys[:, :, :-1]).any(-1)
-            | (np.diff(points.exposure) != 0)
-        )
-        return self.predict(points[is_new])[is_new.cumsum().reshape(is_new.shape) - 1]
+        is_new[:, 1:] = np.diff(x, axis=1).any(-1) | np.diff(points.keys, axis=1).any(-1)
+        is_new[:, 1:] |= np.diff(points.exposure) != 0
+        return self.fitted.predict(points[is_new])[is_new.cumsum().reshape(is_new.shape) - 1]
 
 
 def make_background(
@@ -233,7 +224,7 @@ def _recombined(
 def _most_typical(
     x: np.ndarray, outputs: np.ndarray, real_x: np.ndarray, real_outputs: np.ndarray
 ) -> list[int]:
-    """Choose made-up rows greedily, so that even the first few average to what the real rows do.
+    """Choose made-up rows greedily, so that they average to what the real rows do.
 
     The averages are of the predictions, and of whether each feature lies above each quartile.
     """
