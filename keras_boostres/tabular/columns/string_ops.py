@@ -150,7 +150,8 @@ class TensorOps:
 
     @staticmethod
     def numbers(texts: Tensor) -> Tensor:
-        return tf.strings.to_number(texts, tf.float64)
+        # TensorFlow may refuse a longer numeral, with an error that shows it.
+        return tf.strings.to_number(tf.strings.substr(texts, 0, 31), tf.float64)
 
     @staticmethod
     def look_up(texts: Tensor, table: Mapping[str, float], default: float) -> Tensor:

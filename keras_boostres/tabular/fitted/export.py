@@ -46,7 +46,7 @@ def export_table(
     fitted: FittedTable, path: PathLike, format: str, levels: Levels = None
 ) -> Path | str:
     """Write an export that takes raw columns. With `levels`, each signature gives quantiles."""
-    check_request(path, format)
+    format = check_request(path, format)
     if format == "litert":
         raise ValueError(
             "LiteRT lacks the float64 and text ops with which an estimator reads its columns. "
