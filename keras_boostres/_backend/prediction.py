@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,10 @@ import keras
 import numpy as np
 
 from keras_boostres._backend import tf
-from keras_boostres._backend.ops import are_unchanged, runs_on_tensorflow_kernels, snapshot_of
+from keras_boostres._backend.ops import runs_on_tensorflow_kernels
 from keras_boostres._typing import Tensor
 
 ROWS_AT_ONCE = 1024  # whose activations stay in the processor's cache
-_functions = weakref.WeakKeyDictionary[keras.Model, Any]()
 _is_serving = contextvars.ContextVar("is_serving", default=False)
 
 
@@ -106,35 +104,3 @@ def served(model: keras.Model, rows: Tensor) -> Tensor:
 def is_serving() -> bool:
     """Return whether the running code was called by `served`."""
     return _is_serving.get()
-
-
-def in_compiled_chunks(model: keras.Model, x: np.ndarray) -> np.ndarray:
-    """Do what `in_chunks` does to a matrix, through one trace that serves every number of rows.
-
-    The model is traced again whenever the weights in its `tree_structure` have changed.
-    """
-    if model not in _functions:
-        # The trace can read neither another backend's variables nor those of a strategy.
-        if not all(type(weight.value).__name__ == "ResourceVariable" for weight in model.weights):
-            return in_chunks(model, x)
-        _functions[model] = _traced(model, x.shape[1])
-
-    def predict(rows: Tensor) -> Tensor:
-        output, is_current = _functions[model](rows)
-        if is_current:
-            return output
-        _functions[model] = _traced(model, x.shape[1])
-        return predict(rows)
-
-    return in_chunks(predict, np.asarray(x, "float32"), ROWS_AT_ONCE)
-
-
-def _traced(model: keras.Model, width: int) -> Any:
-    """Trace a function that also returns whether the trees are still those of the trace."""
-    weak: Any = weakref.proxy(model)
-    snapshot = snapshot_of(model.tree_structure)
-
-    def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
-        return served(weak, rows), are_unchanged(weak.tree_structure, snapshot)
-
-    return tf.function(predict, autograph=False).get_concrete_function(tf.TensorSpec([None, width]))

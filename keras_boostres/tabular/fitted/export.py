@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from keras_boostres._backend.ops import in_pieces
-from keras_boostres._backend.prediction import ROWS_AT_ONCE, served
+from keras_boostres._backend.prediction import ROWS_AT_ONCE, in_chunks, served
 from keras_boostres._typing import PathLike
 from keras_boostres.graphs.equivalence import Rows, Runner
 from keras_boostres.serving.references import Reference, in_float32
@@ -133,7 +132,7 @@ def _run_model(fitted: FittedTable, *values: tf.Tensor) -> dict[str, tf.Tensor]:
         features = tf.concat([features, target_encoder.features(tf.concat(keys, 1))], 1)
     if encoder.exposure:
         encoder.check_exposure(TensorOps, exposure := values[-1])
-    outputs = in_pieces(functools.partial(served, fitted.model), features, ROWS_AT_ONCE)
+    outputs = in_chunks(functools.partial(served, fitted.model), features, ROWS_AT_ONCE)
     return {"features": features, "exposure": exposure, "outputs": outputs}
 
 

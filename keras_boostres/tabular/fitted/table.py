@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from keras_boostres._backend.prediction import in_compiled_chunks
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rows import AnyRows, Encoded, Rows
@@ -17,6 +16,7 @@ from keras_boostres.tabular.fitted.quantiles import ErrorDistribution
 from keras_boostres.tabular.fitted.scores import Scores, compare_with_constant
 from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table_model import TableModel
+from keras_boostres.tabular.fitted.traced import traced_outputs
 from keras_boostres.tabular.target_encoding import TargetEncoder
 from keras_boostres.tabular.training.folds import group_numbers
 from keras_boostres.trees.frames import Table, align_columns, as_table
@@ -158,7 +158,7 @@ class FittedTable:
 
     def model_outputs(self, features: np.ndarray) -> np.ndarray:
         """Return what the model gives: in its own units, and for a unit of exposure."""
-        return in_compiled_chunks(self.model, features).astype(float)
+        return traced_outputs(self.model, features).astype(float)
 
     def predict(self, rows: Encoded) -> np.ndarray:
         """Return `(rows, outputs)` probabilities, or predictions in the targets' own units."""

@@ -104,11 +104,6 @@ class TableModel(ObjectiveModel):
         """The members that are imported trees."""
         return [layer for layer in self.members if isinstance(layer, TreeEnsemble)]
 
-    @property
-    def tree_structure(self) -> list[keras.Variable]:
-        """The weights that route rows through imported trees, which a trace holds as constants."""
-        return [weight for layer in self.trees for weight in layer.non_trainable_weights]
-
     def member_scores(self, rows: Tensor, training: bool | None = None) -> Tensor:
         """Return the objective's raw scores, as `(rows, predictors, outputs)`."""
         expanded, parts = self.expansion(rows), []
