@@ -118,6 +118,8 @@ def predict(model, x):
 def train_model(name, x, y):
     """Return the model, its last loss, and the seconds of its last epoch or round."""
     model = (IMAGE_MODELS | TABLE_MODELS)[name]()
+    if name == "fitted_exits":
+        model.class_names = None  # They are CIFAR-10's.
     model.compile(keras.optimizers.SGD(0.01), "sparse_categorical_crossentropy")
     ends = []
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))

@@ -34,12 +34,13 @@ def onnx_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
     logger.addFilter(is_shown := lambda record: not record.exc_info)
     try:
         with portable_ops(), without_cudnn(model):
-            graph, _ = tf2onnx.convert.from_function(
+            converted, _ = tf2onnx.convert.from_function(
                 function, function.input_signature, opset=18, custom_rewriter=[_rewrite]
             )
     finally:
         logger.removeFilter(is_shown)
-    content = graph.SerializeToString()
+    _store_captures(converted.graph, function)
+    content = converted.SerializeToString()
     try:
         session = onnxruntime.InferenceSession(content, None, ["CPUExecutionProvider"])
     except Exception as error:  # The errors of onnxruntime share no base class.
@@ -52,6 +53,17 @@ def onnx_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
 
     reference.check(run, "The ONNX file", _ADVICE)
     return content
+
+
+def _store_captures(graph: Any, function: Any) -> None:
+    """Make constants of the tensors that a layer holds, which tf2onnx takes for inputs."""
+    import onnx
+
+    captures = function.get_concrete_function().graph.captures
+    values = {placeholder.name: value for value, placeholder in captures}
+    for each in [each for each in graph.input if each.name in values]:
+        graph.initializer.append(onnx.numpy_helper.from_array(values[each.name].numpy(), each.name))
+        graph.input.remove(each)
 
 
 def _rewrite(graph: Any, nodes: list[Any]) -> list[Any]:

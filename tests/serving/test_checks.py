@@ -188,6 +188,14 @@ def test_an_exact_gelu_exports_to_onnx_which_the_suffix_chooses(tmp_path):
         kb.export(model, tmp_path / "m.keras")
 
 
+def test_a_tensor_that_a_layer_holds_is_no_input_of_an_onnx_file(tmp_path):
+    positions = tf.range(300.0)  # TensorFlow copies a smaller one into the graph.
+    model = keras.Sequential([Input((1,), name="x"), layers.Lambda(lambda x: x + positions)])
+    session = onnxruntime.InferenceSession(kb.export(model, tmp_path / "m.onnx"))
+    (actual,) = session.run(None, {"x": X[:, :1]})
+    np.testing.assert_allclose(actual, X[:, :1] + np.arange(300.0), 1e-6)
+
+
 @pytest.mark.parametrize(("module", "extra"), [("ai_edge_litert", "litert"), ("tf2onnx", "onnx")])
 def test_a_missing_package_gets_its_install_command(module, extra, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
