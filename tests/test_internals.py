@@ -61,6 +61,7 @@ def test_model_compile_metrics_and_their_flat_lists():
     model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mse"])
     (plain,), (weighted,) = keras_internals.compiled_metrics(model, ones, ones)
     assert (plain.name, weighted.name) == ("mae", "mse")
+    assert keras_internals.loss_and_metrics(model)["metrics"] == ["mae"]
 
 
 def test_muon_should_use_adamw_picks_the_update():

@@ -195,6 +195,12 @@ def take_restored_epoch(model: keras.Model) -> int | None:
     return epoch
 
 
+def loss_and_metrics(model: keras.Model) -> dict[str, Any]:
+    """Return the arguments of `compile` by which a compiled model is evaluated."""
+    arguments = model._compile_config.config
+    return {name: arguments[name] for name in ("loss", "metrics", "weighted_metrics")}
+
+
 def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras.Metric]]:
     """Return the `metrics` and the `weighted_metrics` of a compiled model with one output."""
     compiled = model._compile_metrics

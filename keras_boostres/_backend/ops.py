@@ -90,29 +90,6 @@ def without_tf32() -> Iterator[None]:
         yield
 
 
-def in_pieces(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
-    """Return `function(rows)`, for `size` rows at a time if TensorFlow's own kernels run it.
-
-    Unlike `in_chunks`, the loop is part of the graph, so it also works in an export.
-    """
-    if not runs_on_tensorflow_kernels() or (rows.shape[0] or size + 1) <= size:
-        return function(rows)
-    if tf.executing_eagerly():
-        starts = range(0, max(len(rows), 1), size)
-        return tf.concat([function(rows[start : start + size]) for start in starts], 0)
-    traced = tf.function(function, autograph=False).get_concrete_function(
-        tf.TensorSpec([None, *rows.shape[1:]], rows.dtype)
-    )
-    count, output = tf.maximum(-(-tf.shape(rows)[0] // size), 1), traced.structured_outputs
-    pieces = tf.while_loop(
-        lambda i, _: i < count,
-        lambda i, pieces: (i + 1, pieces.write(i, traced(rows[i * size : (i + 1) * size]))),
-        (0, tf.TensorArray(output.dtype, count, infer_shape=False, element_shape=output.shape)),
-        parallel_iterations=1,
-    )[1]
-    return tf.ensure_shape(pieces.concat(), [rows.shape[0], *output.shape[1:]])
-
-
 def snapshot_of(weights: Sequence[keras.Variable]) -> list[Tensor]:
     """Return the weights as TensorFlow's tensors. Floats become bits, so that NaN equals NaN."""
     values = (tf.convert_to_tensor(weight.value) for weight in weights)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ def interpreter(content: bytes, **options: Any) -> Any:
 
 def float32_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
     """Convert a `tf.function` of `model`, which has an input signature."""
-    with converter_of(model, function) as converter:
+    with converter_of(model, {"serving_default": function}) as converter:
         content = converter.convert()
         runner = interpreter(content).get_signature_runner()
     reference.check(lambda rows: runner(**rows), "The LiteRT file", _ADVICE)
@@ -65,7 +65,7 @@ def int8_file(
     rows = spread(sample, _CHECKED_ROWS)
     calibration = spread(sample, _CALIBRATION_ROWS)
     batches = [Batch("`sample_data`", rows, reference.answer(rows))]
-    with converter_of(model, function) as converter:
+    with converter_of(model, {"serving_default": function}) as converter:
         holed = _accepted(_with_gaps(rows), reference) if _tests_for_nan(function) else None
         content = _quantised(converter, calibration, holed)
         runner = interpreter(content).get_signature_runner()
@@ -81,14 +81,16 @@ def int8_file(
 
 
 @contextlib.contextmanager
-def converter_of(model: keras.Layer, function: Any) -> Iterator[tf.lite.TFLiteConverter]:
-    """Yield a converter of a `tf.function`. Its pages of diagnostics become one sentence."""
+def converter_of(
+    model: keras.Layer, functions: Mapping[str, Any], advice: str = _ADVICE
+) -> Iterator[tf.lite.TFLiteConverter]:
+    """Yield a converter of `tf.function`s, by name. Its pages of errors become one sentence."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), portable_ops():
         warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
         warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
-        write_saved_model(model, {"serving_default": function}, Path(folder))
+        write_saved_model(model, functions, Path(folder))
         try:
-            yield tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
+            yield tf.lite.TFLiteConverter.from_saved_model(folder, list(functions))
         except OSError:
             raise
         except Exception as error:  # The converter's errors share no base class.
@@ -96,7 +98,7 @@ def converter_of(model: keras.Layer, function: Any) -> Iterator[tf.lite.TFLiteCo
             reason = " ".join(str(error).split())[:300]
             if lacking:
                 reason = f"it lacks {', '.join(sorted(lacking))} as the model uses it."
-            raise ValueError(f"LiteRT cannot run this model: {reason} {_ADVICE}") from error
+            raise ValueError(f"LiteRT cannot run this model: {reason} {advice}") from error
 
 
 def _quantised(converter: tf.lite.TFLiteConverter, calibration: Rows, holed: Rows | None) -> bytes:
