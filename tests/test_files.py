@@ -16,6 +16,7 @@ FILL_THE_DISK = """
 import resource, signal, sys
 from boostres_cli.main import main
 import keras_boostres
+sys.dont_write_bytecode = True  # The limit would cut off the caches of later imports.
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
 for sys.argv[1:] in (["update", "m.keras", "t.csv", "--target=y"], ["export", "m.keras", "served"]):
