@@ -7,7 +7,7 @@ import keras
 import pandas as pd
 import torch
 from authors_grownet import AuthorsGrowNet
-from common import record, seconds
+from common import cpu_seconds, record
 from sklearn.metrics import roc_auc_score
 
 import keras_boostres as kb
@@ -26,7 +26,7 @@ def ours(name, optimizer, batch_size, epochs=None, **options):
     keras.utils.set_random_seed(0)
     model = kb.zoo.grownet(54, **options)
     model.compile(optimizer)
-    took = seconds(lambda: model.fit(x[train], y[train], batch_size, epochs, verbose=0))
+    took = cpu_seconds(lambda: model.fit(x[train], y[train], batch_size, epochs, verbose=0))
     return row(name, took, model.predict(x[test], 4096, verbose=0)[:, 1])
 
 
@@ -38,14 +38,14 @@ def ours_at_best():
 def authors():
     torch.manual_seed(0)
     model = AuthorsGrowNet(stages=40, hidden=32, batch_size=2048)
-    took = seconds(lambda: model.fit(x[train], y[train]))
+    took = cpu_seconds(lambda: model.fit(x[train], y[train]))
     return row("authors", took, model.scores(x[test]))
 
 
 def row(name, took, scores):
     return {
         "model": name,
-        "seconds": round(took, 1),
+        "cpu_seconds": round(took, 1),
         "auc": round(roc_auc_score(y[test], scores), 4),
     }
 

@@ -165,7 +165,8 @@ def _fold_by_popping(
         slices = list(map(tf.reshape, tf.split(top, sizes), shapes))
         return i + 1, rows, body(i, slices, state)
 
-    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(packed[start:stop], [0]), **row)
+    _, used, _ = tf.split(packed, [start, stop - start, -1])  # a slice's gradient is slow
+    rows = tf.raw_ops.TensorListFromTensor(tensor=tf.reverse(used, [0]), **row)
     *_, state = tf.while_loop(lambda i, *_: i < stop, step, (start, rows, state))
     return state
 

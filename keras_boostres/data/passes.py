@@ -93,15 +93,20 @@ class ArrayPasses:
             return tf.nest.map_structure(tf.constant, tuple(self.arrays))
 
     def _in_order(self, order: np.ndarray) -> "tf.data.Dataset":
-        tensors, steps = self._tensors, math.ceil(len(order) / self.batch_size)
-        rows = tf.data.Dataset.from_tensors(order).rebatch(self.batch_size)
-        rows = rows.apply(tf.data.experimental.assert_cardinality(steps))
-        take = tf.autograph.experimental.do_not_convert(
-            lambda batch: tf.nest.map_structure(lambda tensor: tf.gather(tensor, batch), tensors)
-        )
+        tensors = self._tensors
+        size = self.batch_size
+        with tf.device("CPU"):
+            all_rows = tf.constant(order)
+
+        @tf.autograph.experimental.do_not_convert
+        def batch_at(start: Tensor) -> Any:
+            rows = all_rows[start : start + size]
+            rows.set_shape([None if len(order) % size else size])
+            return tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), tensors)
+
+        batches = tf.data.Dataset.range(0, len(order), size).map(batch_at)
         options = tf.data.Options()  # planning this pipeline would take longer than running it
         options.experimental_optimization.apply_default_optimizations = False
-        batches = rows.map(take)
         if self._padded_size:
             batches = safe_to_distribute(padded(batches, self._padded_size))
         return without_autotune(batches.with_options(options))

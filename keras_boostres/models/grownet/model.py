@@ -255,10 +255,14 @@ class GrowNet(GrowingModel, ObjectiveModel):
             stage_logs = train_pass(2 * number, is_stage=True) if grows else {}
             yield stage_logs | (train_pass(2 * number + 1, is_stage=False) if corrects else {})
 
+    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Take one corrective step. Until `fit` has scaled the features, these batches do."""
+        self._adapt_scaling(x)
+        return super().train_on_batch(x, *args, **kwargs)
+
     def train_step(self, *args: Any) -> Any:
         def train_on(data: Any) -> dict[str, Tensor]:
             batch = ObjectiveBatch(self.objective, data, self.is_lists(data[0]))
-            self._adapt_scaling(batch.x)
             learners = self.learners_in_use()
             annealed = annealing_factor(self.optimizer.iterations, self.pass_length, learners)
             plan = StepPlan(
