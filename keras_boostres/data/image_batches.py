@@ -114,7 +114,7 @@ class Pipeline:
             .map(_without_autograph(loaded), num_parallel_calls=tf.data.AUTOTUNE)
             .batch(layout.batch_size, drop_remainder=is_padded)
         )
-        # One image is too few for batch statistics, and oneDNN can be very slow to convolve it.
+        # One image is too few for batch statistics.
         if steps > 1 and len(layout.places) % layout.batch_size == 1 and layout.batch_size > 2:
             batches = batches.rebatch(
                 [*[layout.batch_size] * (steps - 2), layout.batch_size - 1, 2]

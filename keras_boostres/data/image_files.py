@@ -109,7 +109,7 @@ def checked_files(
     for row, path in enumerate(sources):
         content = path.read_bytes()
         name = f"image {path.name}" if scratch.has_written(path) else str(path)
-        with _opened(content, name) as image:
+        with opened(content, name) as image:
             plain_sizes.append(image.size[::-1] if _is_plain_jpeg(image) else (0, 0))
             if not _is_native(image):
                 to_convert.append(row)
@@ -132,8 +132,8 @@ def checked_files(
 
     white = preparation.white or max(whites, default=None)
     for row in to_convert:
-        with _opened(paths[row].read_bytes(), str(paths[row])) as image:
-            paths[row] = scratch.write(_as_png(image, white))
+        with opened(paths[row].read_bytes(), str(paths[row])) as image:
+            paths[row] = scratch.write(encoded(as_displayed(image, white)))
     size = sizes[0] if needs_size else preparation.size
     return ImageFiles(
         np.array([os.fsencode(path.absolute()) for path in paths], object),
@@ -145,7 +145,8 @@ def checked_files(
 
 
 @contextlib.contextmanager
-def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
+def opened(content: bytes, name: str) -> Iterator[Image.Image]:
+    """Open a file's bytes, and name the file in any error from decoding them."""
     try:
         with Image.open(io.BytesIO(content)) as image:
             yield image
@@ -168,7 +169,7 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
 
 
 def _upright_size(content: bytes, name: str) -> tuple[int, int]:
-    with _opened(content, name) as image:
+    with opened(content, name) as image:
         is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         # Pillow reports a TIFF's size as it will be once it is turned.
         return image.size if is_sideways and image.format != "TIFF" else image.size[::-1]
@@ -181,8 +182,8 @@ def _white(image: Image.Image) -> int:
     return next((white for white in whites if peak <= 1.5 * white), whites[-1])
 
 
-def _as_png(image: Image.Image, white: float | None) -> bytes:
-    """Encode the image upright and in 8-bit sRGB, with its transparency."""
+def as_displayed(image: Image.Image, white: float | None = None) -> Image.Image:
+    """Return the image upright and in 8-bit sRGB, with its transparency."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         white = white if white and image.mode in ("I", "F") else 2**16 - 1
@@ -200,5 +201,10 @@ def _as_png(image: Image.Image, white: float | None) -> bytes:
     plain = Image.fromarray(np.asarray(colours.convert("RGB")))  # without any metadata
     if alpha is not None:
         plain.putalpha(alpha)
-    plain.save(content := io.BytesIO(), "png", compress_level=1)
+    return plain
+
+
+def encoded(image: Image.Image, format: str = "png") -> bytes:
+    """Return the bytes of a file that holds the image."""
+    image.save(content := io.BytesIO(), format, compress_level=1)
     return content.getvalue()

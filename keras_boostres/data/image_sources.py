@@ -1,13 +1,10 @@
 """Finds labelled images in class folders, Parquet files, tensorflow-datasets and scikit-learn."""
 
-import collections
 import dataclasses
 import functools
-import io
 import re
-import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +17,12 @@ from sklearn.datasets import load_digits
 from keras_boostres._backend import require_tensorflow
 from keras_boostres._io import paths
 from keras_boostres._typing import PathLike
-from keras_boostres.data.image_files import ImageFiles, Preparation, Scratch, checked_files
+from keras_boostres.data.image_copies import originals
+from keras_boostres.data.image_files import ImageFiles, Preparation, Scratch, checked_files, encoded
+from keras_boostres.data.image_folders import folder_table, image_files, split_named, visible_files
 from keras_boostres.data.images import Images
 
 _PARQUET_ROWS_AT_ONCE = 64
-_SPLIT_WORDS = {
-    "train": "train(ing)?",
-    "validation": "val(id(ation)?)?|dev(el(opment)?)?|eval(uation)?|h[oe]ld[ _-]?out",
-    "test": "test(ing)?",
-}
-_NO_CLASS = re.compile(
-    r"(un|no[ _-]?)(label+(ed|s)?|sorted|classified)|(to[ _-]?)?pred(ict)?", re.I
-)
-_HIDDEN = (".", "__MACOSX", "@eaDir")
-# Files that often lie beside photographs, and that nobody takes for one.
-_SIDECAR = re.compile(r".*\.(aae|csv|db|ini|jsonl?|md|parquet|txt|xml|xmp|ya?ml)|licen[cs]e", re.I)
 
 
 def read_images(
@@ -57,7 +45,8 @@ def read_images(
 
     Returns:
         The images of each split: "train", and "validation" and "test" where there are any. A
-        `split` column decides, or else the name of each Parquet file or top-level folder.
+        `split` column decides, or else the name of each Parquet file or top-level folder. A
+        held-out image that has a copy in training is left out, except in tensorflow-datasets.
 
     Example:
         >>> kb.data.read_images("digits")["test"].pixels.shape
@@ -77,10 +66,11 @@ def read_splits(
         return _digits(preparation)
     scratch = Scratch()
     class_names: list[str] | None
-    if paths.is_remote(source) or Path(source).expanduser().exists():
+    is_users_own = paths.is_remote(source) or Path(source).expanduser().exists()
+    if is_users_own:
         root = scratch.local_copy(source if paths.is_remote(source) else Path(source).expanduser())
         table = _parquet_table(root, scratch)
-        table = _folder_table(root) if table is None else _without_unlabelled(table)
+        table = folder_table(root) if table is None else _without_unlabelled(table)
         if table.empty:
             raise ValueError(f"{source} holds neither Parquet files nor class folders with images.")
         labels, class_names = _number_classes(table)
@@ -89,8 +79,11 @@ def read_splits(
         labels = table["label"].to_numpy()
         preparation = dataclasses.replace(preparation, channels=1) if is_grey else preparation
     files = checked_files(table["image"], preparation, scratch)
-    rows = table.reset_index().groupby("split").indices
-    return {split: Images(files[at], labels[at], class_names) for split, at in rows.items()}
+    splits = table["split"].to_numpy()
+    # A published set stays as it is, so that its scores compare with other people's.
+    is_kept = ~_is_leaked(files, splits) if is_users_own else True
+    rows = {split: is_kept & (splits == split) for split in sorted(set(splits))}
+    return {s: Images(files[at], labels[at], class_names) for s, at in rows.items() if at.any()}
 
 
 def unlabelled_files(
@@ -100,7 +93,7 @@ def unlabelled_files(
     scratch, names, files = Scratch(), [], []
     for source in sources:
         root = scratch.local_copy(source)
-        for file in (_image_files(root) or _parquet_files(root)) if root.is_dir() else [root]:
+        for file in (image_files(root) or _parquet_files(root)) if root.is_dir() else [root]:
             name = str(paths.join(source, *file.relative_to(root).parts))
             if file.suffix.lower() == ".parquet":
                 rows = _parquet_rows(file, scratch, ["image"])["image"].tolist()
@@ -112,6 +105,22 @@ def unlabelled_files(
     if not files:
         raise ValueError(f"There is no image file in {', '.join(map(str, sources))}.")
     return names, checked_files(files, preparation, scratch, one_size=False)
+
+
+def _is_leaked(files: ImageFiles, splits: np.ndarray) -> np.ndarray:
+    """Return which images are held out and have a copy in training, and warn of them."""
+    is_trained = splits == "train"
+    if is_trained.all() or not is_trained.any():
+        return np.zeros(len(splits), bool)
+    photographs = originals(files)
+    is_leaked = ~is_trained & np.isin(photographs, photographs[is_trained])
+    if is_leaked.any():
+        warnings.warn(
+            f"Left out {is_leaked.sum()} images of {sorted(set(splits[is_leaked]))} that have a "
+            "copy in training.",
+            stacklevel=4,
+        )
+    return is_leaked
 
 
 def _digits(preparation: Preparation) -> dict[str, Images]:
@@ -127,12 +136,11 @@ def _digits(preparation: Preparation) -> dict[str, Images]:
 
 def _as_tiff(pixels: np.ndarray) -> bytes:
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    image.save(content := io.BytesIO(), "tiff")
-    return content.getvalue()
+    return encoded(image, "tiff")
 
 
 def _parquet_files(folder: Path) -> list[Path]:
-    return [file for file in _visible_files(folder) if file.suffix.lower() == ".parquet"]
+    return [file for file in visible_files(folder) if file.suffix.lower() == ".parquet"]
 
 
 def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
@@ -142,7 +150,7 @@ def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
         return None
     # The nearest name decides: data/test-00000.parquet, or test/00000.parquet.
     names = [reversed(file.relative_to(root).parts or [file.name]) for file in files]
-    splits = [next(filter(None, map(_split_named, parts)), None) for parts in names]
+    splits = [next(filter(None, map(split_named, parts)), None) for parts in names]
     tables = []
     for file, split in zip(files, splits, strict=True):
         table = _parquet_rows(file, scratch, ["image", "label"])
@@ -155,7 +163,7 @@ def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
             table["split"] = split or "train"
         if blanks := _is_blank(table["split"]).sum():
             raise ValueError(f"{blanks} images of {file} have no `split`.")
-        named = {name: _split_named(str(name)) or str(name) for name in table["split"].unique()}
+        named = {name: split_named(str(name)) or str(name) for name in table["split"].unique()}
         tables.append(table.assign(split=table["split"].map(named).astype(str)))
     return pd.concat(tables, ignore_index=True)
 
@@ -253,7 +261,7 @@ def _tfds_table(
         datasets = load(download=False, decoders={"image": tfds.decode.SkipDecoding()})
 
     # Of several splits of one kind, such as test and test_v2, the shortest name is the main one.
-    splits = {_split_named(own): own for own in sorted(datasets, key=len, reverse=True)}
+    splits = {split_named(own): own for own in sorted(datasets, key=len, reverse=True)}
     splits.pop(None, None)
     if others := sorted(set(datasets) - set(splits.values())):
         warnings.warn(f"Left out the splits {others} of {name!r}.", stacklevel=4)
@@ -272,125 +280,3 @@ def _has_finished_set(folder: PathLike, depth: int) -> bool:
     if "dataset_info.json" in names:
         return True
     return depth > 0 and any(_has_finished_set(paths.join(folder, n), depth - 1) for n in names)
-
-
-def _folder_table(root: Path) -> pd.DataFrame:
-    """Return each image's file, class name and split. A warning names any that has no class."""
-    files = _image_files(root)
-    tree = _FolderTree(root, files)
-    classes = [(split, f) for split, f in tree.class_folders() if not _NO_CLASS.fullmatch(f.name)]
-
-    # Train/Cat and test/cat are one class. A split that has none of training's has no labels.
-    trained = [f.name for split, f in classes if split == "train"]
-    names = {_normalised(name): name for name in trained} | {name: name for name in trained}
-    labelled = {split for split, f in classes if not trained or _normalised(f.name) in names}
-    rows = [
-        (
-            file,
-            names.get(folder.name) or names.get(_normalised(folder.name), folder.name),
-            own_split,
-        )
-        for split, folder in classes
-        if split in labelled
-        for own_split, file in tree.files_by_split(folder, split)
-    ]
-    if rows and (left := set(files) - {file for file, _, _ in rows}):
-        where = sorted({str(file.parent.relative_to(root)) for file in left})
-        warnings.warn(f"Left out {len(left)} images with no class, in {where[:5]}.", stacklevel=4)
-    return pd.DataFrame(rows, columns=["image", "label", "split"])
-
-
-def _split_named(name: str) -> str | None:
-    """Return the split that a name such as Training, seg_test or val2017 stands for, if any."""
-    for split, word in _SPLIT_WORDS.items():
-        if re.search(rf"(?<![a-z])({word})(set|data|images)?(?![a-z])", name.lower()):
-            return split
-    return None
-
-
-def _image_files(folder: Path) -> list[Path]:
-    """Return the images at any depth, with a warning about files of no format that we can read."""
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    images: list[Path] = []
-    others: list[Path] = []
-    for file in _visible_files(folder):
-        if not _SIDECAR.fullmatch(file.name):
-            is_image = file.suffix.lower() in suffixes or _has_image_header(file)
-            (images if is_image else others).append(file)
-    if others:
-        warnings.warn(
-            f"Left out {len(others)} files that are in no known image format, such as "
-            f"{others[0]}. Convert any HEIC or raw photographs to JPEG.",
-            stacklevel=5,
-        )
-    return images
-
-
-def _visible_files(folder: Path, ancestors: Sequence[Path] = ()) -> Iterator[Path]:
-    """Yield the files that are not hidden, in order, through any links that make no loop."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    for name in sorted(child.name for child in folder.iterdir()):
-        if name.startswith(_HIDDEN):
-            continue
-        if (child := folder / name).is_dir():
-            yield from _visible_files(child, [*ancestors, real])
-        else:
-            yield child
-
-
-class _FolderTree:
-    """The folders under `root` that hold images, at any depth."""
-
-    def __init__(self, root: Path, files: list[Path]) -> None:
-        self.root = root
-        self.own_files: dict[Path, list[Path]] = collections.defaultdict(list)
-        self.children: dict[Path, list[Path]] = collections.defaultdict(list)
-        for file in files:
-            self.own_files[file.parent].append(file)
-        folders = {
-            root / above
-            for folder in self.own_files
-            for above in (folder.relative_to(root), *folder.relative_to(root).parents)
-        }
-        for folder in sorted(folders - {root}):
-            self.children[folder.parent].append(folder)
-
-    def class_folders(self) -> list[tuple[str, Path]]:
-        """Return each class's folder in each split."""
-        folders = self.children[self._unwrapped(self.root)]
-        splits = {f: split for f in folders if (split := _split_named(f.name))}
-        # "train" may be a class; it is a split when it holds class folders.
-        nested = {f: s for f, s in splits.items() if self.children[f] and not self.own_files[f]}
-        if "train" in nested.values() or (splits and len(splits) == len(folders)):
-            return [(splits[f], each) for f in splits for each in self.children[self._unwrapped(f)]]
-        is_split = {f for f in splits if splits[f] != "train" and not re.search(r"[\W_]", f.name)}
-        return [("train", folder) for folder in folders if folder not in is_split]
-
-    def files_by_split(self, folder: Path, split: str) -> Iterator[tuple[str, Path]]:
-        """Yield a class's files. Its folder may be split in turn, into cat/train and cat/test."""
-        inner = {child: _split_named(child.name) for child in self.children[folder]}
-        has_splits = split == "train" and bool(set(inner.values()) - {None, "train"})
-        yield from ((split, file) for file in self.own_files[folder])
-        for child, named in inner.items():
-            yield from self.files_by_split(child, named if has_splits and named else split)
-
-    def _unwrapped(self, folder: Path) -> Path:
-        """Skip the extra folders that an archive often unpacks into."""
-        inner = self.children[folder]
-        if len(inner) != 1 or self.own_files[inner[0]]:
-            return folder
-        is_split = _split_named(inner[0].name) and not _split_named(folder.name)
-        return folder if is_split else self._unwrapped(inner[0])
-
-
-def _has_image_header(file: Path) -> bool:
-    try:
-        with Image.open(file):
-            return True
-    except OSError:
-        return False
-
-
-def _normalised(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold().strip()

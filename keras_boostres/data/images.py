@@ -15,6 +15,7 @@ from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._backend.ops import has_strategy
 from keras_boostres._checks import check_integer, check_number
 from keras_boostres.data.datasets import evenly_shared
+from keras_boostres.data.image_copies import originals
 from keras_boostres.data.image_files import ImageFiles, Preparation
 
 if TYPE_CHECKING:
@@ -106,6 +107,10 @@ class Images:
         """Whether the class names say more than the class numbers do."""
         return self.class_names != [str(number) for number in range(len(self.class_names))]
 
+    def count_photographs(self) -> int:
+        """Return the number of images, in which the copies that `split` finds count once."""
+        return len(np.unique(self._originals))
+
     def digest(self) -> str:
         """Return a hash that changes with any image, label or class name."""
         digest = hashlib.sha256(json.dumps(list(map(str, self.class_names))).encode())
@@ -117,12 +122,17 @@ class Images:
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Images", "Images"]:
         """Hold out a share of each class, and return the rest and the held-out images.
 
+        The copies of a photograph stay together, also if they were saved again, resized or
+        mirrored. Those that were cropped or otherwise edited are not recognised.
+
         Args:
             fraction: The share to hold out, between 0 and 1.
             seed: Decides which images are held out.
         """
         check_number("fraction", fraction, 0, 1)
-        rest, held_out = map(self._subset, _stratified_rows(self.labels, fraction, seed))
+        distinct = np.unique(self._originals)
+        parts = [distinct[at] for at in _stratified_rows(self.labels[distinct], fraction, seed)]
+        rest, held_out = map(self._with_copies, parts)
         return rest, held_out
 
     def batches(
@@ -206,11 +216,18 @@ class Images:
         batches.images = self
         return batches
 
+    @functools.cached_property
+    def _originals(self) -> np.ndarray:
+        return originals(self.pixels if self._files is None else self._files)
+
     @property
     def _is_in_memory(self) -> bool:
         return "pixels" in vars(self)
 
-    def _subset(self, rows: np.ndarray) -> "Images":
+    def _with_copies(self, rows: np.ndarray) -> "Images":
+        """Return these images, followed by their copies."""
+        copies = np.setdiff1d(np.flatnonzero(np.isin(self._originals, rows)), rows)
+        rows = np.concatenate([rows, copies])
         source = self.pixels if self._files is None else self._files
         subset = Images(source[rows], self.labels[rows], self.class_names)
         if self._files is not None and self._is_in_memory:
@@ -249,7 +266,7 @@ def _stratified_rows(labels: np.ndarray, fraction: float, seed: int) -> list[np.
     if counts.min() > 1 and len(classes) <= min(held_out_count, len(rows) - held_out_count):
         return train_test_split(rows, test_size=fraction, stratify=labels, random_state=seed)
     if counts.max() == 1:
-        raise ValueError("No image can be held out, since each class has only one.")
+        raise ValueError("No image can be held out, since each class has one, apart from copies.")
     # With so few images, each class keeps at least one, and gives up at least one if it can.
     shuffled = np.random.default_rng(seed).permutation(rows)
     shares = np.minimum(np.ceil(fraction * counts).astype(int), counts - 1)

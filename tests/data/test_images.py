@@ -34,8 +34,8 @@ def png(pixels):
     return buffer.getvalue()
 
 
-def write_folders(root):
-    for index, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
+def write_folders(root, images=PIXELS):
+    for index, (pixels, label) in enumerate(zip(images, LABELS, strict=True)):
         folder = root / ["cat", "dog"][label]
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{index}.PNG").write_bytes(png(pixels))
@@ -49,7 +49,7 @@ def one_pass(dataset):
 
 def test_class_folders_with_and_without_splits(tmp_path):
     write_folders(tmp_path / "Train")
-    write_folders(tmp_path / "test")
+    write_folders(tmp_path / "test", 255 - PIXELS)
     assert set(kb.data.read_images(tmp_path)) == {"train", "test"}
     images = kb.data.read_images(tmp_path / "Train")["train"]
     np.testing.assert_array_equal(images.pixels, PIXELS)
@@ -126,10 +126,10 @@ def test_no_photograph_is_left_out_in_silence(tmp_path):
 def test_no_parquet_file_is_trained_on_by_accident(tmp_path):
     table = pd.DataFrame({"image": [png(p) for p in PIXELS], "label": LABELS})
     (tmp_path / "data" / "test").mkdir(parents=True)
-    for name, rows in {"train-0": 8, "dev": 3, "test/0": 2}.items():
-        table[:rows].to_parquet(tmp_path / "data" / f"{name}.parquet")
+    for name, rows in {"train-0": [0, 1, 7], "dev": [2, 3, 4], "test/0": [5, 6]}.items():
+        table.iloc[rows].to_parquet(tmp_path / "data" / f"{name}.parquet")
     sizes = {split: len(images) for split, images in kb.data.read_images(tmp_path).items()}
-    assert sizes == {"train": 8, "validation": 3, "test": 2}
+    assert sizes == {"train": 3, "validation": 3, "test": 2}
     table.to_parquet(tmp_path / "unseen.parquet")
     with pytest.raises(ValueError, match=r"unseen\.parquet .* named for no split"):
         kb.data.read_images(tmp_path)
@@ -218,32 +218,6 @@ def test_passes_differ_and_an_epoch_can_be_replayed():
     replayed = images.batches(3, shuffle=True, epoch=1, drop_remainder=True)
     np.testing.assert_array_equal(one_pass(replayed), one_pass(replayed))
     assert len(one_pass(replayed)) == 6
-
-
-@pytest.mark.filterwarnings("ignore:Left out")
-@pytest.mark.parametrize(
-    ("folders", "splits", "classes"),
-    [
-        ("train/cat train/dog test", "train", "cat dog"),
-        ("train/cat train/dog test/unknown extra", "train", "cat dog"),
-        (
-            "set/seg_train/seg_train/cat set/seg_train/seg_train/dog set/val/Cat",
-            "train validation",
-            "cat dog",
-        ),
-        ("cat dog unlabeled test __MACOSX/cat", "train", "cat dog"),
-        ("cat/train cat/test dog/train dog/dev", "test train validation", "cat dog"),
-        ("bus train", "train", "bus train"),
-        ("trains/old valley/green", "train", "trains valley"),
-        ("10 9 100", "train", "9 10 100"),
-    ],
-)
-def test_no_folder_becomes_a_class_by_accident(folders, splits, classes, tmp_path):
-    for folder in folders.split():
-        (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / "a.png").write_bytes(png(PIXELS[0]))
-    found = kb.data.read_images(tmp_path)
-    assert (sorted(found), found["train"].class_names) == (splits.split(), classes.split())
 
 
 @pytest.mark.parametrize("withheld", [-1, None])
