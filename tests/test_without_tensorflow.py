@@ -64,7 +64,7 @@ def test_timms_weights_load(tmp_path, monkeypatch):
         stored[f"bn1.{name}"] = np.ones(2, "float32")
     save_file(stored, tmp_path / "model.safetensors")
     monkeypatch.setitem(resnets.IMAGENET_STACKS, 18, [Stack(0, 2, 2)])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: tmp_path / name)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: tmp_path / name)
     assert (kb.zoo.resnet18(weights="imagenet").get_weights()[0] == 0.5).all()
 
 

@@ -23,7 +23,11 @@ SHIPPED = Path(__file__).parent / "weights"
 CIFAR10_SIZE = (32, 32)
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
 
-_TIMM_REPOSITORY = "timm/{}.a1_in1k"
+# The hub's client makes no request for a commit that it has in its cache.
+_TIMM_COMMITS = {
+    "resnet18": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "resnet50": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 _TIMM_FILE = "model.safetensors"
 _TIMM_CROP = 0.95
 # Patterns that turn the name of one of timm's layers, and of one of its weights, into ours.
@@ -74,7 +78,7 @@ def load_weights(
     if weights == "cifar10":
         _load_cifar10(model, architecture)
     elif is_imagenet and weights == "imagenet":
-        _load_timm(model, _downloaded(_TIMM_REPOSITORY.format(architecture.split("_")[0])))
+        _load_timm(model, _downloaded(architecture.split("_")[0]))
     elif is_imagenet and (paths.is_folder(weights) or Path(weights).suffix == ".safetensors"):
         path = paths.join(weights, _TIMM_FILE) if paths.is_folder(weights) else weights
         with local_copy(path) as file:
@@ -100,15 +104,16 @@ def _load_cifar10(model: keras.Model, architecture: str) -> None:
             record_class_names(model, CIFAR10_CLASSES)
 
 
-def _downloaded(repository: str) -> Path:
+def _downloaded(network: str) -> Path:
     import huggingface_hub
 
+    repository, commit = f"timm/{network}.a1_in1k", _TIMM_COMMITS[network]
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, _TIMM_FILE))
-    except OSError as error:
+        return Path(huggingface_hub.hf_hub_download(repository, _TIMM_FILE, revision=commit))
+    except Exception as error:  # the errors of its HTTP and storage clients have no common class
         raise OSError(
             f"Cannot download {repository} from the Hugging Face hub. Without a network, give "
-            f"`weights` a folder that holds its {_TIMM_FILE}. {error}"
+            f"`weights` a folder that holds its {_TIMM_FILE}. The cause: {error}"
         ) from error
 
 

@@ -1,5 +1,8 @@
 """The port of timm's weights, on small random ones, against the network written in NumPy."""
 
+from pathlib import Path
+from unittest import mock
+
 import huggingface_hub
 import keras_tuner
 import numpy as np
@@ -10,7 +13,7 @@ from scipy.special import softmax
 
 import keras_boostres as kb
 from keras_boostres.layers.image_input import image_record
-from keras_boostres.zoo import resnets
+from keras_boostres.zoo import pretrained, resnets
 from keras_boostres.zoo.resnet_graph import Stack
 
 SMALL = {18: [Stack(1, 4, 4), Stack(2, 6, 6)], 50: [Stack(1, 2, 8), Stack(1, 3, 12)]}
@@ -66,7 +69,7 @@ def hub(tmp_path, monkeypatch):
         weights, probabilities[depth] = timm_resnet(stacks)
         (folder := tmp_path / f"timm/resnet{depth}.a1_in1k").mkdir(parents=True)
         save_file(weights, folder / "model.safetensors")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", tmp_path.joinpath)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *at, **_: Path(tmp_path, *at))
     return probabilities
 
 
@@ -116,3 +119,21 @@ def test_the_real_stacks_have_the_published_sizes():
 
     assert parameters(resnets.IMAGENET_STACKS[18]) == 11_689_512
     assert parameters(resnets.IMAGENET_STACKS[50]) == 25_557_032
+
+
+def test_cached_weights_need_no_request_and_any_failed_download_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setitem(resnets.IMAGENET_STACKS, 18, SMALL[18])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    request = mock.Mock(side_effect=RuntimeError("407 from the proxy"))
+    monkeypatch.setattr(huggingface_hub.file_download, "get_hf_file_metadata", request)
+    with pytest.raises(OSError, match=r"Cannot download .* give `weights` a folder.* 407"):
+        kb.zoo.resnet18(weights="imagenet")
+
+    weights, probabilities = timm_resnet(SMALL[18])
+    commit = pretrained._TIMM_COMMITS["resnet18"]
+    (folder := tmp_path / "models--timm--resnet18.a1_in1k/snapshots" / commit).mkdir(parents=True)
+    save_file(weights, folder / "model.safetensors")
+    request.reset_mock()
+    model = kb.zoo.resnet18(weights="imagenet", input_shape=PIXELS.shape[1:])
+    np.testing.assert_allclose(model(PIXELS), probabilities, rtol=1e-3)
+    request.assert_not_called()
