@@ -35,9 +35,14 @@ class Data:
     def __post_init__(self) -> None:
         check_number("validation_fraction", self.validation_fraction, 0, 1, ends="[)")
         check_choice("flip", self.flip, [True, False])
-        for name, size in {"size": self.size, "crop_size": self.crop_size}.items():
-            if size is not None and not (isinstance(size, list | tuple) and len(size) == 2):
-                raise ValueError(f"`{name}` must be [height, width]. Received: {name}={size!r}.")
+        for name in ("size", "crop_size"):
+            size = getattr(self, name)
+            if isinstance(size, int):
+                object.__setattr__(self, name, [size, size])
+            elif size is not None and not (isinstance(size, list | tuple) and len(size) == 2):
+                raise ValueError(
+                    f"`{name}` must be one side, or [height, width]. Received: {name}={size!r}."
+                )
 
 
 @dataclasses.dataclass(frozen=True)

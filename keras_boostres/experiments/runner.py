@@ -14,6 +14,7 @@ from typing import Any
 
 import keras
 from keras import ops
+from scipy.stats import binomtest
 
 from keras_boostres import distribute, serving, zoo
 from keras_boostres._backend import require_tensorflow
@@ -58,7 +59,8 @@ def run_recipe(
 
     Returns:
         What `result.json` holds: the recipe, seed, versions, devices and history, and the
-        accuracies overall and by class. After an export, the key "export" has its path.
+        accuracies, overall with a 95% interval and by class. After an export, the key "export" has
+        its path.
 
     Example:
         ```py
@@ -194,20 +196,23 @@ class _ClassCounts(keras.Metric):
 
 
 def _accuracies(model: keras.Model, splits: dict[str, Images]) -> dict[str, Any]:
-    """Return a result's "accuracy" and "accuracy_by_class". This compiles the model anew."""
-    overall, by_class = {}, {}
+    """Return a result's entries on accuracy. This compiles the model anew."""
+    overall, intervals, by_class = {}, {}, {}
     counts = _ClassCounts(model.output_shape[-1])
     model.compile(loss="sparse_categorical_crossentropy", weighted_metrics=[counts])
     for split, images in splits.items():
         model.evaluate(held_out_batches(images), verbose=0)
         totals, corrects = counts.images.numpy().tolist(), counts.correct.numpy().tolist()
         overall[split] = sum(corrects) / sum(totals)
+        trials = images.count_photographs()
+        interval = binomtest(round(overall[split] * trials), trials).proportion_ci(0.95)
+        intervals[split] = [float(interval.low), float(interval.high)]
         by_class[split] = {
             name: {"images": round(total), "accuracy": correct / total}
             for name, total, correct in zip(images.class_names, totals, corrects, strict=False)
             if total
         }
-    return {"accuracy": overall, "accuracy_by_class": by_class}
+    return {"accuracy": overall, "accuracy_interval": intervals, "accuracy_by_class": by_class}
 
 
 def _versions() -> dict[str, str]:

@@ -3,6 +3,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+from scipy.stats import beta
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -12,6 +13,45 @@ def test_help_and_list_do_not_load_tensorflow(python):
         output = python("-X", "importtime", "-m", "boostres_cli", *arguments)
         assert expected in output
         assert " tensorflow\n" not in output
+
+
+def test_set_changes_single_settings_and_the_score_has_an_interval(boostres):
+    settings = [
+        "model.name=resnet",
+        "model.depth=8",
+        "model.max_norm=none",
+        "data.size=4",
+        "data.flip=false",
+        "data.validation_fraction=0",
+        "training.optimizer=adam",
+        "training.learning_rate=3e-4",
+        "training.batch_size=1437",
+    ]
+    printed = boostres(" --set ".join(["zoo run digits --epochs 1", *settings]))
+    result = json.loads(Path("runs/digits/resnet/seed-0/result.json").read_text())
+    data, training = result["recipe"]["data"], result["recipe"]["training"]
+    assert (data["size"], data["flip"], data["shift"]) == ([4, 4], False, 1)
+    assert (training["optimizer"], training["learning_rate"]) == ("adam", 3e-4)
+    right = round(result["accuracy"]["test"] * 360)
+    low, high = beta.ppf([0.025, 0.975], [right, right + 1], [361 - right, 360 - right])
+    assert f"(95% interval: {low:.3f} to {high:.3f})" in printed
+    assert printed.endswith("model: runs/digits/resnet/seed-0/model.keras\n")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("size=128", "takes TABLE.KEY=VALUE"),
+        ("data.size", "takes TABLE.KEY=VALUE"),
+        ("data.sise=128", "Did you mean 'size'"),
+        ("data.size=128x96", "one side, or [height, width]"),
+        ("data.source=2024", "'2024' is not a file"),
+        ("training.learning_rate=fast", "must be a number"),
+        ("model.etta=0.5", "Did you mean 'eta'"),
+    ],
+)
+def test_a_wrong_setting_names_its_cause(setting, message, boostres):
+    assert message in boostres(f"zoo run digits --set {setting}")
 
 
 @pytest.mark.slow
