@@ -47,6 +47,12 @@ def register_reader(model_class: type[keras.Model], reader: Reader) -> None:
 
 def read_config(file: Path, shown_as: PathLike) -> tuple[str | None, Config]:
     """Check that a local file is whole, and return its model's registered name and config."""
+    with file.open("rb") as stream:
+        if not b"PK".startswith(stream.read(2)):  # as a zip file does, even if it was cut short
+            raise ValueError(
+                f"{shown_as} is not a .keras file. `kb.from_trees` reads the files of LightGBM and "
+                "XGBoost, and those of other libraries are not supported."
+            )
     try:
         with zipfile.ZipFile(file) as archive:
             damaged_part = archive.testzip()

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_boostres import objectives
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._outputs import gives_logits, is_classifier
+from keras_boostres._outputs import meaning_of
 from keras_boostres.adapters import Estimator, adapter_of
 from keras_boostres.stages import count_stages, truncate
 
@@ -75,10 +75,12 @@ class LabelledRows(StagedScores):
 
 def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
     """Return a model's scores before its link function, which for a classifier are logits."""
-    scores = in_chunks(model.scores if hasattr(model, "scores") else model, x).astype(float)
-    if is_classifier(model) and not hasattr(model, "scores"):
-        scores = np.log(scores + 1e-12)
-    if (is_classifier(model) or gives_logits(model)) and scores.shape[1] > 1:
+    meaning = meaning_of(model)
+    scores = in_chunks(getattr(model, "scores", model), x).astype(float)
+    is_softmax = meaning is not None and meaning.activation == "softmax"
+    if meaning and not meaning.is_logits and not hasattr(model, "scores"):
+        scores = np.log(scores + 1e-12) - (0 if is_softmax else np.log(1 - scores + 1e-12))
+    if is_softmax and scores.shape[1] > 1:
         scores -= scores.mean(axis=1, keepdims=True)  # a softmax ignores their common part
     return scores
 
@@ -88,9 +90,11 @@ def _objective_of(model: keras.Model) -> objectives.Objective:
         return model.objective
     classes = getattr(model, "num_classes", None)
     width = classes or getattr(model, "num_outputs", None) or model.output_shape[-1]
-    if is_classifier(model) or (gives_logits(model) and width > 1):
+    if (meaning := meaning_of(model)) is None:
+        return objectives.SquaredError(num_outputs=width)
+    if meaning.activation == "softmax":
         return objectives.Multiclass(width)
-    return objectives.SquaredError(num_outputs=width)
+    return objectives.Binary() if width == 1 else objectives.Multilabel(width)
 
 
 def _on_arrays(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:

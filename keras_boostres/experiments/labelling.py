@@ -6,13 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
 from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres._outputs import gives_logits
+from keras_boostres._outputs import OutputMeaning, meaning_of
 from keras_boostres._typing import PathLike
 from keras_boostres.data import Images
+from keras_boostres.data.image_copies import originals
 from keras_boostres.data.image_files import Preparation
 from keras_boostres.data.image_sources import read_splits, unlabelled_files
 from keras_boostres.layers.image_input import image_record
@@ -35,7 +35,7 @@ def preparation_for(model: keras.Model) -> Preparation:
 def unlabelled_batches(
     model: keras.Model, source: PathLike, batch_size: int = _FILES_AT_ONCE
 ) -> "tf.data.Dataset":
-    """Return every image of a folder or Parquet file, without labels, as batches for `model`.
+    """Return each photograph of a folder or Parquet file once, as batches for `model`.
 
     The order is random, since folders are sorted by class, and is the same on every pass. For a
     model of free height or width, each batch is one image.
@@ -44,25 +44,31 @@ def unlabelled_batches(
     from keras_boostres.data.image_batches import unlabelled_dataset
 
     _, files = unlabelled_files([source], preparation_for(model))
-    return unlabelled_dataset(files[np.random.default_rng(0).permutation(len(files))], batch_size)
+    rows = np.random.default_rng(0).permutation(np.unique(originals(files)))
+    return unlabelled_dataset(files[rows], batch_size)
 
 
 def label_images(
-    model: keras.Model, paths: Sequence[PathLike], class_names: Sequence[str] | None
+    model: keras.Model,
+    paths: Sequence[PathLike],
+    class_names: Sequence[str] | None,
+    activation: str | None = None,
 ) -> Iterator[pd.DataFrame]:
     """Yield each file's likeliest class and its probability, or a regressor's predictions."""
     require_tensorflow("Decoding image files")
     from keras_boostres.data.image_batches import each_image, file_loader
 
     names, files = unlabelled_files(paths, preparation_for(model))
+    meaning = meaning_of(model, activation)
     images = each_image(file_loader(files), files)
     batch_size = 1 if None in files.preparation.size else _FILES_AT_ONCE
     for start in range(0, len(files), batch_size):
         batch_names = names[start : start + batch_size]
         pixels = np.array([next(images) for _ in batch_names], "float32")
-        # Under oneDNN a batch of one can be very slow. graphs/folding.py has the reason.
-        outputs = in_chunks(model, pixels.repeat(2 if len(pixels) == 1 else 1, 0))[: len(pixels)]
-        yield pd.DataFrame({"file": batch_names} | _prediction_columns(model, outputs, class_names))
+        outputs = in_chunks(model, pixels).astype("float32")
+        if outputs.ndim != 2:
+            raise ValueError(f"{model.name} gives no single row for an image. Call it from Python.")
+        yield pd.DataFrame({"file": batch_names} | _columns(outputs, meaning, class_names))
 
 
 def labelled_images(
@@ -89,27 +95,15 @@ def labelled_images(
     return Images(pixels, labels, class_names or list(numbers))
 
 
-def _prediction_columns(
-    model: keras.Model, outputs: np.ndarray, class_names: Sequence[str] | None
-) -> dict[str, Any]:
-    if outputs.ndim != 2:
-        raise ValueError(f"{model.name} does not give one row for each image. Call it from Python.")
-    outputs = outputs.astype("float32")
-    if outputs.shape[1] == 1:
-        if gives_logits(model):
-            outputs = softmax(np.c_[np.zeros_like(outputs), outputs], axis=1)
-        elif _ends_in_sigmoid(model):
-            outputs = np.c_[1 - outputs, outputs]
-        else:
+def _columns(
+    outputs: np.ndarray, meaning: OutputMeaning | None, class_names: Sequence[str] | None
+) -> dict[str, np.ndarray]:
+    if meaning is None:
+        if outputs.shape[1] == 1:
             return {"prediction": outputs[:, 0]}
-    elif gives_logits(model):
-        outputs = softmax(outputs, axis=1)
-    best = outputs.argmax(axis=1)
-    labels = np.take(class_names, best) if class_names else best
-    return {"label": labels, "probability": outputs.max(axis=1)}
-
-
-def _ends_in_sigmoid(layer: keras.Layer) -> bool:
-    if isinstance(layer, keras.Model):
-        return _ends_in_sigmoid(layer.layers[-1])
-    return getattr(layer, "activation", None) in ("sigmoid", keras.activations.sigmoid)
+        return {f"prediction_{unit}": values for unit, values in enumerate(outputs.T)}
+    probabilities = keras.ops.convert_to_numpy(meaning.class_probabilities(outputs))
+    names = np.array(class_names or range(probabilities.shape[1]))
+    if meaning.activation == "sigmoid" and outputs.shape[1] > 1:  # each unit is a label of its own
+        return {f"probability_{n}": each for n, each in zip(names, probabilities.T, strict=True)}
+    return {"label": names[probabilities.argmax(axis=1)], "probability": probabilities.max(axis=1)}

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 
+from keras_boostres._outputs import Logits
+from keras_boostres._typing import Config
 from keras_boostres.layers.image_input import image_record, record_class_names, recorded_names
 from keras_boostres.models.shared_head_model import SharedHeadModel
 
@@ -34,6 +36,15 @@ class ImageModel(keras.Model):
             )
         record_class_names(self, names)
         self._has_assigned_names = names is not None
+
+    @classmethod
+    def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
+        for layer in config["layers"]:
+            # Earlier files declare logits by this name alone.
+            if layer["class_name"] == "Identity" and layer["name"] == "class_logits":
+                logits = Logits("softmax", dtype="float32", name=layer["name"])
+                layer.update(keras.saving.serialize_keras_object(logits))
+        return super().from_config(config, custom_objects)
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         record, images = image_record(self), getattr(x, "images", None)

@@ -9,7 +9,7 @@ import numpy as np
 from keras import layers
 
 from keras_boostres._checks import check_choice, check_integer, check_keys, check_number
-from keras_boostres._outputs import LOGITS
+from keras_boostres._outputs import Logits
 from keras_boostres._typing import PathLike, Tensor
 from keras_boostres.layers import MaxNormResidual, ShrinkageAdd
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
@@ -199,18 +199,16 @@ class ResNetGraph:
         units, activation = output_layout(options["num_classes"], options["num_outputs"])
         if options["num_classes"]:
             activation = options["classifier_activation"] or "linear"
-        name = LOGITS if options["num_classes"] and activation == "linear" else None
+        logits_for = "softmax" if options["num_classes"] and activation == "linear" else None
+        last: Any = {"dtype": "float32", "name": "class_logits" if logits_for else "read_out"}
         # The head stays in float32 under mixed precision.
         head: Any = {"trainable": not options["frozen_head"], "dtype": "float32", "name": "head"}
         if self.variant != "shared":
             outputs = layers.Dense(units, activation, **head)(features)
-            return layers.Identity(dtype="float32", name=name)(outputs) if name else outputs
+            return Logits(logits_for, **last)(outputs) if logits_for else outputs
         logits = SharedHead(units, **head)([*earlier, features])
         weights = loss_weights(options["module_weights"], len(earlier) + 1)
-        name = name or "read_out"
-        return ReadOut(activation, weights, options["distillation"], dtype="float32", name=name)(
-            logits
-        )
+        return ReadOut(activation, weights, options["distillation"], logits_for, **last)(logits)
 
     def _bounded_branch(self, x: Tensor, stack: Stack, strides: int, name: str) -> Tensor:
         """Apply the user's `block` or this family's branch, within any `max_norm`."""

@@ -90,7 +90,7 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
         "predict model.keras summed.csv": "In line 4, the numbers are totals",
         "predict model.keras narrow.csv": "no column 'kind'",
         "predict model.keras sales.csv --out sales.csv": "would replace",
-        "predict sales.csv sales.csv": "is damaged",
+        "predict sales.csv sales.csv": "is not a .keras file",
     }.items():
         message = boostres(command)
         assert message.startswith("Error: ")

@@ -8,6 +8,7 @@ from PIL import Image
 from scipy.special import log_softmax
 
 import keras_boostres as kb
+from keras_boostres._outputs import OutputMeaning, meaning_of
 from keras_boostres.layers.fused_batch_norm import FusedBatchNorm
 from keras_boostres.layers.image_input import class_names_of, image_record
 
@@ -237,3 +238,12 @@ def test_weights_that_would_compute_something_else_say_so(tmp_path):
             kb.zoo.resnet(8, weights=file, **options, **SMALL)
     with pytest.raises(ValueError, match="trained with eta=1"):
         kb.zoo.resnet20_shrinkage(weights="cifar10", eta=0.5)
+
+
+def test_logits_are_declared_also_in_a_config_that_only_names_them():
+    model = kb.zoo.resnet(8, input_shape=(4, 4, 1), classifier_activation=None)
+    config = model.get_config()
+    identity = keras.layers.Identity(name="class_logits")
+    config["layers"][-1].update(keras.saving.serialize_keras_object(identity))
+    for each in (model, type(model).from_config(config)):
+        assert meaning_of(each) == OutputMeaning("softmax", "linear")

@@ -70,6 +70,7 @@ class _ImportedTrees:
     def __init__(self, trees: TreeEnsemble, wording: Wording) -> None:
         self.trees, self.wording = trees, wording
         self.arrays = {weight.name: weight.numpy() for weight in trees.weights}
+        self.leaf_values = keras.ops.convert_to_numpy(trees.bounded_leaves())
         self.first_leaf = trees.num_nodes - trees.num_leaves
 
     def roots(self) -> Iterator[Node]:
@@ -77,7 +78,7 @@ class _ImportedTrees:
 
     def _node(self, node: int) -> Node:
         if node >= self.first_leaf:
-            values = self.arrays["leaf_values"][node - self.first_leaf]
+            values = self.leaf_values[node - self.first_leaf]
             return Node(_leaf_text(values, self.trees.link == "mean_distribution", self.wording))
         children = self.arrays["successors"][2 * node : 2 * node + 2]
         return Node(self._split_text(node), lambda: list(map(self._node, children)))
