@@ -1,7 +1,7 @@
 """The image ResNets by name. Their architectures are in `resnet_graph.py`."""
 
 import numbers
-from typing import Unpack
+from typing import Protocol, Unpack
 
 import keras
 
@@ -40,6 +40,10 @@ def resnet(
 ) -> keras.Model:
     """Build a ResNet of the Keras CIFAR sample, which takes pixels in 0-255.
 
+    The named builders, such as `resnet20_shrinkage`, take the same keyword arguments. Those of
+    ResNet-18 and ResNet-50 default to `input_shape=(224, 224, 3)`, `num_classes=1000`, `l2=0` and
+    `batch_norm_momentum=0.9`.
+
     Args:
         depth: The number of layers. With n blocks in each of the three stacks, it is 6n + 2 for
             version 1 and 9n + 2 for version 2.
@@ -55,8 +59,9 @@ def resnet(
         pooling: How a model without its head ends: "avg", "max", or None for the last feature map.
         classifier_activation: "softmax" (the default), "sigmoid", or None for logits.
         name: The model's name.
-        weights: None, "cifar10", or the path of a `.weights.h5` or `.keras` file. With
-            other classes than the file's, the model gets a new head.
+        weights: None, "cifar10", or the path of a `.weights.h5` or `.keras` file. ResNet-18 and
+            ResNet-50 take "imagenet", or a folder with timm's `model.safetensors`, in place of
+            "cifar10". With other classes than the weights', the model gets a new head.
         eta: The step size of each `ShrinkageAdd`. Defaults to 1.
         theta_bounds: The interval that each theta stays in. Defaults to `(0, eta)`.
         max_norm: A bound on the norm of each block's output for one image. Defaults to none.
@@ -76,7 +81,9 @@ def resnet(
         >>> kb.zoo.resnet(8, input_shape=(28, 28, 1), num_classes=3).output_shape
         (None, 3)
 
-    Reference: Siu, "Residual Networks Behave Like Boosting Algorithms", 2019.
+    Reference:
+        He and others, "Deep Residual Learning for Image Recognition" (2015), and Siu, "Residual
+        Networks Behave Like Boosting Algorithms" (2019).
     """
     check_choice("version", version, [1, 2])
     check_choice("variant", variant, _VARIANTS)
@@ -95,138 +102,50 @@ def imagenet_resnet(depth: int, variant: str, **overrides: Unpack[ResNetOptions]
     return _build(ImageNetGraph(IMAGENET_STACKS[depth], variant, options), f"resnet{depth}")
 
 
-@register
-def resnet20(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build a CIFAR ResNet-20 with ordinary additions.
+class _Preset(Protocol):
+    def __call__(self, **overrides: Unpack[ResNetOptions]) -> keras.Model: ...
+
+
+def _preset(depth: int, variant: str) -> _Preset:
+    """Register the builder of one network in one variant."""
+    name = f"resnet{depth}_{variant}".removesuffix("_plain")
+    is_imagenet = depth in IMAGENET_STACKS
+
+    def builder(**overrides: Unpack[ResNetOptions]) -> keras.Model:
+        if is_imagenet:
+            return imagenet_resnet(depth, variant, **overrides)
+        return resnet(depth=depth, variant=variant, **overrides)
+
+    builder.__name__ = builder.__qualname__ = name
+    builder.__doc__ = f"""Build a ResNet-{depth} of the variant {variant!r}, for pixels in 0-255.
 
     Args:
-        **overrides: The options of `resnet`.
+        **overrides: The keyword arguments of `kb.zoo.resnet`, whose docstring lists them.
 
     Example:
-        `kb.zoo.resnet20(weights="cifar10")`
+        `kb.zoo.{name}(weights="{"imagenet" if is_imagenet else "cifar10"}", num_classes=5)`
     """
-    return resnet(depth=20, variant="plain", **overrides)
+    return register(builder)
 
 
-@register
-def resnet20_shrinkage(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build a CIFAR ResNet-20 with a learned shrinkage on every skip.
-
-    Args:
-        **overrides: The options of `resnet`.
-
-    Example:
-        `kb.zoo.resnet20_shrinkage(weights="cifar10")`
-    """
-    return resnet(depth=20, variant="shrinkage", **overrides)
-
-
-@register
-def resnet20_shared(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build a CIFAR ResNet-20 with shrinkage, and one head that reads every block.
-
-    Args:
-        **overrides: The options of `resnet`.
-
-    Example:
-        `kb.zoo.resnet20_shared(weights="cifar10")`
-    """
-    return resnet(depth=20, variant="shared", **overrides)
-
-
-@register
-def resnet18(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build an ImageNet ResNet-18 with ordinary additions.
-
-    Args:
-        **overrides: The options of `resnet18_shrinkage`.
-
-    Example:
-        `kb.zoo.resnet18(weights="imagenet", num_classes=5)`
-    """
-    return imagenet_resnet(18, "plain", **overrides)
-
-
-@register
-def resnet18_shrinkage(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build an ImageNet ResNet-18 with a learned shrinkage on every skip.
-
-    The model takes pixels in 0-255.
-
-    Args:
-        **overrides: The keyword arguments of `resnet`. Those below differ from them.
-
-    Keyword Args:
-        input_shape: Defaults to `(224, 224, 3)`.
-        num_classes: Defaults to 1000. With another number, the model gets a new head.
-        weights: None; "imagenet", for timm's `resnet18.a1_in1k` from the Hugging Face hub; a
-            folder that holds that model's `model.safetensors`; or your own `.weights.h5` or
-            `.keras` file. Every theta starts at 0, so all variants predict as timm's model does.
-        l2: Defaults to 0.
-        batch_norm_momentum: Defaults to 0.9.
-
-    Example:
-        ```py
-        model = kb.zoo.resnet18_shrinkage(weights="imagenet", num_classes=5, frozen_stacks=2)
-        model.compile("adam", "sparse_categorical_crossentropy")
-        model.fit(photographs, labels, epochs=5)
-        ```
-
-    Reference: He and others, "Deep Residual Learning for Image Recognition", 2015.
-    """
-    return imagenet_resnet(18, "shrinkage", **overrides)
-
-
-@register
-def resnet18_shared(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build an ImageNet ResNet-18 with shrinkage, and one head that reads every block.
-
-    Args:
-        **overrides: The options of `resnet18_shrinkage`.
-
-    Example:
-        `kb.zoo.resnet18_shared(weights="imagenet", num_classes=5)`
-    """
-    return imagenet_resnet(18, "shared", **overrides)
-
-
-@register
-def resnet50(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build an ImageNet ResNet-50 with ordinary additions.
-
-    Args:
-        **overrides: The options of `resnet18_shrinkage`.
-
-    Example:
-        `kb.zoo.resnet50(weights="imagenet", num_classes=5)`
-    """
-    return imagenet_resnet(50, "plain", **overrides)
-
-
-@register
-def resnet50_shrinkage(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build an ImageNet ResNet-50 with a learned shrinkage on every skip.
-
-    Args:
-        **overrides: The options of `resnet18_shrinkage`.
-
-    Example:
-        `kb.zoo.resnet50_shrinkage(weights="imagenet", num_classes=5)`
-    """
-    return imagenet_resnet(50, "shrinkage", **overrides)
-
-
-@register
-def resnet50_shared(**overrides: Unpack[ResNetOptions]) -> keras.Model:
-    """Build an ImageNet ResNet-50 with shrinkage, and one head that reads every block.
-
-    Args:
-        **overrides: The options of `resnet18_shrinkage`.
-
-    Example:
-        `kb.zoo.resnet50_shared(weights="imagenet", num_classes=5)`
-    """
-    return imagenet_resnet(50, "shared", **overrides)
+resnet20 = _preset(20, "plain")
+"""Build a CIFAR ResNet-20 with ordinary additions."""
+resnet20_shrinkage = _preset(20, "shrinkage")
+"""Build a CIFAR ResNet-20 with a learned shrinkage on every skip."""
+resnet20_shared = _preset(20, "shared")
+"""Build a CIFAR ResNet-20 with shrinkage, and one head that reads every block."""
+resnet18 = _preset(18, "plain")
+"""Build an ImageNet ResNet-18 with ordinary additions."""
+resnet18_shrinkage = _preset(18, "shrinkage")
+"""Build an ImageNet ResNet-18 with a learned shrinkage on every skip."""
+resnet18_shared = _preset(18, "shared")
+"""Build an ImageNet ResNet-18 with shrinkage, and one head that reads every block."""
+resnet50 = _preset(50, "plain")
+"""Build an ImageNet ResNet-50 with ordinary additions."""
+resnet50_shrinkage = _preset(50, "shrinkage")
+"""Build an ImageNet ResNet-50 with a learned shrinkage on every skip."""
+resnet50_shared = _preset(50, "shared")
+"""Build an ImageNet ResNet-50 with shrinkage, and one head that reads every block."""
 
 
 def _build(graph: ResNetGraph, architecture: str) -> keras.Model:
