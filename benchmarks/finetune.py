@@ -4,7 +4,6 @@ The command sees only the training photographs, as class folders in OUT/train. T
 reach the export as JPEG bytes. Use one thread. A run that resumes from OUT times only what is left.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+from common import record
 
 BATCH = 50
 
@@ -45,4 +45,4 @@ def score(table, out):
 if __name__ == "__main__":
     flowers = pd.read_parquet(Path(sys.argv[1], "images/flowers.parquet"))
     splits, out = dict(list(flowers.groupby("split"))), Path(sys.argv[2])
-    print(json.dumps(train(splits["train"], out) | score(splits["test"], out)))
+    record("finetune", [train(splits["train"], out) | score(splits["test"], out)])

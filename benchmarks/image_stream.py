@@ -12,12 +12,11 @@ import resource
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import record
+from common import cpu_seconds, record
 from PIL import Image, ImageOps
 
 SIZE, BATCH, ROUNDS = (224, 224), 32, 9
@@ -36,12 +35,6 @@ def write_photographs(data, folder, count, shape):
         row = number % len(table)
         (parent := Path(folder, table["label_name"].iloc[row])).mkdir(exist_ok=True)
         (parent / f"{number}.jpg").write_bytes(contents[row])
-
-
-def cpu_seconds(function):
-    start = time.process_time()
-    function()
-    return time.process_time() - start
 
 
 def one_pass(batches):

@@ -150,11 +150,9 @@ def file_loader(files: ImageFiles, *, as_uint8: bool = True) -> Loader:
     whole = whole_file_loader(files, image_decoding.needed_side(how.size, how.crop))
     if (sizes == how.size).all() and how.crop in (None, 1) and how.channels == 3:
         return lambda row, draws: tf.ensure_shape(whole(row, draws), [*how.size, 3])
-    are_plain = bool(sizes.all())
-    bilinear = are_plain and image_decoding.can_skip_antialiasing(sizes, how.size, how.crop)
 
     def load(row: tf.Tensor, draws: tf.Tensor) -> tf.Tensor:
-        pixels = image_decoding.fitted(whole(row, draws), how.size, how.crop, bilinear=bilinear)
+        pixels = image_decoding.fitted(whole(row, draws), how.size, how.crop)
         pixels = image_decoding.in_channels(pixels, how.channels)
         return image_decoding.rounded(pixels) if as_uint8 else pixels
 

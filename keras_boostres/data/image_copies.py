@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import scipy.sparse
 from PIL import Image
 from sklearn.neighbors import NearestNeighbors
@@ -30,8 +29,7 @@ def originals(images: np.ndarray | ImageFiles) -> np.ndarray:
             digests, thumbnails = zip(*pool.map(_file_fingerprint, images.paths), strict=True)
     else:
         digests, thumbnails = zip(*map(_fingerprint, images), strict=True)
-    distinct = pd.factorize(np.array(digests))[0]
-    first_rows = np.unique(distinct, return_index=True)[1]
+    _, first_rows, distinct = np.unique(digests, return_index=True, return_inverse=True)
     groups = _similar_groups(np.stack(thumbnails)[first_rows])[distinct]
     return np.unique(groups, return_index=True)[1][groups]
 

@@ -8,7 +8,6 @@ profiles, and an export can run nothing but ops, so the second half of this file
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -77,33 +76,19 @@ def jpeg_decoder_numbers(short_sides: ArrayLike, min_side: tf.Tensor | int) -> t
     return tf.reduce_sum(tf.cast(is_enough, tf.int32), -1)
 
 
-def can_skip_antialiasing(jpeg_sizes: np.ndarray, size: Sequence[Any], crop: float | None) -> bool:
-    """Return whether `resized` would choose bilinear sampling for JPEG files of all these sizes."""
-    if None in size or min(size) < _SMALL_SIDE:
-        return False
-    numbers = jpeg_decoder_numbers(jpeg_sizes.min(axis=1), needed_side(size, crop))
-    decoded_sizes = np.ceil(jpeg_sizes / np.take([1, *_JPEG_RATIOS], numbers)[:, None])
-    return bool((decoded_sizes / size).min(axis=1).max() * (crop or 1) <= 2)
-
-
 def _decoded_jpeg(file: tf.Tensor, min_side: tf.Tensor) -> tf.Tensor:
     number = jpeg_decoder_numbers(tf.reduce_min(tf.image.extract_jpeg_shape(file)[:2]), min_side)
     return tf.switch_case(number, [functools.partial(decode, file) for decode in JPEG_DECODERS])
 
 
-def fitted(
-    pixels: tf.Tensor, size: Sequence[int | None], crop: float | None, *, bilinear: bool = False
-) -> tf.Tensor:
-    """Stretch or crop an image to `size`, as `prepared` describes. The result is float32.
-
-    Pass `bilinear` if `can_skip_antialiasing` holds, which saves a test on every image.
-    """
+def fitted(pixels: tf.Tensor, size: Sequence[int | None], crop: float | None) -> tf.Tensor:
+    """Stretch or crop an image to `size`, as `prepared` describes. The result is float32."""
     if None in size:
         sides = [side or tf.shape(pixels)[axis] for axis, side in enumerate(size)]
         return tf.ensure_shape(_antialiased(pixels, sides), [*size, pixels.shape[-1]])
     if crop is not None:
         pixels = _box(pixels, _largest_box(pixels, size) * crop, 0.5)
-    return tf.image.resize(pixels, size) if bilinear else resized(pixels, size)
+    return resized(pixels, size)
 
 
 def randomly_cropped(

@@ -10,6 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -20,6 +21,15 @@ from keras_boostres._typing import PathLike
 
 _JPEG_END = b"\xff\xd9"
 _WHITES = (1, 255, 2**16 - 1, 2**31 - 1)
+
+
+class LabelledFile(NamedTuple):
+    """An image as a source lists it. A text that the source leaves out is empty."""
+
+    path: Path
+    label: str
+    split: str
+    label_name: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

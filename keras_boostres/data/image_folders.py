@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import pandas as pd
 from PIL import Image
+
+from keras_boostres.data.image_files import LabelledFile
 
 _SPLIT_WORDS = {
     "train": "train(ing)?",
@@ -28,26 +29,26 @@ _HIDDEN = (".", "__MACOSX", "@eaDir")
 _SIDECAR = re.compile(r".*\.(aae|csv|db|ini|jsonl?|md|parquet|txt|xml|xmp|ya?ml)|licen[cs]e", re.I)
 
 
-def folder_table(root: Path) -> pd.DataFrame:
+def read_folders(root: Path) -> list[LabelledFile]:
     """Return each image's file, class name and split. A warning names any that has no class."""
     files = image_files(root)
     tree = _FolderTree(root, files)
     classes = tree.class_folders()
 
     # Train/Cat and test/cat are one class. A split that has none of training's has no labels.
-    trained = [folder.name for split, folder in classes if split == "train"]
-    names = {_normalised(name): name for name in trained} | {name: name for name in trained}
-    labelled = {split for split, f in classes if not trained or _normalised(f.name) in names}
-    rows = [
-        (file, names.get(folder.name) or names.get(_normalised(folder.name), folder.name), inner)
-        for split, folder in classes
-        if split in labelled
-        for inner, file in tree.files_by_split(folder, split)
-    ]
-    if rows and (left := set(files) - {file for file, _, _ in rows}):
+    trained = {folder.name for split, folder in classes if split == "train"}
+    spellings = {_normalised(name): name for name in sorted(trained)}
+    labelled = {split for split, f in classes if not trained or _normalised(f.name) in spellings}
+    rows = []
+    for split, folder in classes:
+        name = folder.name
+        label = name if name in trained else spellings.get(_normalised(name), name)
+        if split in labelled:
+            rows += [LabelledFile(f, label, own) for own, f in tree.files_by_split(folder, split)]
+    if rows and (left := set(files) - {row.path for row in rows}):
         where = sorted({str(file.parent.relative_to(root)) for file in left})
         warnings.warn(f"Left out {len(left)} images with no class, in {where[:5]}.", stacklevel=4)
-    return pd.DataFrame(rows, columns=["image", "label", "split"])
+    return rows
 
 
 def split_named(name: str) -> str | None:

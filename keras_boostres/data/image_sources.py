@@ -1,7 +1,9 @@
 """Finds labelled images in class folders, Parquet files, tensorflow-datasets and scikit-learn."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow.parquet
 from PIL import Image
 from sklearn.datasets import load_digits
@@ -18,8 +19,15 @@ from keras_boostres._backend import require_tensorflow
 from keras_boostres._io import paths
 from keras_boostres._typing import PathLike
 from keras_boostres.data.image_copies import originals
-from keras_boostres.data.image_files import ImageFiles, Preparation, Scratch, checked_files, encoded
-from keras_boostres.data.image_folders import folder_table, image_files, split_named, visible_files
+from keras_boostres.data.image_files import (
+    ImageFiles,
+    LabelledFile,
+    Preparation,
+    Scratch,
+    checked_files,
+    encoded,
+)
+from keras_boostres.data.image_folders import image_files, read_folders, split_named, visible_files
 from keras_boostres.data.images import Images
 
 _PARQUET_ROWS_AT_ONCE = 64
@@ -69,21 +77,20 @@ def read_splits(
     is_users_own = paths.is_remote(source) or Path(source).expanduser().exists()
     if is_users_own:
         root = scratch.local_copy(source if paths.is_remote(source) else Path(source).expanduser())
-        table = _parquet_table(root, scratch)
-        table = folder_table(root) if table is None else _without_unlabelled(table)
-        if table.empty:
+        rows = _read_parquet(root, scratch) or read_folders(root)
+        if not rows:
             raise ValueError(f"{source} holds neither Parquet files nor class folders with images.")
-        labels, class_names = _number_classes(table)
+        labels, class_names = _number_classes(rows)
     else:
-        table, class_names, is_grey = _tfds_table(str(source), data_dir, scratch)
-        labels = table["label"].to_numpy()
+        rows, class_names, is_grey = _read_tfds(str(source), data_dir, scratch)
+        labels = np.array([int(row.label) for row in rows])
         preparation = dataclasses.replace(preparation, channels=1) if is_grey else preparation
-    files = checked_files(table["image"], preparation, scratch)
-    splits = table["split"].to_numpy()
+    files = checked_files([row.path for row in rows], preparation, scratch)
+    splits = np.array([row.split for row in rows], object)
     # A published set stays as it is, so that its scores compare with other people's.
     is_kept = ~_is_leaked(files, splits) if is_users_own else True
-    rows = {split: is_kept & (splits == split) for split in sorted(set(splits))}
-    return {s: Images(files[at], labels[at], class_names) for s, at in rows.items() if at.any()}
+    parts = {split: is_kept & (splits == split) for split in sorted(set(splits))}
+    return {s: Images(files[at], labels[at], class_names) for s, at in parts.items() if at.any()}
 
 
 def unlabelled_files(
@@ -96,9 +103,9 @@ def unlabelled_files(
         for file in (image_files(root) or _parquet_files(root)) if root.is_dir() else [root]:
             name = str(paths.join(source, *file.relative_to(root).parts))
             if file.suffix.lower() == ".parquet":
-                rows = _parquet_rows(file, scratch, ["image"])["image"].tolist()
+                rows = _parquet_rows(file, scratch, ["image"])
                 names += [f"{name}:{row}" for row in range(len(rows))]
-                files += rows
+                files += [row.path for row in rows]
             else:
                 names.append(name)
                 files.append(file)
@@ -143,29 +150,29 @@ def _parquet_files(folder: Path) -> list[Path]:
     return [file for file in visible_files(folder) if file.suffix.lower() == ".parquet"]
 
 
-def _parquet_table(root: Path, scratch: Scratch) -> pd.DataFrame | None:
-    """Return the rows of all Parquet files, or None for a folder that has no such images."""
+def _read_parquet(root: Path, scratch: Scratch) -> list[LabelledFile]:
+    """Return the labelled rows of all Parquet files, or none for a folder with no such images."""
     files = [root] if root.is_file() else _parquet_files(root)
     if root.is_dir() and not any(f.parent == root or "image" in _columns_of(f) for f in files):
-        return None
+        return []
     # The nearest name decides: data/test-00000.parquet, or test/00000.parquet.
     names = [reversed(file.relative_to(root).parts or [file.name]) for file in files]
     splits = [next(filter(None, map(split_named, parts)), None) for parts in names]
-    tables = []
+    rows = []
     for file, split in zip(files, splits, strict=True):
-        table = _parquet_rows(file, scratch, ["image", "label"])
-        if "split" not in table:
-            if split is None and "train" in splits:
-                raise ValueError(
-                    f"{file} lies beside the training files, and is named for no split. Put train, "
-                    "validation or test in its name, give it a `split` column, or move it."
-                )
-            table["split"] = split or "train"
-        if blanks := _is_blank(table["split"]).sum():
-            raise ValueError(f"{blanks} images of {file} have no `split`.")
-        named = {name: split_named(str(name)) or str(name) for name in table["split"].unique()}
-        tables.append(table.assign(split=table["split"].map(named).astype(str)))
-    return pd.concat(tables, ignore_index=True)
+        own = _parquet_rows(file, scratch, ["image", "label"])
+        if "split" in _columns_of(file):
+            if blanks := sum(not row.split for row in own):
+                raise ValueError(f"{blanks} images of {file} have no `split`.")
+            rows += [row._replace(split=split_named(row.split) or row.split) for row in own]
+        elif split is None and "train" in splits:
+            raise ValueError(
+                f"{file} lies beside the training files, and is named for no split. Put train, "
+                "validation or test in its name, give it a `split` column, or move it."
+            )
+        else:
+            rows += [row._replace(split=split or "train") for row in own]
+    return _without_unlabelled(rows)
 
 
 def _columns_of(file: Path) -> dict[str, str]:
@@ -173,7 +180,7 @@ def _columns_of(file: Path) -> dict[str, str]:
     return {name.strip().lower(): name for name in pyarrow.parquet.read_schema(file).names}
 
 
-def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> pd.DataFrame:
+def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> list[LabelledFile]:
     """Read a few rows at a time, and move each image into a file, where tf.data can reach it."""
     with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         columns = _columns_of(path)
@@ -182,61 +189,56 @@ def _parquet_rows(path: Path, scratch: Scratch, required: list[str]) -> pd.DataF
                 f"{path} needs the columns {required} and some rows. "
                 f"It has {list(columns)} and {file.metadata.num_rows} rows."
             )
-        images: list[Path] = []
-        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=[columns["image"]]):
-            for image in batch.column(0).to_pylist():
+        rows: list[LabelledFile] = []
+        wanted = ["image", "label", "split", "label_name"]
+        present = [columns[name] for name in wanted if name in columns]
+        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=present):
+            for cells in batch.to_pylist():
+                image, *texts = (cells.get(columns.get(name)) for name in wanted)
                 # Hugging Face stores {"bytes": ..., "path": ...}.
                 content = image.get("bytes") if isinstance(image, dict) else image
                 if not isinstance(content, bytes):
-                    raise ValueError(f"Row {len(images)} of {path} holds no image's bytes.")
-                images.append(scratch.write(content))
-        others = [columns[name] for name in ("label", "label_name", "split") if name in columns]
-        table = file.read(others).to_pandas(ignore_metadata=True)
-    return table.rename(columns={own: name for name, own in columns.items()}).assign(image=images)
+                    raise ValueError(f"Row {len(rows)} of {path} holds no image's bytes.")
+                rows.append(LabelledFile(scratch.write(content), *map(_as_text, texts)))
+    return rows
 
 
-def _is_blank(column: pd.Series) -> pd.Series:
-    return column.isna() | (column.astype(str).str.strip() == "")
+def _as_text(cell: object) -> str:
+    if isinstance(cell, float):  # blank cells make a column's integers floats
+        return "" if math.isnan(cell) else str(cell).removesuffix(".0")
+    return str(cell) if cell is not None and str(cell).strip() else ""
 
 
-def _without_unlabelled(table: pd.DataFrame) -> pd.DataFrame:
+def _without_unlabelled(rows: list[LabelledFile]) -> list[LabelledFile]:
     """Drop the rows of a blank split, and those labelled -1 unless the classes are -1 and 1."""
-    is_blank = _is_blank(table["label"])
-    withheld = is_blank.groupby(table["split"]).transform("all")
-    if (is_blank & ~withheld).any() or withheld.all():
-        raise ValueError(f"{is_blank.sum()} images have no label.")
-    numbers = pd.to_numeric(table["label"], errors="coerce")
-    if set(numbers[~withheld]) != {-1, 1}:
-        withheld |= numbers == -1
-    if withheld.any():
-        splits = sorted(set(table["split"][withheld]))
-        warnings.warn(f"Left out {withheld.sum()} images of {splits} with no label.", stacklevel=4)
-    return table[~withheld]
+    labelled_splits = {row.split for row in rows if row.label}
+    blanks = [row for row in rows if not row.label]
+    if not labelled_splits or any(row.split in labelled_splits for row in blanks):
+        raise ValueError(f"{len(blanks)} images have no label.")
+    no_labels = [""] if {row.label for row in rows} - {""} == {"-1", "1"} else ["", "-1"]
+    if left := [row.split for row in rows if row.label in no_labels]:
+        message = f"Left out {len(left)} images of {sorted(set(left))} with no label."
+        warnings.warn(message, stacklevel=5)
+    return [row for row in rows if row.label not in no_labels]
 
 
-def _number_classes(table: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
+def _number_classes(rows: list[LabelledFile]) -> tuple[np.ndarray, list[str]]:
     """Return the rows' class numbers and the names, sorted as numbers if they all are."""
-    labels = table["label"]
-    if labels.dtype.kind == "f" and (labels % 1 == 0).all():  # blank cells made them floats
-        labels = labels.astype(int)
-    numbers = pd.to_numeric(labels, errors="coerce")
-    are_numbers = numbers.notna().all() and numbers.nunique() == labels.nunique()
-    keys = numbers if are_numbers else labels
-    _, first_rows, codes = np.unique(keys, return_index=True, return_inverse=True)
-    names = (
-        table.groupby(codes)["label_name"].transform("first").fillna(labels)
-        if "label_name" in table
-        else labels
-    )
-    if "label_name" in table and table.groupby(codes)["label_name"].nunique().max() > 1:
+    labels = sorted({row.label for row in rows})
+    with contextlib.suppress(ValueError):
+        if len(set(map(float, labels))) == len(labels):
+            labels.sort(key=float)
+    named = {(row.label, row.label_name) for row in rows if row.label_name}
+    if len(names := dict(named)) < len(named):
         raise ValueError("One `label` has several values of `label_name`, so its class is unclear.")
-    return codes, [str(name) for name in names.iloc[first_rows]]
+    numbers = {label: number for number, label in enumerate(labels)}
+    return np.array([numbers[row.label] for row in rows]), [names.get(n, n) for n in labels]
 
 
-def _tfds_table(
+def _read_tfds(
     name: str, data_dir: PathLike | None, scratch: Scratch
-) -> tuple[pd.DataFrame, list[str] | None, bool]:
-    """Return a set's files, labels and splits; its class names; and whether it is grey."""
+) -> tuple[list[LabelledFile], list[str] | None, bool]:
+    """Return a set's files, its class names, and whether it is grey."""
     require_tensorflow(f"There is no file or folder {name!r}, and tensorflow-datasets")
     import tensorflow_datasets as tfds
 
@@ -265,13 +267,13 @@ def _tfds_table(
     splits.pop(None, None)
     if others := sorted(set(datasets) - set(splits.values())):
         warnings.warn(f"Left out the splits {others} of {name!r}.", stacklevel=4)
-    rows = [
-        (scratch.write(row["image"] if is_encoded else _as_tiff(row["image"])), row["label"], split)
-        for split, own in splits.items()
-        for row in datasets[own].as_numpy_iterator()
-    ]
-    table = _without_unlabelled(pd.DataFrame(rows, columns=["image", "label", "split"]))
-    return table, getattr(info.features["label"], "names", None), image.shape[-1] in (1, 2)
+    rows = []
+    for split, own in splits.items():
+        for row in datasets[own].as_numpy_iterator():
+            file = scratch.write(row["image"] if is_encoded else _as_tiff(row["image"]))
+            rows.append(LabelledFile(file, str(row["label"]), str(split)))
+    class_names = getattr(info.features["label"], "names", None)
+    return _without_unlabelled(rows), class_names, image.shape[-1] in (1, 2)
 
 
 def _has_finished_set(folder: PathLike, depth: int) -> bool:

@@ -2,8 +2,11 @@ import json
 import statistics
 from pathlib import Path
 
+import keras
 import pytest
 from scipy.stats import beta
+
+import keras_boostres as kb
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -15,27 +18,31 @@ def test_help_and_list_do_not_load_tensorflow(python):
         assert " tensorflow\n" not in output
 
 
-def test_set_changes_single_settings_and_the_score_has_an_interval(boostres):
+def test_set_changes_single_settings_and_the_score_has_an_interval(boostres, monkeypatch):
+    def linear(input_shape, num_classes, **unused_options):
+        head = keras.layers.Dense(num_classes, "softmax")
+        return keras.Sequential([keras.Input(input_shape), keras.layers.Flatten(), head])
+
+    monkeypatch.setitem(kb.zoo.registry._builders, "linear", linear)
     settings = [
-        "model.name=resnet",
-        "model.depth=8",
+        "model.name=linear",
         "model.max_norm=none",
         "data.size=4",
         "data.flip=false",
         "data.validation_fraction=0",
         "training.optimizer=adam",
         "training.learning_rate=3e-4",
-        "training.batch_size=1437",
     ]
     printed = boostres(" --set ".join(["zoo run digits --epochs 1", *settings]))
-    result = json.loads(Path("runs/digits/resnet/seed-0/result.json").read_text())
+    result = json.loads(Path("runs/digits/linear/seed-0/result.json").read_text())
     data, training = result["recipe"]["data"], result["recipe"]["training"]
     assert (data["size"], data["flip"], data["shift"]) == ([4, 4], False, 1)
+    assert result["recipe"]["model"]["max_norm"] is None
     assert (training["optimizer"], training["learning_rate"]) == ("adam", 3e-4)
     right = round(result["accuracy"]["test"] * 360)
     low, high = beta.ppf([0.025, 0.975], [right, right + 1], [361 - right, 360 - right])
     assert f"(95% interval: {low:.3f} to {high:.3f})" in printed
-    assert printed.endswith("model: runs/digits/resnet/seed-0/model.keras\n")
+    assert printed.endswith("model: runs/digits/linear/seed-0/model.keras\n")
 
 
 @pytest.mark.parametrize(
