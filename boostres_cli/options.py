@@ -54,7 +54,7 @@ def check_out(out: str) -> None:
     """Refuse a place where the model could not be saved, before time is spent on training."""
     from keras_boostres._io.files import check_writable
     from keras_boostres.distribute import is_chief
-    from keras_boostres.tabular.fitted.storage import check_model_path
+    from keras_boostres.tabular.storage import check_model_path
 
     check_model_path(out)
     if is_chief():

@@ -21,9 +21,9 @@ from keras_boostres._typing import Config, PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.loading import read_config, register_reader
 from keras_boostres.objectives import Objective
+from keras_boostres.tabular import storage
 from keras_boostres.tabular.adapter import TableAdapter
 from keras_boostres.tabular.config import AutoConfig, QuantileConfig
-from keras_boostres.tabular.fitted import storage
 from keras_boostres.tabular.fitted.explanations import explain
 from keras_boostres.tabular.fitted.summary import Summary, summarise_table
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled

@@ -18,10 +18,10 @@ from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.config import BinsConfig
 from keras_boostres.tabular.fitted.table_model import TableModel
+from keras_boostres.tabular.folds import roles_in
 from keras_boostres.tabular.members.training import feature_weights
+from keras_boostres.tabular.task.task import make_task
 from keras_boostres.tabular.training.blend_weights import selection_loss
-from keras_boostres.tabular.training.folds import roles_in
-from keras_boostres.tabular.training.task import make_task
 
 X = np.random.default_rng(0).normal(size=(60, 2))
 ONE_STEP = TINY | {"max_steps": 1}

@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import keras_boostres as kb
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres.tabular.fitted import storage
+from keras_boostres.tabular import storage
 
 TINY = {"model": "dndf", "max_steps": 16}
 TINY["model_options"] = {"num_trees": 8, "depth": 1, "learning_rate": 0.35, "feature_fraction": 1}

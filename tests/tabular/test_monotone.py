@@ -13,7 +13,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 import keras_boostres as kb
 from keras_boostres._backend.prediction import in_chunks
-from keras_boostres.tabular.training.monotone import make_monotone
+from keras_boostres.tabular.task.monotone import make_monotone
 
 RNG = np.random.default_rng(0)
 SIGNS = {"debt": 1, "age": -1}

@@ -15,7 +15,8 @@ from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.layers.batched_ensemble import MonotoneEnsemble, ResNetDTBank
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.members import trees
-from keras_boostres.tabular.training import blend, budget
+from keras_boostres.tabular.task import budget
+from keras_boostres.tabular.training import blend
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(

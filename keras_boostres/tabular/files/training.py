@@ -22,8 +22,8 @@ from keras_boostres.tabular.files.labelled import Chunk, LabelledFile, SideColum
 from keras_boostres.tabular.files.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled
 from keras_boostres.tabular.fitted.updating import learn_rows
+from keras_boostres.tabular.folds import splits_in_time
 from keras_boostres.tabular.regressor import BoostResRegressor
-from keras_boostres.tabular.training.folds import splits_in_time
 
 _PEAK_RATE = 2e-3  # in the pass over a long file, the learning rate falls from this to 0
 

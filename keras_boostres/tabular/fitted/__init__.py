@@ -1,1 +1,1 @@
-"""A fitted table, and what is done with one: predicting, updating, explaining and saving."""
+"""A fitted table, and what is done with one: predicting, updating and explaining."""

@@ -13,8 +13,8 @@ from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted.quantiles import ErrorDistribution, Outcomes, target_bounds
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled
-from keras_boostres.tabular.training.folds import MIN_ROWS
-from keras_boostres.tabular.training.monotone import feature_signs
+from keras_boostres.tabular.folds import MIN_ROWS
+from keras_boostres.tabular.task.monotone import feature_signs
 
 _CLEARLY_WORSE = 1.2  # the ratio of two losses
 

@@ -21,7 +21,7 @@ from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.columns.rare_values import FEW_ROWS
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import QuantileConfig
-from keras_boostres.tabular.training.folds import group_splits
+from keras_boostres.tabular.folds import group_splits
 from keras_boostres.trees.forest import pack
 from keras_boostres.trees.importing import checked_forest
 

@@ -17,8 +17,8 @@ from keras_boostres.tabular.fitted.scores import Scores, compare_with_constant
 from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.fitted.traced import traced_outputs
+from keras_boostres.tabular.folds import group_numbers
 from keras_boostres.tabular.target_encoding import TargetEncoder
-from keras_boostres.tabular.training.folds import group_numbers
 from keras_boostres.trees.frames import Table, align_columns, as_table
 
 

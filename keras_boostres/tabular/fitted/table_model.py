@@ -22,7 +22,7 @@ from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 from keras_boostres.objectives import Objective
 from keras_boostres.stages import as_staged
 from keras_boostres.tabular.columns.rows import Rows
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.task.task import Task
 
 _OWN_VARIABLES = ("blend_weights", "member_temperatures", "temperature", "baseline", "score_scale")
 

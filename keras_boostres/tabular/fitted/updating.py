@@ -21,7 +21,7 @@ from keras_boostres.tabular.config import QuantileConfig
 from keras_boostres.tabular.fitted.calibration import outcomes_of, were_learnt
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled
 from keras_boostres.tabular.fitted.table_model import TableModel
-from keras_boostres.tabular.training.monotone import feature_signs, make_monotone
+from keras_boostres.tabular.task.monotone import feature_signs, make_monotone
 from keras_boostres.trees.frames import as_table
 
 _UPDATE_RATE = 5e-4

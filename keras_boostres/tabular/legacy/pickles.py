@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from keras_boostres import tabular
-from keras_boostres.tabular.fitted.storage import restore_table
 from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.legacy import columns  # noqa: F401  (old files name its classes)
 from keras_boostres.tabular.legacy.records import migrate
+from keras_boostres.tabular.storage import restore_table
 
 
 class _PickledEstimator:

@@ -2,7 +2,7 @@
 
 from keras_boostres.tabular.members.ensemble import NetworkEnsemble
 from keras_boostres.tabular.members.init_model import InitModel, InitTrees
-from keras_boostres.tabular.members.member import Member, Trained, ValidationRun
+from keras_boostres.tabular.members.member import Loss, Member, Trained, ValidationRun
 from keras_boostres.tabular.members.named import GrowNetMember, NamedTreeNetwork
 from keras_boostres.tabular.members.trees import BoostedTrees, ExtraTrees
 
@@ -12,6 +12,7 @@ __all__ = [
     "GrowNetMember",
     "InitModel",
     "InitTrees",
+    "Loss",
     "Member",
     "NamedTreeNetwork",
     "NetworkEnsemble",

@@ -19,8 +19,8 @@ from keras_boostres.tabular.config import EnsembleConfig, Regularisation
 from keras_boostres.tabular.fitted.table_model import held_out_scores
 from keras_boostres.tabular.members import training
 from keras_boostres.tabular.members.member import Trained, ValidationRun
-from keras_boostres.tabular.training.budget import Budget
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.task.budget import Budget
+from keras_boostres.tabular.task.task import Task
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,8 +25,8 @@ from keras_boostres.tabular.columns.targets import Targets, TargetScale
 from keras_boostres.tabular.fitted.table_model import TableModel, held_out_scores
 from keras_boostres.tabular.members.member import Trained, ValidationRun
 from keras_boostres.tabular.members.trees import as_member_layer
-from keras_boostres.tabular.training.budget import Budget
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.task.budget import Budget
+from keras_boostres.tabular.task.task import Task
 from keras_boostres.trees import encoding
 from keras_boostres.trees.categories import storable_label
 from keras_boostres.trees.forest import Forest, Tree, constrained, rounded_down

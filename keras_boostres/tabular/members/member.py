@@ -10,8 +10,13 @@ from typing import ClassVar, NamedTuple, Protocol
 import keras
 import numpy as np
 
-from keras_boostres.tabular.training.budget import Budget
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.columns.rows import Rows
+from keras_boostres.tabular.task.budget import Budget
+from keras_boostres.tabular.task.task import Task
+
+# A loss takes rows, and `(candidates, rows, outputs)` probabilities or raw scores for them. It
+# returns a number for each candidate.
+Loss = Callable[[Rows, np.ndarray], np.ndarray]
 
 
 class Trained(NamedTuple):

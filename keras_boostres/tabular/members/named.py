@@ -21,10 +21,9 @@ from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import NamedModelConfig, clip
 from keras_boostres.tabular.fitted.table_model import held_out_scores
 from keras_boostres.tabular.members import training
-from keras_boostres.tabular.members.member import Trained, ValidationRun
-from keras_boostres.tabular.training.blend_weights import Loss
-from keras_boostres.tabular.training.budget import Budget, Pacer
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.members.member import Loss, Trained, ValidationRun
+from keras_boostres.tabular.task.budget import Budget, Pacer
+from keras_boostres.tabular.task.task import Task
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,8 @@ from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._typing import Tensor
 from keras_boostres.models.divergence import DivergenceGuard
 from keras_boostres.tabular.columns.rows import Rows
-from keras_boostres.tabular.training.budget import Budget, Pacer
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.task.budget import Budget, Pacer
+from keras_boostres.tabular.task.task import Task
 
 _EAGER_STEPS = 20  # so few steps are over before a trace would be
 _STEPS_A_CALL = 8

@@ -17,9 +17,9 @@ from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import BoostingConfig, ExtraTreesConfig, clip
 from keras_boostres.tabular.members.member import Trained, ValidationRun
-from keras_boostres.tabular.training.budget import REFIT_TIME, Budget
-from keras_boostres.tabular.training.monotone import make_monotone
-from keras_boostres.tabular.training.task import Task
+from keras_boostres.tabular.task.budget import REFIT_TIME, Budget
+from keras_boostres.tabular.task.monotone import make_monotone
+from keras_boostres.tabular.task.task import Task
 from keras_boostres.trees.forest import Forest, pack
 from keras_boostres.trees.importing import checked_forest
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rows import AnyRows, Rows
+from keras_boostres.tabular.folds import Split, cross_fitting_splits
 from keras_boostres.tabular.target_encoding.models import (
     KeyTable,
     LevelMeans,
@@ -14,7 +15,6 @@ from keras_boostres.tabular.target_encoding.models import (
     operations_for,
 )
 from keras_boostres.tabular.target_encoding.selection import TermSearch, are_separable
-from keras_boostres.tabular.training.folds import Split, cross_fitting_splits
 
 # Every term adds a feature for each target or class, and the ridge only one in all, so the ridge
 # can afford more of them.

@@ -19,11 +19,11 @@ from keras_boostres._backend.ops import has_strategy
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import AutoConfig, BlendConfig
 from keras_boostres.tabular.fitted.table_model import TableModel
-from keras_boostres.tabular.members import InitModel, Member, Trained, ValidationRun
-from keras_boostres.tabular.training.blend_weights import Loss, weigh
-from keras_boostres.tabular.training.budget import REFIT_TIME, Budget
+from keras_boostres.tabular.members import InitModel, Loss, Member, Trained, ValidationRun
+from keras_boostres.tabular.task.budget import REFIT_TIME, Budget
+from keras_boostres.tabular.task.task import Task
+from keras_boostres.tabular.training.blend_weights import weigh
 from keras_boostres.tabular.training.plan import TableShape, first_booster, make_plan
-from keras_boostres.tabular.training.task import Task
 
 Result = TypeVar("Result")
 Runs = list[tuple[Member, ValidationRun]]

@@ -17,10 +17,7 @@ from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import BlendConfig
 from keras_boostres.tabular.fitted.scores import ndcg_of_queries
-
-# A loss takes rows, and `(candidates, rows, outputs)` probabilities or raw scores for them. It
-# returns a number for each candidate.
-Loss = Callable[[Rows, np.ndarray], np.ndarray]
+from keras_boostres.tabular.members import Loss
 
 _LEAST_SPREAD = 1e-4  # scores that vary less than this may differ by rounding alone
 

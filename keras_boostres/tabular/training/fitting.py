@@ -24,7 +24,17 @@ from keras_boostres.tabular.fitted.explanations import column_importances, make_
 from keras_boostres.tabular.fitted.scores import Scores, compare_with_random_order
 from keras_boostres.tabular.fitted.seen_rows import SeenRows
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled, TableReader
-from keras_boostres.tabular.members import GrowNetMember, InitModel, InitTrees, NamedTreeNetwork
+from keras_boostres.tabular.folds import MIN_ROWS, Split, roles_in, validation_splits
+from keras_boostres.tabular.members import (
+    GrowNetMember,
+    InitModel,
+    InitTrees,
+    Loss,
+    NamedTreeNetwork,
+)
+from keras_boostres.tabular.task.budget import Budget, fit_budget
+from keras_boostres.tabular.task.monotone import constrain_columns
+from keras_boostres.tabular.task.task import Fold, Task, encode_targets, make_task, pointwise
 from keras_boostres.tabular.training.blend import (
     Blend,
     Runs,
@@ -32,12 +42,8 @@ from keras_boostres.tabular.training.blend import (
     validate_auto,
     validate_members,
 )
-from keras_boostres.tabular.training.blend_weights import Loss, selection_loss
-from keras_boostres.tabular.training.budget import Budget, fit_budget
-from keras_boostres.tabular.training.folds import MIN_ROWS, Split, roles_in, validation_splits
-from keras_boostres.tabular.training.monotone import constrain_columns
+from keras_boostres.tabular.training.blend_weights import selection_loss
 from keras_boostres.tabular.training.plan import TableShape
-from keras_boostres.tabular.training.task import Fold, Task, encode_targets, make_task, pointwise
 from keras_boostres.trees.frames import Table, as_table, check_cells, selected_columns
 
 MODELS = ["auto", "resnet_dt", "resnet_dt_shared", "grownet", "dndf", "adanet_dt"]

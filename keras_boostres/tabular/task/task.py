@@ -13,9 +13,9 @@ from keras_boostres.tabular.columns.encoder import ColumnEncoder
 from keras_boostres.tabular.columns.rare_values import blur_rare_values
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.config import BinsConfig
+from keras_boostres.tabular.folds import Split
 from keras_boostres.tabular.target_encoding import TargetEncoder, TargetEncodingConfig
-from keras_boostres.tabular.training.folds import Split
-from keras_boostres.tabular.training.monotone import feature_signs
+from keras_boostres.tabular.task.monotone import feature_signs
 
 
 class Fold(NamedTuple):
