@@ -3,7 +3,9 @@ import statistics
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
+from PIL import Image
 from scipy.stats import beta
 
 import keras_boostres as kb
@@ -24,23 +26,26 @@ def test_set_changes_single_settings_and_the_score_has_an_interval(boostres, mon
         return keras.Sequential([keras.Input(input_shape), keras.layers.Flatten(), head])
 
     monkeypatch.setitem(kb.zoo.registry._builders, "linear", linear)
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 6, 6, 3))):
+        Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype("uint8")).save(f"photos/{number % 2}/{number}.png")
     settings = [
         "model.name=linear",
         "model.max_norm=none",
         "data.size=4",
         "data.flip=false",
-        "data.validation_fraction=0",
+        "data.validation_fraction=0.5",
         "training.optimizer=adam",
         "training.learning_rate=3e-4",
     ]
-    printed = boostres(" --set ".join(["zoo run digits --epochs 1", *settings]))
+    printed = boostres(" --set ".join(["zoo run digits --data photos --epochs 1", *settings]))
     result = json.loads(Path("runs/digits/linear/seed-0/result.json").read_text())
     data, training = result["recipe"]["data"], result["recipe"]["training"]
     assert (data["size"], data["flip"], data["shift"]) == ([4, 4], False, 1)
     assert result["recipe"]["model"]["max_norm"] is None
     assert (training["optimizer"], training["learning_rate"]) == ("adam", 3e-4)
-    right = round(result["accuracy"]["test"] * 360)
-    low, high = beta.ppf([0.025, 0.975], [right, right + 1], [361 - right, 360 - right])
+    right = round(result["accuracy"]["validation"] * 20)
+    low, high = beta.ppf([0.025, 0.975], [right, right + 1], [21 - right, 20 - right])
     assert f"(95% interval: {low:.3f} to {high:.3f})" in printed
     assert printed.endswith("model: runs/digits/linear/seed-0/model.keras\n")
 
