@@ -21,7 +21,6 @@ from keras_boostres.loading import load
 from keras_boostres.serving import export
 from keras_boostres.stages import staged_predict, truncate
 from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor
-from keras_boostres.tabular.legacy import pickles as _pickles  # noqa: F401  (old files load through it)
 from keras_boostres.trees import from_trees
 
 __version__ = "0.2.0"

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from keras_boostres import tabular
+from keras_boostres.tabular.classifier import BoostResClassifier
 from keras_boostres.tabular.fitted.table_model import TableModel
 from keras_boostres.tabular.legacy import columns  # noqa: F401  (old files name its classes)
 from keras_boostres.tabular.legacy.records import migrate
+from keras_boostres.tabular.regressor import BoostResRegressor
 from keras_boostres.tabular.storage import restore_table
+
+_ESTIMATORS: dict[str, Any] = {k.__name__: k for k in (BoostResClassifier, BoostResRegressor)}
 
 
 class _PickledEstimator:
     """Turns itself into today's estimator as it is loaded."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kind = getattr(tabular, type(self).__name__)
+        kind = _ESTIMATORS[type(self).__name__]
         parameters = inspect.signature(kind).parameters.keys() & state.keys()
         self.__class__ = kind
         kind.__init__(self, **{name: state[name] for name in parameters})
@@ -36,10 +39,7 @@ class _PickledEstimator:
 
 
 _MOVED: dict[str, dict[str, type]] = {
-    "pointwise": {
-        name: type(name, (_PickledEstimator,), {})
-        for name in ("BoostResClassifier", "BoostResRegressor")
-    },
+    "pointwise": {name: type(name, (_PickledEstimator,), {}) for name in _ESTIMATORS},
     "encoder": {"ColumnEncoder": types.SimpleNamespace, "Column": types.SimpleNamespace},
     "table_model": {"TableModel": TableModel},
 }
