@@ -46,6 +46,7 @@ def predict(
     quantiles: Annotated[
         str | None, typer.Option(help="Add a regression's quantiles, such as 0.1,0.5,0.9.")
     ] = None,
+    activation: options.Activation = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categories: trees.Categories = None,
@@ -53,45 +54,52 @@ def predict(
     """Predict each row or image, as CSV on standard output unless there is --out."""
     stdout, levels = sys.stdout, options.parse_levels(quantiles)
     with runtime.library():
+        import pandas as pd
+
         from keras_boostres._io.paths import is_same
         from keras_boostres.experiments.labelling import label_images
         from keras_boostres.tabular.files.imported_model import ImportedModel
         from keras_boostres.tabular.files.predicting import prediction_tables
         from keras_boostres.tabular.files.table_files import read_chunks, write_chunks
-        from keras_boostres.trees.importing import ImportedTrees
+        from keras_boostres.trees.importing import ImportedTrees, ensemble_of
 
         if out is not None and any(is_same(out, path) for path in (model, *files)):
             raise ValueError(f"--out would replace the input {out}. Choose another file.")
         loaded, class_names = _load(model, categories)
         readers = (read_chunks(file, header=header, encoding=encoding) for file in files)
-        if _is_estimator(loaded):
+        if not _is_estimator(loaded) and (explain or levels or interval is not None):
+            raise ValueError(
+                "--explain, --interval and --quantiles need a model from `boostres train`."
+            )
+        if isinstance(loaded, ImportedTrees):
+            loaded = ImportedModel(ensemble_of(loaded))
+        if _is_estimator(loaded) or isinstance(loaded, ImportedModel):
             tables: Iterator[Any] = itertools.chain.from_iterable(
                 prediction_tables(
                     loaded, chunks, keep or (), explain=explain, coverage=interval, quantiles=levels
                 )
                 for chunks in readers
             )
-        elif explain or levels or interval is not None:
-            raise ValueError(
-                "--explain, --interval and --quantiles need a model from `boostres train`."
-            )
-        elif isinstance(loaded, ImportedTrees):
-            imported = ImportedModel(loaded)
-            tables = itertools.chain.from_iterable(
-                imported.prediction_tables(chunks, keep or ()) for chunks in readers
-            )
         elif keep:
             raise ValueError("--keep needs a model of a table.")
         else:
-            tables = label_images(loaded, files, class_names)
+            tables = map(pd.DataFrame, label_images(loaded, files, class_names, activation))
         write_chunks(tables, out or stdout)
 
 
 @app.command()
 def export(
     model: AnyModel,
-    path: Annotated[str, typer.Argument(help="saved_models/NAME takes the next version.")],
-    format: Annotated[Format, typer.Option(help="What to write.")] = Format.saved_model,
+    path: Annotated[
+        str,
+        typer.Argument(
+            help="saved_models/NAME takes the next version; or a .onnx or .tflite file."
+        ),
+    ],
+    format: Annotated[
+        Format, typer.Option(help="What to write in a version folder.")
+    ] = Format.saved_model,
+    activation: options.Activation = None,
     categories: trees.Categories = None,
 ) -> None:
     """Export any saved model for serving."""
@@ -102,7 +110,7 @@ def export(
         if _is_estimator(loaded):
             written = loaded.export(path, format)
         else:
-            written = export_model(loaded, path, format, class_names, saved_model_only=["label"])
+            written = export_model(loaded, path, format, class_names, ["label"], activation)
     print(written)
 
 
@@ -112,7 +120,7 @@ def report(
     data: Annotated[str, typer.Argument(help="A labelled table, or images as `zoo run` takes.")],
     out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
     target: options.KnownTarget = None,
-    group: Annotated[str | None, typer.Option(help="For a ranker: the column of queries.")] = None,
+    group: options.Group = None,
     weight: options.Weight = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
@@ -121,7 +129,8 @@ def report(
     with runtime.library():
         import keras_boostres as kb
         from keras_boostres.experiments.labelling import labelled_images
-        from keras_boostres.tabular.files.labelled import SideColumns
+        from keras_boostres.tabular.files.labelled import LabelledFile, SideColumns
+        from keras_boostres.tabular.files.predicting import check_queries
         from keras_boostres.trees.importing import ImportedTrees
 
         loaded, class_names = _load(model)
@@ -129,14 +138,14 @@ def report(
             raise ValueError(
                 "Imported trees have no report. `boostres evaluate` scores their file."
             )
+        x: Any
         qid = weights = None
         if _is_estimator(loaded):
-            table = options.labelled_file(
-                loaded, data, target, header, encoding, has_queries=bool(group)
-            )
-            rows = table.whole() if group else table.sample(loaded)[0]
-            x, y = rows.x, rows.read_labels(loaded.table_.targets)
             side = SideColumns(weight=weight, group=group)
+            check_queries(loaded, side)
+            table = LabelledFile(data, options.target_of(loaded, target), header, encoding)
+            rows = table.whole() if group else table.sample(loaded)
+            x, y = rows.x, rows.read_labels(loaded.table_.targets)
             qid, weights = side.groups(x), side.weights(x)
         elif weight:
             raise ValueError("--weight needs a model of a table.")
@@ -158,7 +167,7 @@ def _load(model: str, categories: str | None = None) -> tuple[Any, list[str] | N
     from keras_boostres.zoo.image_model import ImageModel
 
     if trees.is_tree_file(model, categories):
-        return trees.load(model, categories), None
+        return kb.from_trees(model, categories=trees.read_categories(categories)), None
     if (zoo_name := re.fullmatch(r"resnet(18|20|50)\w*", model)) and not Path(model).exists():
         loaded = kb.zoo.create(model, weights="cifar10" if zoo_name[1] == "20" else "imagenet")
     else:

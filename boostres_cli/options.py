@@ -37,6 +37,18 @@ Categorical = Annotated[
     list[str] | None, typer.Option(help="A column to read as categories. May be repeated.")
 ]
 Weight = Annotated[str | None, typer.Option(help="The column of each row's weight.")]
+Drop = Annotated[list[str] | None, typer.Option(help="A column to leave out. May be repeated.")]
+Group = Annotated[
+    str | None,
+    typer.Option(
+        help="The column whose rows are held out together: a customer, or a ranker's query."
+    ),
+]
+TimeColumn = Annotated[str | None, typer.Option(help="Validate on later rows, by this column.")]
+Validation = Annotated[str | None, typer.Option(help="A second table, to validate on.")]
+Activation = Annotated[
+    str | None, typer.Option(help="softmax or sigmoid: declares that a linear output is logits.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 
 
@@ -72,15 +84,6 @@ def training_file(file: str, target: str, header: bool, encoding: str, out: str)
         yield LabelledFile(copy, target, header, encoding)
 
 
-def fit_on(estimator: Any, table: Any, **options: Any) -> Any:
-    """Call `fit_file` on a `LabelledFile`."""
-    from keras_boostres.tabular import fit_file
-
-    return fit_file(
-        estimator, table.path, table.target, header=table.header, encoding=table.encoding, **options
-    )
-
-
 def new_estimator(table: Any, task: Task, **parameters: Any) -> Any:
     """Return a classifier or a regressor, as the task or else the file's target asks."""
     import keras_boostres as kb
@@ -98,25 +101,10 @@ def load_estimator(path: str) -> Any:
     return estimator
 
 
-def labelled_file(
-    estimator: Any,
-    file: str,
-    target: str | None,
-    header: bool,
-    encoding: str,
-    *,
-    has_queries: bool = False,
-) -> Any:
-    """Return the `LabelledFile` on which a fitted estimator is to be scored or updated."""
-    import keras_boostres as kb
-    from keras_boostres.tabular.files.labelled import LabelledFile
-
-    if isinstance(estimator, kb.BoostResRanker) and not has_queries:
-        raise ValueError(
-            "A ranker needs queries: give `report` a --group, or use its `score` and "
-            "`partial_fit` in Python."
-        )
-    target = target or estimator.table_.targets.name
+def target_of(model: Any, target: str | None) -> str:
+    """Return the column on which a model is to be scored or updated."""
+    if target is None and hasattr(model, "table_"):
+        target = model.table_.targets.name
     if target is None:
         raise ValueError("This model does not know its target column. Pass --target.")
-    return LabelledFile(file, target, header, encoding)
+    return target

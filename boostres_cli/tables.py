@@ -30,17 +30,11 @@ def train(
     text: Annotated[
         list[str] | None, typer.Option(help="A column whose words count. May be repeated.")
     ] = None,
-    drop: Annotated[
-        list[str] | None, typer.Option(help="A column to leave out. May be repeated.")
-    ] = None,
+    drop: options.Drop = None,
     weight: options.Weight = None,
-    group: Annotated[
-        str | None, typer.Option(help="Hold out rows by this column, such as a customer.")
-    ] = None,
-    time_column: Annotated[
-        str | None, typer.Option(help="Validate on later rows, by this column.")
-    ] = None,
-    validation: Annotated[str | None, typer.Option(help="A second table, to validate on.")] = None,
+    group: options.Group = None,
+    time_column: options.TimeColumn = None,
+    validation: options.Validation = None,
     objective: Annotated[
         str | None,
         typer.Option(
@@ -89,6 +83,9 @@ def train(
         runtime.training(strategy, precision),
         options.training_file(file, target, header, encoding, out) as table,
     ):
+        from keras_boostres.tabular.files.labelled import SideColumns
+        from keras_boostres.tabular.files.training import fit_labelled
+
         estimator = options.new_estimator(
             table,
             task,
@@ -103,15 +100,8 @@ def train(
             verbose=1,
             **of_task,
         )
-        options.fit_on(
-            estimator,
-            table,
-            drop=drop or (),
-            weight=weight,
-            group=group,
-            time_column=time_column,
-            validation=validation,
-        )
+        side = SideColumns(drop or (), weight, group, time_column)
+        fit_labelled(estimator, table, side, table.validation_rows(validation, estimator))
         estimator.set_params(verbose=0).save(out)
     estimator.summary()
     targets, columns = estimator.table_.targets, estimator.table_.encoder.columns
@@ -125,22 +115,28 @@ def evaluate(
     file: options.TableFile,
     target: options.KnownTarget = None,
     weight: options.Weight = None,
+    group: options.Group = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categories: trees.Categories = None,
 ) -> None:
-    """Score a model on a labelled table, first by its own loss."""
+    """Score a model on a labelled table, first by its own loss. A ranker needs --group."""
     with runtime.library():
-        from keras_boostres.tabular.files.predicting import score_chunks
+        from keras_boostres.tabular.files.imported_model import ImportedModel
+        from keras_boostres.tabular.files.labelled import LabelledFile, SideColumns
+        from keras_boostres.tabular.files.predicting import ndcg_cutoff, score_chunks
+        from keras_boostres.trees.importing import import_trees
 
+        side = SideColumns(weight=weight, group=group)
         if trees.is_tree_file(model, categories):
-            results = trees.evaluate(model, categories, file, target, header, encoding, weight)
+            forest, layer = import_trees(model, trees.read_categories(categories))
+            loaded, side.features = ImportedModel(layer, forest), forest.feature_names
         else:
-            estimator = options.load_estimator(model)
-            table = options.labelled_file(estimator, file, target, header, encoding)
-            results = score_chunks(
-                estimator.table_, table.labelled(estimator.table_.targets, weight)
-            )
+            loaded = options.load_estimator(model)
+        if weight and ndcg_cutoff(loaded):
+            raise ValueError("A ranker's queries count equally, so its score takes no --weight.")
+        table = LabelledFile(file, options.target_of(loaded, target), header, encoding)
+        results = score_chunks(loaded, table.chunks(), side)
     for name, value in results.items():
         print(f"{name}: {value:.7g}")
 
@@ -152,41 +148,54 @@ def update(
     target: options.KnownTarget = None,
     out: Annotated[str | None, typer.Option(help="By default, MODEL is replaced.")] = None,
     weight: options.Weight = None,
+    group: options.Group = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     strategy: runtime.StrategyOption = runtime.Strategy.auto,
     categories: trees.Categories = None,
 ) -> None:
-    """Let a model learn from new rows, in one pass and in file order.
+    """Let a model learn from new rows, and print its old and new scores on some of them.
 
     A LightGBM or XGBoost file is blended with networks that learn from the rows, and needs --out.
     """
-    with runtime.library():
-        is_tree_file = trees.is_tree_file(model, categories)
-    if is_tree_file:
-        with runtime.training(strategy):
-            trees.update(model, categories, file, target, header, encoding, out, weight)
-        print(f"{out}: {model}, blended with networks that learnt from {file}")
-        return
-    out = out or model
     with runtime.training(strategy), contextlib.ExitStack() as stack:
-        from keras_boostres._io.files import exclusive
+        from keras_boostres._io.files import exclusive, local_copy
         from keras_boostres.distribute import is_chief
-        from keras_boostres.tabular.files.odd_rows import errors_with_line_numbers
+        from keras_boostres.tabular.files.labelled import LabelledFile, SideColumns
+        from keras_boostres.tabular.files.updating import update_estimator, update_trees
+        from keras_boostres.trees.importing import read_forest
 
+        forest = None
+        if trees.is_tree_file(model, categories):
+            forest = read_forest(model, trees.read_categories(categories))
+        if forest and out is None:
+            raise ValueError(f"The updated model cannot replace {model}. Pass --out new.keras.")
+        out = out or model
         options.check_out(out)
         if is_chief():
             check_unchanged = stack.enter_context(exclusive(out))
-        estimator, rows = options.load_estimator(model), 0
-        table = options.labelled_file(estimator, file, target, header, encoding)
-        for chunk in table.labelled(estimator.table_.targets, weight):
-            with errors_with_line_numbers(chunk.x.frame):
-                estimator.partial_fit(chunk.x, chunk.y, sample_weight=chunk.sample_weight)
-            rows += len(chunk.y)
+        old: Any = forest or options.load_estimator(model)
+        copy = stack.enter_context(local_copy(file))
+        table = LabelledFile(copy, options.target_of(old, target), header, encoding)
+        update_model = update_trees if forest else update_estimator
+        estimator, scores = update_model(old, table, SideColumns(weight=weight, group=group))
         if is_chief():
             check_unchanged()
         estimator.save(out)
-    print(f"{out}: learnt from {rows} rows")
+    _print_comparison(scores)
+    for name, sign in estimator.table_.monotonic.items():
+        print(f"monotone in {name}: {'increasing' if sign > 0 else 'decreasing'}")
+    print(f"{out}: learnt from {table.rows_read} rows")
+
+
+def _print_comparison(scores: dict[str, dict[str, float]]) -> None:
+    if not scores:
+        print("There are too few rows to hold any out, so the update has no scores.")
+    for name, old in scores.get("old", {}).items():
+        if name in ("rows", "queries"):
+            print(f"held-out {name}: {old}")
+        else:
+            print(f"{name}: old {old:.5g}, new {scores['new'][name]:.5g}")
 
 
 def _task_of(task: options.Task, **parameters: Any) -> tuple[options.Task, dict[str, Any]]:

@@ -24,6 +24,11 @@ def tune(
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categorical: options.Categorical = None,
+    drop: options.Drop = None,
+    weight: options.Weight = None,
+    group: options.Group = None,
+    time_column: options.TimeColumn = None,
+    validation: options.Validation = None,
     max_steps: Annotated[
         int | None, typer.Option(help="The most training steps of a trial.")
     ] = None,
@@ -36,8 +41,8 @@ def tune(
         runtime.training(strategy, precision),
         options.training_file(file, target, header, encoding, out) as table,
     ):
-        from sklearn.base import is_classifier
-
+        from keras_boostres.tabular.files.labelled import SideColumns
+        from keras_boostres.tabular.files.training import fit_labelled
         from keras_boostres.tabular.tuning import search
 
         estimator = options.new_estimator(
@@ -48,10 +53,18 @@ def tune(
             max_steps=max_steps,
             random_state=seed,
         )
-        sample, _ = table.sample(estimator)
-        x, y = sample.x, sample.infer_labels(is_classifier(estimator))[0]
-        best, metric, score = search(estimator, x, y, tuner=tuner, trials=trials, folder=folder)
-        estimator.set_params(model_options=best)
-        options.fit_on(estimator, table).save(out)
+        side = SideColumns(drop or (), weight, group, time_column)
+        held_out = table.validation_rows(validation, estimator)
+        best, metric, score = search(
+            estimator,
+            table.sample(estimator),
+            side,
+            held_out,
+            tuner=tuner,
+            trials=trials,
+            folder=folder,
+        )
+        fit_labelled(estimator.set_params(model_options=best), table, side, held_out)
+        estimator.save(out)
     for name, value in {**best, f"held-out {metric}": f"{score:.5g}", "model": out}.items():
         print(f"{name}: {value}")

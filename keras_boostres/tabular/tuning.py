@@ -6,32 +6,38 @@ from typing import Any
 
 import keras
 import keras_tuner
-import numpy as np
 import pandas as pd
 from keras_tuner import oracles
 from keras_tuner.engine.base_tuner import BaseTuner
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import train_test_split
 
 from keras_boostres._checks import check_choice
 from keras_boostres._typing import PathLike
-from keras_boostres.tabular.files.predicting import score_chunks
-from keras_boostres.tabular.fitted.table import Labelled
-from keras_boostres.trees.frames import as_table
+from keras_boostres.tabular.files.labelled import Chunk, SideColumns
+from keras_boostres.tabular.files.training import fit_sample
 from keras_boostres.tuning.hypermodels import ResNetDTHyperModel, failing_alone, search_folder
 
 _SEED_FOR_ZERO = 2**30  # KerasTuner reads 0 as no seed
 
 
 def search(
-    estimator: Any, x: Any, y: Any, *, tuner: str, trials: int, folder: PathLike
+    estimator: Any,
+    sample: Chunk,
+    side: SideColumns,
+    held_out: Chunk | None,
+    *,
+    tuner: str,
+    trials: int,
+    folder: PathLike,
 ) -> tuple[dict[str, Any], str, float]:
-    """Search for the `model_options` with which an estimator does best on a fifth of the rows.
+    """Search for the `model_options` with which an estimator does best on its held-out rows.
 
     Args:
         estimator: An unfitted classifier or regressor, whose `model` is "resnet_dt" or "grownet".
-        x: The table.
-        y: A label for each row.
+            Its seed holds out the same rows in every trial.
+        sample: The rows of a file.
+        side: Those of its columns that steer training.
+        held_out: The rows of a second file to validate on, or None.
         tuner: "bayesian", "random" or "hyperband".
         trials: The most sets of options to fit.
         folder: Where KerasTuner keeps the finished trials, so that a stopped search resumes.
@@ -42,27 +48,24 @@ def search(
     check_choice("model", estimator.model, ["resnet_dt", "grownet"])
     metric, seed = "log_loss" if is_classifier(estimator) else "rmse", estimator.random_state
     oracle = _oracle(tuner, keras_tuner.Objective(metric, "min"), trials, seed or _SEED_FOR_ZERO)
-    table, strata = as_table(x), y if is_classifier(estimator) else None
-    x_train, x_held, y_train, y_held = train_test_split(
-        table.frame, y, test_size=0.2, random_state=seed, stratify=strata
-    )
     hypermodel = _EstimatorHyperModel(estimator)
-    name = f"{estimator.model}-{tuner}-{_fingerprint(estimator, table.frame, y, oracle)}"
+    settings = [type(estimator), estimator.get_params(), side, getattr(oracle, "max_epochs", 0)]
+    name = f"{estimator.model}-{tuner}-{_fingerprint([sample, held_out], settings)}"
     runner = _Runner(oracle, hypermodel, search_folder(folder), name)
-    x_train, x_held = (table._replace(frame=frame) for frame in (x_train, x_held))
-    runner.search((x_train, y_train), (x_held, y_held))
+    runner.search(sample, side, held_out)
     best = runner.oracle.get_best_trials()[0]
     if best.score is None:
         raise FloatingPointError("Every trial diverged. Check the target for outliers.")
     return hypermodel.space(best.hyperparameters), metric, best.score
 
 
-def _fingerprint(estimator: Any, x: pd.DataFrame, y: Any, oracle: Any) -> str:
+def _fingerprint(chunks: list[Chunk | None], settings: list[Any]) -> str:
     """Return a hash of all that decides the scores, so that only the same search resumes."""
-    rows = pd.util.hash_pandas_object(x.assign(**{"": np.asarray(y)}), index=False)
-    settings = [type(estimator), estimator.get_params(), list(x), getattr(oracle, "max_epochs", 0)]
-    settings.append(keras.config.dtype_policy().name)
-    return hashlib.sha256(rows.to_numpy().tobytes() + repr(settings).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr([*settings, keras.config.dtype_policy().name]).encode())
+    for x, target in filter(None, chunks):
+        rows = pd.util.hash_pandas_object(pd.concat([x.frame, target], axis=1), index=False)
+        digest.update(rows.to_numpy().tobytes() + repr(x.labels).encode())
+    return digest.hexdigest()[:16]
 
 
 def _oracle(tuner: str, objective: keras_tuner.Objective, trials: int, seed: int) -> Any:
@@ -110,12 +113,17 @@ class _EstimatorHyperModel(keras_tuner.HyperModel):
 class _Runner(BaseTuner):
     """Fits and scores an estimator in each trial. KerasTuner's tuners take only Keras models."""
 
-    def run_trial(self, trial: Any, train: Any, held_out: Any) -> Any:
+    def run_trial(
+        self, trial: Any, sample: Chunk, side: SideColumns, held_out: Chunk | None
+    ) -> Any:
         estimator = self.hypermodel.build(trial.hyperparameters)
         # Hyperband's epochs are parts of a full run's steps.
         epochs = trial.hyperparameters.values.get("tuner/epochs")
         if epochs and epochs < self.oracle.max_epochs:
-            steps = estimator.max_steps or estimator.auto_config.named.steps_for(len(train[1]))
+            steps = estimator.max_steps or estimator.auto_config.named.steps_for(len(sample.target))
             estimator.max_steps = math.ceil(steps * epochs / self.oracle.max_epochs)
         with failing_alone(self.oracle):
-            return score_chunks(estimator.fit(*train).table_, [Labelled(*held_out)])
+            fit_sample(estimator, sample, side, held_out)
+        if not estimator.validation_scores_:
+            raise ValueError("The table has too few rows to hold any out.")
+        return estimator.validation_scores_["model"]

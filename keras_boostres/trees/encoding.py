@@ -281,7 +281,7 @@ def _encode_table(trees: TreeEnsemble, table: pd.DataFrame) -> np.ndarray:
 def labels_in(trees: TreeEnsemble, table: pd.DataFrame) -> dict[int, list[Any]]:
     """Return each column's labels, where the table's dtypes settle what the model leaves open."""
     if not (unplaced := source_of(trees).unplaced()):
-        labels = dict(trees.category_labels)
+        labels: dict[int, Any] = dict(trees.category_labels)
         for feature, fingerprint in source_of(trees).unlabelled_categories:
             labels[feature] = categories.own_labels(table.iloc[:, feature], fingerprint)
         return {feature: list(each) for feature, each in labels.items() if each is not None}

@@ -6,7 +6,6 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -142,24 +141,16 @@ def read_forest(fitted: Any, categories: Categories | None = None) -> Forest:
     return forest
 
 
-def library_of(file: Path) -> str | None:
-    """Return "LightGBM" or "XGBoost" if a local path is a model file of theirs."""
-    if not file.is_file():
-        return None
-    with file.open("rb") as stream:
-        head = stream.read(100)
-    return next((name for name, start in _FILE_STARTS.items() if re.match(start, head)), None)
-
-
 def _read_file(path: PathLike) -> Forest:
     with local_copy(path) as file:
-        content = file.read_bytes() if (library := library_of(file)) else b""
+        content = file.read_bytes() if file.is_file() else b""
+    library = next((name for name, start in _FILE_STARTS.items() if re.match(start, content)), None)
     if not library:
         raise ValueError(
             f"{path} is not supported: it is not a model file of LightGBM (.txt) or XGBoost "
             "(.json, .ubj), as their `save_model` writes. For a pickle, an older binary file or a "
             "dump, load the model with its own library and call `save_model`. The models of other "
-            "libraries, such as CatBoost and YDF, cannot be imported."
+            "libraries, such as CatBoost and YDF, cannot be imported. Ours end in .keras."
         )
     try:
         booster = load_lightgbm(content) if library == "LightGBM" else load_xgboost(content)

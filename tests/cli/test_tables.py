@@ -34,7 +34,13 @@ def test_train_predict_evaluate_update_export(boostres):
 
     TABLE.assign(Sold=TABLE["Sold"].str.upper() + ".").to_parquet("sales.parquet")
     assert f"accuracy: {accuracy:.7g}" in boostres("evaluate model.keras sales.parquet")
-    assert "300 rows" in boostres("update model.keras sales.csv")
+    old = kb.load("model.keras")
+    printed = boostres("update model.keras sales.csv")
+    assert "held-out rows: 60" in printed
+    assert "learnt from 300 rows" in printed
+    held = np.random.default_rng(0).permutation(300)[:60]
+    loss = metrics.log_loss(TABLE["Sold"][held], old.predict_proba(TABLE.iloc[held]))
+    assert f"log_loss: old {loss:.5g}, new " in printed
     boostres("predict model.keras sales.parquet --out after.parquet")
     assert not np.allclose(pd.read_parquet("after.parquet").iloc[:, 1], predictions.iloc[:, 1])
     assert boostres("export model.keras served") == "served/1\n"
@@ -90,7 +96,7 @@ def test_refusals_are_one_line_and_leave_the_model_whole(boostres, tmp_path):
         "predict model.keras summed.csv": "In line 4, the numbers are totals",
         "predict model.keras narrow.csv": "no column 'kind'",
         "predict model.keras sales.csv --out sales.csv": "would replace",
-        "predict sales.csv sales.csv": "is not a .keras file",
+        "predict sales.csv sales.csv": "is not supported",
     }.items():
         message = boostres(command)
         assert message.startswith("Error: ")
@@ -112,10 +118,33 @@ def test_a_long_sorted_file_without_a_header_is_streamed(boostres, monkeypatch):
     assert all(len(np.unique(rows.y)) > 1 for rows in streamed)
 
 
-def test_tune_saves_its_best_settings(boostres):
-    printed = boostres("tune sales.csv --target size --model grownet --trials 1 --max-steps 2")
-    assert "held-out rmse" in printed
-    assert f"hidden_units: {kb.load('model.keras').model_.members[0].hidden_units}" in printed
+def test_tune_holds_out_as_train_does_and_saves_its_best_settings(boostres):
+    TABLE.assign(shop=np.arange(300) // 100).to_csv("shops.csv", index=False)
+    flags = "--model grownet --trials 1 --max-steps 2 --group shop --drop Sold"
+    printed = boostres(f"tune shops.csv --target size {flags}")
+    model = kb.load("model.keras")
+    assert f"hidden_units: {model.model_.members[0].hidden_units}" in printed
+    assert list(model.feature_names_in_) == ["kind"]
+    # The one trial held out the same shop as the final fit did.
+    assert model.validation_scores_["model"]["rows"] == 100
+    assert f"held-out rmse: {model.validation_scores_['model']['rmse']:.5g}" in printed
+
+
+def test_a_ranker_is_scored_and_updated_by_its_queries(boostres, monkeypatch):
+    monkeypatch.setattr(table_files, "CHUNK_ROWS", 70)
+    x, queries = TABLE[["size"]], np.arange(300) % 30
+    grades = pd.Series(np.digitize(x["size"] + RNG.normal(size=300), [0, 1]), name="grade")
+    ranker = kb.BoostResRanker("grownet", model_options={"num_stages": 1}, max_steps=1, eval_at=3)
+    ranker.fit(x, grades, qid=queries).save("ranker.keras")
+    x.assign(grade=grades, query=[f"q{n}" for n in queries]).to_csv("clicks.csv", index=False)
+    scores = boostres("evaluate ranker.keras clicks.csv --group query").split()
+    assert scores[:5] == ["rows:", "300", "queries:", "30", "ndcg@3:"]
+    assert float(scores[5]) == pytest.approx(ranker.score(x, grades, qid=queries), 1e-5)
+    for command in ("evaluate", "update"):
+        assert "Pass --group" in boostres(f"{command} ranker.keras clicks.csv")
+    printed = boostres("update ranker.keras clicks.csv --group query")
+    assert "held-out rows: 60\nheld-out queries: 6\nndcg@3: old" in printed
+    assert not np.allclose(kb.load("ranker.keras").predict(x), ranker.predict(x))
 
 
 def test_empty_rows_neither_train_nor_get_a_prediction(boostres):
@@ -139,7 +168,7 @@ def test_the_whole_target_decides_the_task_and_keeps_its_format(boostres, monkey
 
 
 def test_an_unwritable_out_is_found_before_the_fit(boostres, monkeypatch):
-    monkeypatch.setattr(kb.tabular, "fit_file", None)
+    monkeypatch.setattr(training, "fit_labelled", None)
     assert "Cannot write" in boostres("train sales.csv --target Sold --out sales.csv/model.keras")
 
 

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+from pathlib import Path
 
 import lightgbm as lgb
 import numpy as np
@@ -13,7 +14,10 @@ import xgboost as xgb
 from sklearn import metrics
 
 import keras_boostres as kb
-from keras_boostres.tabular.files import imported_model
+from keras_boostres.tabular.config import AutoConfig, EnsembleConfig
+from keras_boostres.tabular.estimator import TableEstimator
+from keras_boostres.tabular.files import updating
+from keras_boostres.tabular.files.imported_model import ImportedModel
 from keras_boostres.tabular.files.table_files import read_chunks
 from keras_boostres.trees.importing import read_forest
 
@@ -54,20 +58,79 @@ def test_predict_and_evaluate_give_lightgbms_own_results(boostres, classifier):
 
 def test_another_letter_case_is_the_same_label_and_an_unseen_one_is_named(boostres, classifier):
     TABLE.assign(town=X["town"].str.upper().fillna("Ulm") + " ").to_csv("loud.csv", index=False)
-    assert boostres("predict model.txt loud.csv") == boostres("predict model.txt rows.csv")
+    model = ImportedModel(kb.from_trees(classifier).layers[1])
     with pytest.warns(UserWarning, match=r"'town'.*\['Ulm '\]"):
-        imported_model.ImportedModel(kb.from_trees(classifier)).predict(*read_chunks("loud.csv"))
+        actual = model.predict(*read_chunks("loud.csv"))
+    np.testing.assert_allclose(actual, classifier.predict_proba(X), atol=1e-6)
+
+
+def predicted(boostres, arguments):
+    return pd.read_csv(io.StringIO(boostres(f"predict {arguments}")))["prediction"]
+
+
+def test_padded_labels_and_infinities_get_the_sources_answers(boostres):
+    codes = RNG.choice(["01067", "04109", "50667"], 120)
+    table = pd.DataFrame({"postcode": codes, "ratio": RNG.choice([-np.inf, 1, 2, np.inf], 120)})
+    table.to_csv("rows.csv", index=False)
+    x = pd.read_csv("rows.csv").astype({"postcode": "category"})
+    fitted = lgb.LGBMRegressor(**LGB).fit(x, 3.0 * (codes == "01067") + x["ratio"].clip(-5, 5))
+    fitted.booster_.save_model("model.txt")
+    np.testing.assert_allclose(predicted(boostres, "model.txt rows.csv"), fitted.predict(x), 1e-5)
+
+
+def test_a_cell_that_has_two_readings_is_refused_unless_its_file_settles_it(boostres):
+    x = pd.DataFrame({"visits": np.arange(120) * 30, "plan": pd.Categorical(["a", " a"] * 60)})
+    fitted = lgb.LGBMRegressor(**LGB).fit(x[["visits"]], x["visits"])
+    fitted.booster_.save_model("model.txt")
+    pd.DataFrame({"visits": ["2.509"], "amount": ["644,23"]}).to_excel("rows.xlsx", index=False)
+    Path("alone.csv").write_text("visits;shop\n2.509;a\n")
+    for name in ("rows.xlsx", "alone.csv"):
+        assert "'2.509', whose mark could be" in boostres(f"predict model.txt {name}")
+    Path("rows.csv").write_text("visits;amount\n2.509;644,23\n")
+    expected = fitted.predict(pd.DataFrame({"visits": [2509]}))
+    np.testing.assert_allclose(predicted(boostres, "model.txt rows.csv"), expected, 1e-5)
+
+    lgb.LGBMRegressor(**LGB).fit(x, x["visits"]).booster_.save_model("model.txt")
+    x.to_csv("rows.csv", index=False)
+    assert "with and without a blank" in boostres("predict model.txt rows.csv")
+
+
+def test_a_file_without_a_header_does_not_lose_its_first_row(boostres):
+    x = RNG.normal(size=(120, 2))
+    fitted = lgb.LGBMRegressor(**LGB).fit(x, x[:, 0])
+    fitted.booster_.save_model("model.txt")
+    np.savetxt("rows.csv", x, delimiter=",")
+    assert "--no-header" in boostres("predict model.txt rows.csv")
+    actual = predicted(boostres, "model.txt rows.csv --no-header")
+    np.testing.assert_allclose(actual, fitted.booster_.predict(x), atol=1e-6)
+
+
+def test_a_ranking_file_is_scored_by_its_queries_and_is_not_updated(boostres):
+    fitted = lgb.LGBMRanker(**LGB).fit(X[["unit price"]], SALES, group=[12] * 10)
+    fitted.booster_.save_model("model.txt")
+    TABLE.assign(query=np.arange(120) // 12).to_csv("rows.csv", index=False)
+    order = np.argsort(-fitted.predict(X[["unit price"]]).reshape(10, 12), kind="stable")
+    gains = np.take_along_axis(2.0 ** SALES.to_numpy().reshape(10, 12) - 1, order, 1)
+    expected = metrics.ndcg_score(gains, np.tile(-np.arange(12), (10, 1)), k=10)
+    printed = boostres("evaluate model.txt rows.csv --target sales --group query")
+    assert float(printed.split("ndcg@10: ")[1]) == pytest.approx(expected, 1e-5)
+    refusal = boostres("update model.txt rows.csv --target sales --group query --out new.keras")
+    assert "'lambdarank', is not supported" in refusal
 
 
 def test_mistakes_are_named(boostres, classifier, tmp_path):
     TABLE.replace({"yes": "gone"}).to_csv("renamed.csv", index=False)
     TABLE.astype({"member": str}).replace({"False": "n"}).to_csv("words.csv", index=False)
     (tmp_path / "notes.txt").write_text("tree")
+    (tmp_path / "model.cbm").write_bytes(b"CBM1")
+    (tmp_path / "ydf").mkdir()
     for command, message in {
         "evaluate model.txt renamed.csv --target churn": "do not follow the sorted labels",
         "evaluate model.txt rows.csv": "Pass --target",
         "update model.txt rows.csv --target churn": "Pass --out",
         "predict model.txt words.csv": "line",
+        "predict model.cbm rows.csv": "is not supported",
+        "evaluate ydf rows.csv": "is not supported",
         "export notes.txt out": "not a model file",
         "export model.txt out --categories notes.txt": "takes a JSON file",
     }.items():
@@ -90,14 +153,52 @@ def test_export_asks_for_the_labels_that_xgboost_cut_short(boostres, tmp_path):
     np.testing.assert_allclose(answer["prediction"], fitted.predict(X), atol=1e-5)
 
 
-def test_update_makes_an_estimator_that_holds_the_trees(boostres, classifier, monkeypatch):
-    briefly = functools.partial(imported_model.estimator_from, max_steps=1)
-    monkeypatch.setattr(imported_model, "estimator_from", briefly)
-    TABLE.drop(columns=["id", "sales"]).to_csv("new.csv", index=False)
-    assert "new.keras" in boostres("update model.txt new.csv --target churn --out new.keras")
-    # After one step the networks know next to nothing, so this is the trees' doing.
-    updated = kb.load("new.keras").predict_proba(X)[:, 1]
-    assert np.corrcoef(updated, classifier.predict_proba(X)[:, 1])[0, 1] > 0.9
+@pytest.fixture
+def _brief_updates(monkeypatch):
+    ensemble = EnsembleConfig(num_trees=(1, 1), depth=(1, 1), width=(8, 8))
+    monkeypatch.setattr(TableEstimator, "auto_config", AutoConfig(ensemble=ensemble))
+    briefly = functools.partial(updating.estimator_from, max_steps=5)
+    monkeypatch.setattr(updating, "estimator_from", briefly)
+
+
+def signature(boostres, model):
+    """Export a model, and return it with its "serving_columns", which needs it alive."""
+    served = tf.saved_model.load(boostres(f"export {model} served").strip())
+    return served, served.signatures["serving_columns"]
+
+
+@pytest.mark.usefixtures("_brief_updates")
+def test_an_updated_model_answers_the_requests_of_its_source(boostres, classifier):
+    TABLE.rename(columns={"unit price": "UnitPrice"}).to_csv("new.csv", index=False)
+    printed = boostres("update model.txt new.csv --target churn --out new.keras")
+    # These few rows are all held out in turn.
+    loss = metrics.log_loss(TABLE["churn"], classifier.predict_proba(X))
+    assert f"held-out rows: 120\nlog_loss: old {loss:.5g}, new " in printed
+
+    (_, old), (_, new) = models = signature(boostres, "model.txt"), signature(boostres, "new.keras")
+    assert new.structured_input_signature == old.structured_input_signature
+    request = {
+        "unit_price": tf.constant(X["unit price"].fillna(np.inf).to_numpy()),
+        "town": tf.constant(X["town"].astype(object).fillna("").tolist()),
+        "member": tf.constant(X["member"].to_numpy(float)),
+    }
+    before, after = (serve(**request) for _, serve in models)
+    assert {k: (v.dtype, v.shape) for k, v in after.items()} == {
+        k: (v.dtype, v.shape) for k, v in before.items()
+    }
+    assert np.corrcoef(before["probabilities"][:, 1], after["probabilities"][:, 1])[0, 1] > 0.9
+
+
+@pytest.mark.usefixtures("_brief_updates")
+def test_updates_keep_the_constraints_of_a_file_that_does_not_record_them(boostres):
+    x = pd.DataFrame({"debt": RNG.uniform(0, 10, 120), "age": RNG.normal(size=120)})
+    source = xgb.XGBRegressor(n_estimators=5, monotone_constraints=(1, 0), n_jobs=1)
+    source.fit(x, x["debt"] + np.sin(9 * x["age"])).save_model("model.json")
+    x.assign(cost=-x["debt"]).to_csv("new.csv", index=False)
+    for arguments in ("model.json new.csv --target cost --out new.keras", "new.keras new.csv"):
+        assert "monotone in debt: increasing" in boostres(f"update {arguments}")
+        rows = pd.DataFrame({"debt": np.linspace(-1, 11, 50), "age": 0.0})
+        assert np.diff(kb.load("new.keras").predict(rows)).min() > -1e-5
 
 
 @pytest.mark.parametrize(
@@ -113,5 +214,5 @@ def test_update_makes_an_estimator_that_holds_the_trees(boostres, classifier, mo
 def test_an_update_keeps_the_files_own_loss(source, expected, tmp_path):
     source.set_params(n_estimators=1).fit(X[["member"]], SALES)
     getattr(source, "booster_", source).save_model(tmp_path / "model.json")
-    estimator = imported_model.estimator_from(read_forest(tmp_path / "model.json"))
+    estimator = updating.estimator_from(read_forest(tmp_path / "model.json"))
     assert estimator.objective.get_config().items() >= expected.items()

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_boostres.tabular.files.table_files import Percentage, read_chunks, write_chunks
-from keras_boostres.trees.frames import Table
+from keras_boostres.tabular.files.table_files import read_chunks, write_chunks
+from keras_boostres.trees.frames import Percentage, Table
 
 CLEAN = 'name,size,kind\n"Ng, A",1.5,x\nBo,,y\nCy,3,x\n'
 RAGGED = CLEAN + "Di,4\nEd\nFay,6\nGus,7,y\n"
@@ -58,6 +58,7 @@ def test_files_as_people_save_them_read_alike(text, tmp_path):
         (CLEAN + "Di,4\nEd,5,y\n", "line 5 has 2"),
         (RAGGED + "Di,4", "line 9 has 2"),
         ("a;b;c,,\n1,5;2,5;3\n1;2;3,5,\n", "separated by ';'.*filled up"),
+        ("mass;price;note\n1,25;2,5\n3,5;4,25\n", "line 2 has 2 of the table's 3 cells"),
     ],
 )
 def test_bad_files_name_their_cause(content, message, tmp_path):
@@ -71,6 +72,16 @@ def test_text_stays_text_and_a_failed_write_loses_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         write_chunks((table[: 1 // count] for count in (1, 0)), path)
     assert path.read_text() == "label,value\n'=1+1,-1\nok,2\n"
+
+
+def test_a_very_long_cell_is_read(tmp_path):
+    assert read(tmp_path, CLEAN + f"Di,4,{'x' * 200_000}\n")["kind"][3] == "x" * 200_000
+
+
+def test_decimal_commas_do_not_split_lines_that_leave_off_their_last_cell(tmp_path):
+    with pytest.warns(UserWarning, match="fewer cells"):
+        table = read(tmp_path, "Prices\nmass;price;note\n" + "1,25;2,5\n" * 5 + "3,5;4,5;new\n")
+    assert table["price"].tolist() == ["2,5"] * 5 + ["4,5"]
 
 
 def test_row_names_of_r_are_a_column_of_their_own(tmp_path):

@@ -1,32 +1,36 @@
 """The search behind `boostres tune`, with an estimator that only notes how it was set."""
 
+import types
+
 import numpy as np
+import pandas as pd
 import pytest
 from families import TABLE, X
 
 import keras_boostres as kb
 from keras_boostres.tabular import tuning as tables
+from keras_boostres.tabular.files.labelled import Chunk, SideColumns
+from keras_boostres.trees.frames import as_table
 
 
 @pytest.fixture
 def search(monkeypatch, tmp_path):
-    def run(tuner="random", trials=3, folder="a", diverging=0, **parameters):
+    def run(tuner="random", trials=3, folder="a", diverging=0, group=None, **parameters):
         fits = []
 
-        def fit(self, x, y):
-            fits.append((self.model_options, self.max_steps))
+        def fit(estimator, *_):
+            options = estimator.model_options
+            fits.append((options, estimator.max_steps))
             if len(fits) <= diverging:
                 raise FloatingPointError("Training diverged in run 1.")
-            self.table_ = self.model_options  # which the stand-in for `score_chunks` receives
-            return self
+            scores = {"model": {"rmse": options["learning_rate"]}}
+            estimator.table_ = types.SimpleNamespace(validation_scores=scores)
 
-        monkeypatch.setattr(kb.BoostResRegressor, "fit", fit)
-        monkeypatch.setattr(
-            tables, "score_chunks", lambda options, _: {"rmse": options["learning_rate"]}
-        )
+        monkeypatch.setattr(tables, "fit_sample", fit)
         estimator = kb.BoostResRegressor("resnet_dt", **parameters)
+        data = Chunk(as_table(TABLE), pd.Series(X[:, 0])), SideColumns(group=group), None
         best, _, _ = tables.search(
-            estimator, TABLE, X[:, 0], tuner=tuner, trials=trials, folder=tmp_path / folder
+            estimator, *data, tuner=tuner, trials=trials, folder=tmp_path / folder
         )
         return fits, best
 
@@ -39,6 +43,7 @@ def test_seed_0_decides_the_search(search):
 
 def test_a_search_resumes_only_with_the_same_settings(search):
     assert [len(search(max_steps=steps)[0]) for steps in (5, 5, 6)] == [3, 0, 3]
+    assert len(search(max_steps=5, group="shop")[0]) == 3
 
 
 def test_diverged_trials_end_no_search_and_no_resumed_one(search):

@@ -67,6 +67,7 @@ def labelled_column(
 ) -> Category | Ordinal:
     """Return the column that gives an estimator the labels which its trees take."""
     known = pd.Series(labels, dtype=object, name=values.name)
+    column: Category | Ordinal | None
     if is_ordered:
         column = Ordinal.fit(known.astype(pd.CategoricalDtype(known, ordered=True)))
     else:

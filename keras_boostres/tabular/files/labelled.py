@@ -21,7 +21,6 @@ from keras_boostres.tabular.files.odd_rows import (
     place,
 )
 from keras_boostres.tabular.files.table_files import read_chunks
-from keras_boostres.tabular.fitted.table import Labelled
 from keras_boostres.trees.frames import Table, find_column, find_columns, words_of_name
 
 SAMPLE_ROWS = 100_000  # so many rows of a file are held in memory at once
@@ -88,11 +87,13 @@ class LabelledFile:
     encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
+        self.rows_read = 0  # by the latest pass
         self._is_checked = False  # whether a whole pass has found no row of units or totals
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield the file's rows, without those that hold nothing."""
-        tables, has_rows = read_chunks(self.path, header=self.header, encoding=self.encoding), False
+        tables = read_chunks(self.path, header=self.header, encoding=self.encoding)
+        self.rows_read = 0
         for table in tables if self._is_checked else checked_chunks(tables):
             frame, name = table.frame, self._find_target(table.frame.columns.tolist())
             is_unlabelled = missing.is_one_of(frame[name], missing.ALWAYS)
@@ -103,28 +104,19 @@ class LabelledFile:
                 where = place(frame, int(is_bad.argmax()))
                 raise ValueError(f"The target {name!r} is missing in {where} of the table.")
             if not is_empty.all():
-                has_rows = True
+                self.rows_read += int((~is_empty).sum())
                 yield Chunk(table.without([name]), frame[name]).rows(~is_empty)
-        if not has_rows:
+        if not self.rows_read:
             raise ValueError(f"{self.path} is empty: it has no rows of data.")
         self._is_checked = True
-
-    def labelled(self, targets: Targets, weight: str | None = None) -> Iterator[Labelled]:
-        """Yield the chunks with a fitted model's labels, and the weights in the column `weight`."""
-        side = SideColumns(weight=weight)
-        for chunk in self.chunks():
-            yield Labelled(chunk.x, chunk.read_labels(targets), side.weights(chunk.x))
 
     def whole(self) -> Chunk:
         return Chunk.joined(list(self.chunks()))
 
-    def sample(self, estimator: Any) -> tuple[Chunk, int]:
-        """Return random rows in the file's order, and how many rows the file has.
-
-        For a classifier, the sample has a row of every class.
-        """
+    def sample(self, estimator: Any) -> Chunk:
+        """Return random rows in the file's order. For a classifier, every class is among them."""
         rng = np.random.default_rng(estimator.random_state)
-        kept, keys, total, classes = list[Chunk](), np.empty(0), 0, set[Any]()
+        kept, keys, classes = list[Chunk](), np.empty(0), set[Any]()
         for chunk in self.chunks():
             # Each row draws a key, and the rows with the lowest keys so far are kept.
             y, draws = chunk.target, rng.random(len(chunk.target))
@@ -135,10 +127,14 @@ class LabelledFile:
                     raise ValueError(
                         f"{y.name!r} has more than the limit of {MAX_CLASSES:,} classes."
                     )
-            keys, total = np.r_[keys, draws], total + len(y)
+            keys = np.r_[keys, draws]
             lowest = np.sort(np.argsort(keys)[:SAMPLE_ROWS])
             kept, keys = [Chunk.joined([*kept, chunk]).rows(lowest)], keys[lowest]
-        return kept[0], total
+        return kept[0]
+
+    def validation_rows(self, path: PathLike | None, estimator: Any) -> Chunk | None:
+        """Return a sample of a second file, if there is one, which is read as this one is."""
+        return dataclasses.replace(self, path=path).sample(estimator) if path else None
 
     def looks_continuous(self) -> bool:
         """Return whether the target is a quantity. Refuse whole numbers that could be either."""
@@ -182,6 +178,7 @@ class SideColumns:
         weight: The column of sample weights.
         group: The column whose rows are held out together.
         time: The column by which later rows are held out.
+        features: The only columns that are features, if the model has decided that.
         weight_format: How the weights are written, once the first rows have shown it.
     """
 
@@ -189,6 +186,7 @@ class SideColumns:
     weight: str | None = None
     group: str | None = None
     time: str | None = None
+    features: Sequence[str] | None = None
     weight_format: NumberFormat | None = None
 
     def left_out(self, table: Table) -> dict[str, str]:
@@ -197,7 +195,11 @@ class SideColumns:
         reasons |= {self.weight: "it is the weight"} if self.weight else {}
         reasons |= {self.group: "it is the group"} if self.group else {}
         names = find_columns(list(reasons), list(table.frame))
-        return dict(zip(names, reasons.values(), strict=True))
+        reasons = dict(zip(names, reasons.values(), strict=True))
+        if self.features is None:
+            return reasons
+        others = table.frame.columns.drop(find_columns(self.features, list(table.frame)))
+        return {name: reasons.get(name, "the trees do not read it") for name in others}
 
     def weights(self, table: Table) -> np.ndarray | None:
         if self.weight is None:

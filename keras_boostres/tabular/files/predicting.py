@@ -1,12 +1,14 @@
 """A model's scores on a file, and its predictions as the columns of another."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_boostres.tabular.estimator import TableEstimator
+from keras_boostres.tabular.files.imported_model import ImportedModel
+from keras_boostres.tabular.files.labelled import Chunk, SideColumns
 from keras_boostres.tabular.files.odd_rows import (
     checked_chunks,
     errors_with_line_numbers,
@@ -14,27 +16,56 @@ from keras_boostres.tabular.files.odd_rows import (
     is_filler,
     place,
 )
-from keras_boostres.tabular.fitted.scores import Scores, score_predictions
-from keras_boostres.tabular.fitted.table import FittedTable, Labelled
+from keras_boostres.tabular.fitted.scores import Scores, mean_ndcg, score_predictions
+from keras_boostres.tabular.ranker import BoostResRanker
 from keras_boostres.tabular.regressor import BoostResRegressor
-from keras_boostres.trees.frames import Table, as_table, find_columns
+from keras_boostres.trees.frames import Table, find_columns
+
+Model = TableEstimator | ImportedModel
 
 
-def score_chunks(fitted: FittedTable, chunks: Iterable[Labelled]) -> Scores:
-    """Return the metrics on all the rows. Their predictions stay in memory, but not their cells."""
-    parts = []
-    for chunk in chunks:
-        table = as_table(chunk.x)
-        with errors_with_line_numbers(table.frame):
-            rows = fitted.encode(table)
-        weights = np.ones(len(rows)) if chunk.sample_weight is None else chunk.sample_weight
-        parts.append((fitted.targets.encode(chunk.y), fitted.predict(rows), weights, rows.exposure))
-    y, predicted, weights, exposure = map(np.concatenate, zip(*parts, strict=True))
-    return score_predictions(fitted.objective, y, predicted, weights, exposure)
+def ndcg_cutoff(model: Model) -> int | None:
+    """Return the number of documents on which a ranker is scored, or None for any other model."""
+    return model.eval_at if isinstance(model, BoostResRanker | ImportedModel) else None
+
+
+def check_queries(model: Model, side: SideColumns) -> None:
+    """Refuse to score or update a ranker without the column of its queries."""
+    if ndcg_cutoff(model) and not side.group:
+        raise ValueError("A ranker needs the column of queries. Pass --group.")
+
+
+def score_chunks(model: Model, chunks: Iterable[Chunk], side: SideColumns) -> Scores:
+    """Return the metrics on all the rows. Their predictions stay in memory, and not their cells."""
+    check_queries(model, side)
+    cutoff = ndcg_cutoff(model)
+    parts, targets = [], []
+    for x, target in chunks:
+        ones = np.ones(len(target))
+        weights = side.weights(x) if side.weight else ones
+        queries = side.groups(x) if cutoff else ones
+        with errors_with_line_numbers(x.frame):
+            if isinstance(model, ImportedModel):
+                outputs = model.predict(x.without(list(side.left_out(x)))), ones
+            else:
+                rows = model.table_.encode(x)
+                outputs = model.table_.predict(rows), rows.exposure
+        parts.append((*outputs, weights, queries))
+        targets.append(Chunk(x.without(list(x.frame)), target))
+    predicted, exposure, weights, queries = map(np.concatenate, zip(*parts, strict=True))
+    if isinstance(model, ImportedModel):
+        objective, y = model.objective, model.read_targets(Chunk.joined(targets), predicted)
+    else:
+        objective, known = model.table_.objective, model.table_.targets
+        y = np.concatenate([known.encode(each.read_labels(known)) for each in targets])
+    if not cutoff:
+        return score_predictions(objective, y, predicted, weights, exposure)
+    ndcg = mean_ndcg(predicted[:, 0], y[:, 0], queries, cutoff)
+    return {"rows": len(y), "queries": len(np.unique(queries)), f"ndcg@{cutoff}": ndcg}
 
 
 def prediction_tables(
-    estimator: TableEstimator,
+    model: Any,
     chunks: Iterable[Table],
     keep: Sequence[str] = (),
     *,
@@ -44,45 +75,35 @@ def prediction_tables(
 ) -> Iterator[pd.DataFrame]:
     """Yield, for each chunk of one file, the columns that `boostres predict` writes.
 
+    An empty row, such as one of separators alone, keeps its place and has no results.
+
     Args:
-        estimator: A fitted estimator.
+        model: A fitted estimator, or an `ImportedModel`.
         chunks: What `read_chunks` gave.
         keep: The file's columns to copy.
         explain: Whether to add a baseline, and each column's contribution.
         coverage: Add the "lower" and "upper" bounds that hold this share of the targets.
         quantiles: Add a column for each of these levels, such as "quantile_0.9".
     """
-    if (coverage is not None or quantiles) and not isinstance(estimator, BoostResRegressor):
+    if (coverage is not None or quantiles) and not isinstance(model, BoostResRegressor):
         raise ValueError("Intervals and quantiles need a regression.")
     levels = list(dict.fromkeys(quantiles))
 
     def results_for(x: Table) -> pd.DataFrame:
-        parts = [prediction_columns(estimator, x)]
+        parts = [_prediction_columns(model, x)]
         if coverage is not None:
-            parts.append(_by_target(estimator.predict_interval(x, coverage), ["lower", "upper"]))
+            parts.append(_by_target(model.predict_interval(x, coverage), ["lower", "upper"]))
         if levels:
             names = [f"quantile_{level}" for level in levels]
-            parts.append(_by_target(estimator.predict_quantiles(x, levels), names))
+            parts.append(_by_target(model.predict_quantiles(x, levels), names))
         if explain:
-            names = ["baseline", *(f"contribution_{n}" for n in estimator.table_.reader.names)]
-            parts.append(_by_target(estimator.explain(x).to_numpy(), names))
+            names = ["baseline", *(f"contribution_{n}" for n in model.table_.reader.names)]
+            parts.append(_by_target(model.explain(x).to_numpy(), names))
         return pd.concat(parts, axis=1)
 
     # Without its exposure, a row of missing values cannot be predicted either.
-    find_empty = holds_nothing if estimator.table_.encoder.exposure else is_filler
-    return tables_of(results_for, chunks, keep, find_empty)
-
-
-def tables_of(
-    results_for: Callable[[Table], pd.DataFrame],
-    chunks: Iterable[Table],
-    keep: Sequence[str],
-    find_empty: Callable[[pd.DataFrame], np.ndarray] = is_filler,
-) -> Iterator[pd.DataFrame]:
-    """Yield each chunk's kept columns beside its results.
-
-    An empty row, such as one of separators alone, keeps its place and has no results.
-    """
+    has_exposure = isinstance(model, TableEstimator) and model.table_.encoder.exposure
+    find_empty = holds_nothing if has_exposure else is_filler
     results = None
     for chunk in checked_chunks(chunks):
         frame, is_empty = chunk.frame, find_empty(chunk.frame)
@@ -103,7 +124,7 @@ def tables_of(
         yield table
 
 
-def prediction_columns(model: Any, x: Table) -> pd.DataFrame:
+def _prediction_columns(model: Any, x: Table) -> pd.DataFrame:
     """Return the predictions, or a classifier's labels and probabilities, as named columns."""
     if not hasattr(model, "classes_"):
         return _by_target(model.predict(x), ["prediction"])

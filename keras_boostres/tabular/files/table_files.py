@@ -25,6 +25,7 @@ from keras_boostres.trees.frames import IN_MEMORY, Percentage, Source, Table, as
 
 CHUNK_ROWS = 50_000  # this bounds the memory that a long file takes
 _HEAD_ROWS = 100  # the separator, the decimal mark and the layout follow from the first rows
+_MAX_CELL_LENGTH = 2**24  # this bounds what a stray quote can swallow
 
 # A formula could start here, whichever separator and line end a spreadsheet splits at.
 _FORMULA = re.compile(r"""((?:^|[,;|\t\r\n])[\s"]*)(?=[-+=@\uff0d\uff0b\uff1d\uff20])""")
@@ -108,6 +109,7 @@ def _sheet_value(cell: Any) -> Any:
 
 
 def _text_chunks(path: Path, header: bool, encoding: str) -> Iterator[tuple[pd.DataFrame, Source]]:
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
     with open_text(path, encoding, newline="") as file:
         head = list(itertools.islice(file, _HEAD_ROWS))
         if any("\0" in line for line in head):
@@ -130,16 +132,17 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
 
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
     reader = csv.reader(take_lines(), **dialect)
-    for cells in reader:
-        number = reader.line_num - len(taken) + 1
-        if len(taken) > 1:  # a stray quote would swallow the rows after it
-            try:
+    try:
+        for cells in reader:
+            if len(taken) > 1:  # a stray quote would swallow the rows after it
                 list(csv.reader(taken, strict=True, **dialect))
-            except csv.Error:
-                raise csv.Error(f"line {number} opens a quote that it does not close.") from None
-        if len(cells) > 1 or taken[0].strip():
-            yield Record(number, cells, taken[-1].endswith(("\n", "\r")))
-        taken.clear()
+            if len(cells) > 1 or taken[0].strip():
+                number = reader.line_num - len(taken) + 1
+                yield Record(number, cells, taken[-1].endswith(("\n", "\r")))
+            taken.clear()
+    except csv.Error:
+        fault = "opens a quote that it does not close" if len(taken) > 1 else "is too long"
+        raise csv.Error(f"line {reader.line_num - len(taken) + 1} {fault}.") from None
 
 
 def _frames(records: Iterator[Record], header: bool) -> Iterator[pd.DataFrame]:

@@ -77,13 +77,16 @@ class Layout:
 
 
 def find_separator(lines: list[str]) -> str:
-    """Return the separator that gives the most lines one number of cells."""
+    """Return the separator that gives the most lines one number of cells, or fits a header."""
 
     def rank(separator: str) -> tuple[bool, int, bool, int]:
         widths = [len(row) for row in _split(lines, separator)] or [1]
         width = max(statistics.multimode(widths))
+        # Lines may leave off their last cells, and then have fewer than the header.
+        header = next((each for each in widths if each > 1), 0)
+        fitting = max(widths.count(width), sum(1 < each <= header for each in widths))
         # If semicolons or tabs fit a file as well as commas do, the commas are decimal marks.
-        return width > 1, widths.count(width), separator in ";\t", width
+        return width > 1, fitting, separator in ";\t", width
 
     _refuse_padding(_split(lines, ","))
     return max(_SEPARATORS, key=rank)

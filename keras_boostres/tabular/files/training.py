@@ -69,37 +69,37 @@ def fit_file(
         estimator = kb.tabular.fit_file(kb.BoostResClassifier(), "churn.csv", "churned")
         ```
     """
-    if sum(each is not None for each in (group, time_column, validation)) > 1:
-        raise ValueError("Validate in one way: by a group, by a time column or on a second table.")
     side = SideColumns([drop] if isinstance(drop, str) else drop, weight, group, time_column)
     with local_copy(path) as copy:
         file = LabelledFile(copy, target, header, encoding)
-        sample, total = file.sample(estimator)
-        held_out = LabelledFile(validation, target, header, encoding) if validation else None
-        with errors_with_line_numbers(sample.x.frame):
-            _fit_sample(estimator, sample, side, held_out)
-        if total == len(sample.target):
-            return estimator
-
-        # Target encoding has counted the sample, and would show its rows their own targets.
-        skipped = sample.target.index[: None if estimator.table_.target_encoder else 0]
-        parts = math.ceil(total / len(sample.target))
-        rng = np.random.default_rng(estimator.random_state)
-        encoded = _encode_chunks(estimator.table_, file, side, skipped)
-        for index, rows in enumerate(_shuffle_on_disk(encoded, parts, rng)):
-            rate = _PEAK_RATE * (1 - (index + 0.5) / parts)
-            estimator.table_ = learn_rows(estimator.table_, rows, rate)
-            gc.collect()  # Keras's finished `fit` holds its data in reference cycles
+        fit_labelled(estimator, file, side, file.validation_rows(validation, estimator))
     return estimator
 
 
-def _fit_sample(
-    estimator: BoostResClassifier | BoostResRegressor,
-    sample: Chunk,
-    side: SideColumns,
-    held_out: LabelledFile | None,
+def fit_labelled(
+    estimator: Estimator, file: LabelledFile, side: SideColumns, held_out: Chunk | None = None
+) -> None:
+    """Do what `fit_file` does, with a file that can be read several times."""
+    sample = file.sample(estimator)
+    fit_sample(estimator, sample, side, held_out)
+    if (parts := math.ceil(file.rows_read / len(sample.target))) == 1:
+        return
+    # Target encoding has counted the sample, and would show its rows their own targets.
+    skipped = sample.target.index[: None if estimator.table_.target_encoder else 0]
+    rng = np.random.default_rng(estimator.random_state)
+    encoded = _encode_chunks(estimator.table_, file, side, skipped)
+    for index, rows in enumerate(_shuffle_on_disk(encoded, parts, rng)):
+        rate = _PEAK_RATE * (1 - (index + 0.5) / parts)
+        estimator.table_ = learn_rows(estimator.table_, rows, rate)
+        gc.collect()  # Keras's finished `fit` holds its data in reference cycles
+
+
+def fit_sample(
+    estimator: Estimator, sample: Chunk, side: SideColumns, held_out: Chunk | None
 ) -> None:
     """Fit the estimator in memory, and record in it what only the file could tell."""
+    if sum(each is not None for each in (side.group, side.time, held_out)) > 1:
+        raise ValueError("Validate in one way: by a group, by a time column or on a second table.")
     cv, left_out = estimator.cv, side.left_out(sample.x)
     if (times := side.times(sample.x)) is not None:
         order = np.argsort(times, kind="stable")
@@ -107,17 +107,17 @@ def _fit_sample(
     y, number_format = sample.infer_labels(is_classifier(estimator))
     weights, groups, eval_set = side.weights(sample.x), side.groups(sample.x), None
     if held_out:
-        rows, _ = held_out.sample(estimator)
         classes = np.unique(y) if is_classifier(estimator) else None
-        labels = rows.read_labels(Targets(classes=classes, number_format=number_format))
-        eval_set = rows.x, labels, side.weights_if_any(rows.x)
+        labels = held_out.read_labels(Targets(classes=classes, number_format=number_format))
+        eval_set = held_out.x, labels, side.weights_if_any(held_out.x)
 
     # A subclass's `fit` need not take the arguments that are not in use.
     options = {"sample_weight": weights, "groups": groups, "eval_set": eval_set}
     options = {name: value for name, value in options.items() if value is not None}
     own_cv, estimator.cv = estimator.cv, cv
     try:
-        estimator.fit(sample.x.without(list(left_out)), y, **options)
+        with errors_with_line_numbers(sample.x.frame):
+            estimator.fit(sample.x.without(list(left_out)), y, **options)
     finally:
         estimator.cv = own_cv
 

@@ -267,8 +267,8 @@ def _move_thresholds(
 
 def _rank_thresholds(ranks: np.ndarray, tree: Tree, nodes: np.ndarray) -> None:
     """Put each node's threshold at the rank of the last label that goes left."""
-    side = "right" if tree.ties_left else "left"
-    on_left = np.searchsorted(range(len(ranks)), tree.threshold[nodes], side)
+    codes = np.arange(len(ranks))
+    on_left = codes.searchsorted(tree.threshold[nodes], "right" if tree.ties_left else "left")
     tree.threshold[nodes] = np.r_[-np.inf, ranks].astype("float32")[on_left]
 
 

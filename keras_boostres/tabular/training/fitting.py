@@ -145,7 +145,9 @@ def fit_table(
         )
 
         # Train the members on each split, weigh them, and let the kept ones learn all the rows.
-        init_model = init_trees and InitModel.for_task(task, init_trees, reader.encoder, targets)
+        init_model = None
+        if init_trees:
+            init_model = InitModel.for_task(task, init_trees, reader.encoder, targets)
         runs, unvalidated = _validate_members(task, options, loss, budget), None
         if init_model and init_model.has_seen_rows and not eval_data:
             unvalidated = init_model
