@@ -27,13 +27,10 @@ def fit_lightgbm(model, x, y, seed):
 
 
 def fit_network(model, x, y, seed):
-    overfits = model.startswith("resnet_dt") and len(y) < 2000
     options = {"emphasis": False} if model.startswith("resnet_dt") else None  # as in the paper
-    classifier = kb.BoostResClassifier(
-        model, model_options=options, max_steps=120 if overfits else None
-    )
+    classifier = kb.BoostResClassifier(model, model_options=options, random_state=seed)
     # No rows are held out: they would only set a temperature, which changes no label.
-    return classifier.set_params(random_state=seed).fit(x, y, eval_set=(x[:500], y[:500]))
+    return classifier.fit(x, y, eval_set=(x[:500], y[:500]))
 
 
 def measure(table, model, seed):

@@ -1,9 +1,8 @@
 """Training data that a growing model can pass over again and again.
 
-Each kind of source has a class with the same four members: `length`, `batches`, `row_shape` and
-`survey`. On TensorFlow every pass is a `tf.data.Dataset`, which is quicker there than Keras's own
-adapters and can be padded for a strategy. On other backends, only a source that is a
-`tf.data.Dataset` itself needs TensorFlow.
+On TensorFlow every pass is a `tf.data.Dataset`, which is quicker there than Keras's own adapters
+and can be padded for a strategy. On other backends, only a source that is a `tf.data.Dataset`
+itself needs TensorFlow.
 """
 
 import functools
@@ -35,7 +34,33 @@ ClassWeights = dict[float, float]
 _ENDLESS = "An endless dataset needs `steps_per_epoch`: the batches in a pass."
 
 
-class ArrayPasses:
+class Passes:
+    """One kind of source.
+
+    Attributes:
+        length: The batches in a pass, or None if that is unknown.
+    """
+
+    length: int | None
+
+    def batches(self, number: int = 0) -> Any:
+        """Return the pass of this number, in a form that Keras's `fit` takes."""
+        raise NotImplementedError
+
+    def survey(self, planned_passes: int) -> Iterator[Batch]:
+        """Yield, as arrays, the batches that training will meet."""
+        raise NotImplementedError
+
+    def each_row_once(self) -> Any:
+        """Return a pass to evaluate on."""
+        return self.batches()
+
+    def row_shape(self) -> Shape:
+        """Return the shape of one row of a single input."""
+        return next(self.survey(1))[0].shape[1:]
+
+
+class ArrayPasses(Passes):
     """Passes over arrays: each is every row once or, given `steps`, that many full batches."""
 
     def __init__(
@@ -51,14 +76,20 @@ class ArrayPasses:
         # Each learner gets one pass, so a small table still needs a few dozen steps in it.
         self.batch_size = batch_size or int(np.clip(self.rows // 1024 * 16, 16, 2048))
         check_integer("batch_size", self.batch_size)
-        self.length: int | None = steps or math.ceil(self.rows / self.batch_size)
+        self.length = steps or math.ceil(self.rows / self.batch_size)
         self._padded_size = evenly_shared(self.batch_size) if has_strategy() else None
 
     def batches(self, number: int = 0) -> Any:
         """Return the pass of this number, which is the same however often training has stopped."""
-        if keras.backend.backend() == "tensorflow":
-            return self.dataset(number)
-        return _ArrayBatches(self.arrays, self._order_of_pass(number), self.batch_size)
+        return self._for_keras(self._order_of_pass(number))
+
+    def each_row_once(self) -> Any:
+        return self._for_keras(self._order_of_pass(0)[: self.rows])
+
+    def with_features(self, x: Any) -> "ArrayPasses":
+        """Return the same passes over other features of the same rows."""
+        arrays = (x, *self.arrays[1:])
+        return ArrayPasses(arrays, self.batch_size, self.shuffle, self.seed, self.steps)
 
     def dataset(self, number: int = 0) -> "tf.data.Dataset":
         """Return the same pass as `batches`, as tf.data on any backend."""
@@ -68,12 +99,7 @@ class ArrayPasses:
         """Return `steps` batches of one size, from as many shuffled passes as that takes."""
         return self._in_order(self._order_for_steps(steps, rng))
 
-    def row_shape(self) -> Shape:
-        """Return the shape of one row of a single input."""
-        return self.arrays[0].shape[1:]
-
     def survey(self, planned_passes: int) -> Iterator[Batch]:
-        """Yield all the rows, as one batch."""
         yield self.arrays
 
     def _order_of_pass(self, number: int) -> np.ndarray:
@@ -86,6 +112,11 @@ class ArrayPasses:
         needed = steps * self.batch_size
         orders = [rng.permutation(self.rows) for _ in range(math.ceil(needed / self.rows))]
         return np.concatenate(orders)[:needed]
+
+    def _for_keras(self, order: np.ndarray) -> Any:
+        if keras.backend.backend() == "tensorflow":
+            return self._in_order(order)
+        return _ArrayBatches(self.arrays, order, self.batch_size)
 
     @functools.cached_property
     def _tensors(self) -> Any:
@@ -112,7 +143,7 @@ class ArrayPasses:
         return without_autotune(batches.with_options(options))
 
 
-class StreamPasses:
+class StreamPasses(Passes):
     """Passes over a `tf.data.Dataset`: each is all of it or, given `steps`, its next batches."""
 
     def __init__(
@@ -131,23 +162,17 @@ class StreamPasses:
         self._endless = dataset.repeat().as_numpy_iterator() if steps else iter(())
 
     def batches(self, number: int = 0) -> "tf.data.Dataset":
-        """Return the next pass."""
         if self.steps is None:
             return self.source
         next_batches = functools.partial(itertools.islice, self._endless, self.steps)
         return from_generator(next_batches, self.source.element_spec, self.steps).prefetch(2)
 
-    def row_shape(self) -> Shape:
-        """Return the shape of one row of a single input."""
-        return tuple(self.source.element_spec[0].shape[1:])
-
     def survey(self, planned_passes: int) -> Iterator[Batch]:
-        """Yield the batches that training will meet."""
         passes = planned_passes if self.source.cardinality() >= 0 else 1
         return _surveyed(self.source.as_numpy_iterator(), (self.steps or math.inf) * passes)
 
 
-class PyDatasetPasses:
+class PyDatasetPasses(Passes):
     """Passes over a `keras.utils.PyDataset` as `StreamPasses` makes them, without tf.data."""
 
     def __init__(self, source: Any, steps: int | None, class_weights: ClassWeights | None) -> None:
@@ -159,15 +184,9 @@ class PyDatasetPasses:
         self._starts = itertools.count(0, self.length)
 
     def batches(self, number: int = 0) -> keras.utils.PyDataset:
-        """Return the next pass."""
         return _Window(self, next(self._starts))
 
-    def row_shape(self) -> Shape:
-        """Return the shape of one row of a single input."""
-        return self.batch(0)[0].shape[1:]
-
     def survey(self, planned_passes: int) -> Iterator[Batch]:
-        """Yield the batches that training will meet."""
         count = self.source.num_batches
         batches = map(self.batch, itertools.islice(itertools.count(), count))
         return _surveyed(batches, (self.steps or math.inf) * (planned_passes if count else 1))
@@ -177,9 +196,6 @@ class PyDatasetPasses:
         batch = self.source[step % (self.source.num_batches or step + 1)]
         batch = keras.tree.map_structure(keras.ops.convert_to_numpy, tuple(batch))
         return _weighted_by_class(self.class_weights, *batch) if self.class_weights else batch
-
-
-Passes = ArrayPasses | StreamPasses | PyDatasetPasses
 
 
 def as_passes(

@@ -1,7 +1,7 @@
 """Several small networks that train and predict as one graph, for the estimators."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_boostres._typing import Config, Rates, Shape, Tensor
 from keras_boostres.layers.monotone_dense import MonotoneDense
-from keras_boostres.layers.neural_tree import NeuralTree, TreeModule, residual_streams
+from keras_boostres.layers.neural_tree import NeuralTree
 from keras_boostres.layers.residual import Interval, shrunk_sum
 
 _THETA_UNIT = 0.1  # theta learns at a tenth of the rate
@@ -132,7 +132,19 @@ class ResNetDTBank(BatchedEnsemble):
             x = ops.einsum("wf,rf->wr", ops.reshape(projection, (-1, inputs.shape[1])), inputs)
             x = ops.reshape(x, (self.members, self.width, -1))
         x = x + self.offset[..., None]
-        x = residual_streams(x, self._tree_modules(ops.shape(inputs)[0] if training else None))[-1]
+        kept = self._kept_trees(ops.shape(inputs)[0]) if training else None
+        node = self.trees.node
+        kernels, biases, leaves = (
+            ops.split(ops.convert_to_tensor(weight), self.num_trees)
+            for weight in (node.kernel, node.bias, self.trees.leaf_values)
+        )
+        for stage in range(self.num_trees):
+            # Normalising the nodes' products, and dropping at the leaves, touches fewer numbers.
+            products = ops.einsum("mwn,mwr->mnr", kernels[stage], x) * _inverse_rms(x)
+            reach = node.descend(products + biases[stage][..., None])
+            reach = reach if kept is None else reach * kept[stage]
+            branch = ops.einsum("mlw,mlr->mwr", leaves[stage], reach)
+            x = shrunk_sum([x, branch], _THETA_UNIT * self.theta[stage, :, None, None])
         scores = ops.einsum("mwu,mwr->mur", self.head, x) * _inverse_rms(x)
         return ops.transpose(scores, (2, 0, 1)) + self.head_bias
 
@@ -156,28 +168,6 @@ class ResNetDTBank(BatchedEnsemble):
     def get_config(self) -> Config:
         names = ["num_trees", "depth", "width"]
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
-
-    def _tree_modules(self, training_rows: Tensor | None) -> Iterator[TreeModule]:
-        """Yield each stage of all the networks. `training_rows` is None outside training."""
-        node = self.trees.node
-        kept = None if training_rows is None else self._kept_trees(training_rows)
-        weights = (node.kernel, node.bias, self.trees.leaf_values)
-        kernels, biases, leaves = (
-            ops.split(ops.convert_to_tensor(weight), self.num_trees) for weight in weights
-        )
-
-        def tree(stage: int, x: Tensor) -> Tensor:
-            # Normalising the nodes' products, and dropping at the leaves, touches fewer numbers.
-            products = ops.einsum("mwn,mwr->mnr", kernels[stage], x) * _inverse_rms(x)
-            reach = node.descend(products + biases[stage][..., None])
-            reach = reach if kept is None else reach * kept[stage]
-            return ops.einsum("mlw,mlr->mwr", leaves[stage], reach)
-
-        def add(stage: int, sides: list[Tensor]) -> Tensor:
-            return shrunk_sum(sides, _THETA_UNIT * self.theta[stage, :, None, None])
-
-        for stage in range(self.num_trees):
-            yield TreeModule(functools.partial(tree, stage), functools.partial(add, stage))
 
     def _kept_trees(self, rows: Tensor) -> Tensor:
         """Return the factors of tree dropout, for each stage, network and row."""

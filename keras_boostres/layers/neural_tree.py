@@ -1,8 +1,7 @@
 """Differentiable decision trees."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -272,23 +271,3 @@ class NeuralTree(keras.layers.Layer):
     def get_config(self) -> Config:
         config = {"units": self.units, "leaves": self.leaves, **self.node.routing_config()}
         return {**super().get_config(), **config}
-
-
-class TreeModule(NamedTuple):
-    """One module of a ResNet-DT, whose weights may be those of one network or of several.
-
-    Attributes:
-        tree: Normalises the residual stream and applies the tree, with any dropout.
-        add: Joins `[skip, branch]`.
-    """
-
-    tree: Callable[[Tensor], Tensor]
-    add: Callable[[list[Tensor]], Tensor]
-
-
-def residual_streams(stream: Tensor, modules: Iterable[TreeModule]) -> list[Tensor]:
-    """Run the modules of a ResNet-DT, and return the residual stream after each."""
-    streams = [stream]
-    for tree, add in modules:
-        streams.append(add([streams[-1], tree(streams[-1])]))
-    return streams[1:]

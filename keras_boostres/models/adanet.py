@@ -8,9 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._checks import check_integer, check_number
 from keras_boostres._typing import Rates, Shape, Tensor
-from keras_boostres.data.passes import Passes, sample_rows
+from keras_boostres.data.passes import ArrayPasses, Passes, sample_rows
 from keras_boostres.graphs.copies import copied
 from keras_boostres.layers import NeuralTree
 from keras_boostres.layers.scaling import InputScaler
@@ -21,6 +22,9 @@ from keras_boostres.models.stagewise import Part, StagewiseModel
 # An optimizer moves a variable about one learning rate a step, and a mixture weight needs to
 # reach 10 or so before a bounded tree can make a confident logit.
 _WEIGHT_UNIT = 10.0
+# A new tree's class distributions are almost flat. From a w near 0, the penalty would silence it
+# before it had learnt anything.
+_FIRST_WEIGHT_FOR_CLASSES = 8.0
 
 
 class Candidate(keras.layers.Layer):
@@ -146,7 +150,9 @@ class AdaNet(StagewiseModel):
         self.call(keras.Input(input_shape[1:]))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return self._sum_of(self.candidates, self.scaler(inputs))
+        scaled = self.scaler(inputs)
+        first, *rest = (candidate(scaled) for candidate in self.candidates)
+        return self.link(sum(rest, first))
 
     def planned_rounds(self) -> int:
         return self.num_trees + 1
@@ -161,7 +167,8 @@ class AdaNet(StagewiseModel):
         while True:
             kept = self._kept()
             forest = self._new_candidate(len(kept))
-            part = self._compiled_part([forest])
+            inputs = keras.Input((self.num_features,))
+            part = self._compiled_part(inputs, forest(self._frozen_scaler()(inputs)))
             forest.copy_from(kept)
             self.train_part(part, passes, callback)
             forest.copy_to(kept)
@@ -191,19 +198,33 @@ class AdaNet(StagewiseModel):
         """Train each remaining candidate beside the kept ones, and keep it if the objective falls.
 
         The weights are copied in and out of a single part, so that one trace serves every round.
+        Arrays carry the kept trees' logits as a second input, which is computed once a round.
         """
         others = self._new_candidate(self.num_trees)  # those that are not kept have a w of 0
         others.trainable = False
         trial = self._new_candidate(1)
-        part = self._compiled_part([others, trial])
+        features = keras.Input((self.num_features,), name="x")
+        scaled = self._frozen_scaler()(features)
+        kept_logits = keras.Model(features, others(scaled))
+        if isinstance(passes, ArrayPasses):
+            logits = keras.Input(kept_logits.output_shape[1:], name="kept")
+            part = self._compiled_part({"x": features, "kept": logits}, logits + trial(scaled))
+        else:
+            part = self._compiled_part(features, kept_logits.output + trial(scaled))
+
         unused_optimizer = self.fresh_optimizer(part.trainable_variables)
+        first_weight = _FIRST_WEIGHT_FOR_CLASSES if self.num_classes else 1.0
         best = self.scores_on(passes) if self._kept() else None
         for candidate in self.candidates[int(self.rounds.numpy()) :]:
             others.copy_from(self.candidates)
             trial.copy_from([candidate])
-            trial.weight.assign([1 / _WEIGHT_UNIT])
+            trial.weight.assign([first_weight / _WEIGHT_UNIT])
             self.restart(part.optimizer, unused_optimizer)
-            self.train_part(part, passes, callback)
+            own_passes = passes
+            if isinstance(passes, ArrayPasses):
+                x = passes.arrays[0]
+                own_passes = passes.with_features({"x": x, "kept": in_chunks(kept_logits, x)})
+            self.train_part(part, own_passes, callback)
             trial.copy_to([candidate])
             scores = self.scores_on(passes)
             if best is not None and scores["loss"] >= best["loss"]:
@@ -222,14 +243,12 @@ class AdaNet(StagewiseModel):
         )
         return Candidate(tree, cost=self.complexity * math.sqrt(2**self.depth - 1) + self.l1)
 
-    def _compiled_part(self, candidates: list[Candidate]) -> Part:
+    def _frozen_scaler(self) -> keras.Layer:
         scaler = copied(self.scaler)
         scaler.trainable = False
-        inputs = keras.Input((self.num_features,))
-        part = Part(inputs, self._sum_of(candidates, scaler(inputs)))
+        return scaler
+
+    def _compiled_part(self, inputs: Any, logits: Tensor) -> Part:
+        part = Part(inputs, self.link(logits))
         self.compile_part(part)
         return part
-
-    def _sum_of(self, candidates: list[Candidate], scaled: Tensor) -> Tensor:
-        first, *rest = (candidate(scaled) for candidate in candidates)
-        return self.link(sum(rest, first))

@@ -82,7 +82,7 @@ class StagewiseModel(PaddingAware, GrowingModel):
 
     def scores_on(self, passes: Passes) -> Logs:
         """Return the loss and the metrics on the training data."""
-        return self.evaluate(passes.batches(), verbose=0, return_dict=True)
+        return self.evaluate(passes.each_row_once(), verbose=0, return_dict=True)
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

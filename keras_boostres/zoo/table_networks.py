@@ -1,6 +1,5 @@
 """Networks for numeric tables: neural decision trees in three arrangements, and GrowNet."""
 
-import functools
 from inspect import signature
 from typing import Any
 
@@ -10,7 +9,6 @@ from keras import layers
 from keras_boostres._checks import check_integer, check_keys, check_number
 from keras_boostres._typing import Tensor
 from keras_boostres.layers import MaxNormResidual, NeuralTree, ShrinkageAdd
-from keras_boostres.layers.neural_tree import TreeModule, residual_streams
 from keras_boostres.layers.scaling import InputScaler
 from keras_boostres.layers.shared_head import ModuleWeights, ReadOut, SharedHead, loss_weights
 from keras_boostres.models import AdaNet, GrowNet
@@ -75,21 +73,19 @@ def resnet_dt(
     check_number("tree_dropout", tree_dropout, 0, 1, ends="[)")
     check_keys("option", tree_options, [*_TREE_OPTIONS, *signature(resnet_dt).parameters])
 
-    def tree(name: str, stream: Tensor) -> Tensor:
-        layer: keras.Layer = NeuralTree(depth, width, name=name, **tree_options)
+    features, x = _inputs(num_features, scale_inputs)
+    x = layers.Dense(width, name="projection")(x)
+    streams = []
+    for number in range(1, num_trees + 1):
+        name = f"tree{number}"
+        tree: keras.Layer = NeuralTree(depth, width, name=name, **tree_options)
         if max_norm is not None:
-            layer = MaxNormResidual(layer, max_norm, name=f"{name}_max_norm")
-        branch = layer(layers.RMSNormalization(name=f"{name}_norm")(stream))
+            tree = MaxNormResidual(tree, max_norm, name=f"{name}_max_norm")
+        branch = tree(layers.RMSNormalization(name=f"{name}_norm")(x))
         if tree_dropout:
             branch = layers.Dropout(tree_dropout, (None, 1), name=f"{name}_dropout")(branch)
-        return branch
-
-    features, x = _inputs(num_features, scale_inputs)
-    modules = [
-        TreeModule(functools.partial(tree, f"tree{i}"), ShrinkageAdd(eta, name=f"tree{i}_add"))
-        for i in range(1, num_trees + 1)
-    ]
-    streams = residual_streams(layers.Dense(width, name="projection")(x), modules)
+        x = ShrinkageAdd(eta, name=f"{name}_add")([x, branch])
+        streams.append(x)
 
     norm = layers.RMSNormalization(name="head_norm")
     # The head stays in float32 under mixed precision.

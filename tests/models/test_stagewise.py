@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_boostres as kb
 
@@ -31,6 +32,35 @@ def test_adanet_discards_candidates_that_do_not_pay():
     model = adanet(complexity=10.0)
     model.fit(X, Y, 100, epochs=2, verbose=0)
     assert [w != 0 for w in model.mixture_weights] == [True, False]
+
+
+def test_adanet_grows_alike_from_arrays_and_from_a_dataset():
+    """Arrays carry the kept trees' logits, and a dataset's are computed in every step."""
+    from_arrays, from_dataset = adanet(complexity=0), adanet(complexity=0)
+    from_dataset.set_weights(from_arrays.get_weights())
+    from_arrays.fit(X, Y, 50, shuffle=False, verbose=0)
+    from_dataset.fit(tf.data.Dataset.from_tensor_slices((X, Y)).batch(50), verbose=0)
+    assert from_arrays.count_stages() == 2
+    np.testing.assert_allclose(from_dataset(X), from_arrays(X), atol=1e-4)
+
+
+@pytest.mark.parametrize(("max_steps", "candidates"), [(2, 2), (19, 3), (None, 3)])
+def test_the_estimators_adanet_gives_each_candidate_its_passes_within_max_steps(
+    max_steps, candidates, monkeypatch
+):
+    steps = []
+    monkeypatch.setattr(
+        kb.models.AdaNet, "train_pass", lambda self, part, batches, _: steps.append(len(batches))
+    )
+    monkeypatch.setattr(kb.models.AdaNet, "scores_on", lambda *_: {"loss": 1.0})
+    options = {"num_trees": 3, "depth": 1}
+    classifier = kb.BoostResClassifier("adanet_dt", model_options=options, max_steps=max_steps)
+    classifier.fit(X, Y, eval_set=(X, Y))
+    assert steps[:candidates] == [steps[0]] * candidates
+    if max_steps:
+        assert sum(steps) == max_steps
+    else:
+        assert steps == [20 * 7] * 3 + [45 * 200 // 32]  # 200 rows are 7 batches of 32
 
 
 @pytest.mark.jax

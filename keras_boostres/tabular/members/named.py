@@ -1,11 +1,14 @@
 """The members that are a model of the zoo: one that the user names, or a ranker's GrowNet."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
+from keras.optimizers.schedules import CosineDecay
 from scipy.special import softmax
 
 from keras_boostres import zoo
@@ -73,14 +76,15 @@ class NamedTreeNetwork(_NamedModel):
             num_outputs=1 if num_classes else task.objective.num_outputs,
             **options,
         )
+        optimizer_at = functools.partial(keras.optimizers.AdamW, weight_decay=decay, beta_2=0.95)
         model.compile(
-            keras.optimizers.AdamW(rate, decay, beta_2=0.95),
+            optimizer_at(rate),
             "sparse_categorical_crossentropy" if num_classes else training.standardised_loss(task),
-            # AdaNet compiles anew each round, which XLA never repays and TensorFlow never frees.
+            # AdaNet compiles three graphs, which XLA never repays and TensorFlow never frees.
             **training.compile_options(self._steps(task), xla=not isinstance(model, AdaNet)),
         )
         if isinstance(model, AdaNet):
-            self._grow(task, model, train, budget)
+            self._grow(task, model, train, budget, optimizer_at, rate)
         else:
             weights = self._feature_weights(task, train) if has_weights else np.ones(1)
             noise = self.config.noise * min(1000 / len(task.rows), 1) ** 0.5 * is_residual
@@ -111,14 +115,41 @@ class NamedTreeNetwork(_NamedModel):
 
         return batches.enumerate().map(with_noise)
 
-    def _grow(self, task: Task, model: AdaNet, rows: Rows, budget: Budget) -> None:
-        """Let an AdaNet grow, with as many passes in each round as the planned steps allow."""
-        x, y, weights = training.network_arrays(task, rows)
+    def _grow(
+        self,
+        task: Task,
+        model: AdaNet,
+        rows: Rows,
+        budget: Budget,
+        optimizer_at: Callable[[Any], keras.Optimizer],
+        rate: float,
+    ) -> None:
+        """Give each of an AdaNet's candidates its passes, and the kept ones a DNDF's steps."""
         size = self._batch_size(task)
-        steps = model.planned_rounds() * math.ceil(len(rows) / size)  # with one pass a round
-        model.passes_per_round = clip(self._steps(task) // steps, (1, 20))
-        pacer = Pacer(budget, steps * model.passes_per_round)
-        model.fit(x, y, size, sample_weight=weights, callbacks=[pacer], verbose=0)
+        last_steps = self.config.steps_for(len(task.rows))
+        steps = min(model.passes_per_round * math.ceil(len(rows) / size), self.config.steps[1])
+        candidates = model.num_trees
+        if self.max_steps and self.max_steps < (planned := candidates * steps + last_steps):
+            steps = max(steps * self.max_steps // planned, 1)
+            candidates = min(candidates, self.max_steps)
+            last_steps = self.max_steps - candidates * steps
+        total = candidates * steps + last_steps
+        arrays = training.network_arrays(task, task.sample(rows, total * size))
+        model.passes_per_round = 1  # one long pass spares the cost of starting many
+
+        def train(rounds: int, steps: int, budget: Budget) -> None:
+            warm_up = steps // 10
+            model.optimizer = optimizer_at(
+                CosineDecay(0.0, steps - warm_up, warmup_target=rate, warmup_steps=warm_up)
+            )
+            passes = ArrayPasses(arrays, size, True, int(task.rng.integers(2**31)), steps)
+            model.fit(passes, epochs=rounds, callbacks=[Pacer(budget, rounds * steps)], verbose=0)
+
+        share = candidates * steps / total
+        train(candidates, steps, budget.part(min(share, 0.7), share))
+        if last_steps and budget.seconds_left > 0:
+            model.rounds.assign(model.num_trees)  # any candidates that are left go untried
+            train(1, last_steps, budget.part(1, 1 - share))
 
 
 @dataclasses.dataclass(frozen=True)
