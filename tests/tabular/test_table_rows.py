@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 import scipy.sparse
 
+from keras_boostres.tabular.columns.odd_rows import checked_chunks, refuse_totals
 from keras_boostres.tabular.files import table_files
 from keras_boostres.tabular.files.labelled import LabelledFile
-from keras_boostres.tabular.files.odd_rows import checked_chunks, refuse_totals
 from keras_boostres.trees.frames import as_table, check_cells, find_columns
 
 RNG = np.random.default_rng(0)

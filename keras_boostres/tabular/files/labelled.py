@@ -12,14 +12,14 @@ from keras_boostres._typing import PathLike
 from keras_boostres.tabular.columns import Category, missing
 from keras_boostres.tabular.columns.date import DateFormat
 from keras_boostres.tabular.columns.number_format import NumberFormat
-from keras_boostres.tabular.columns.string_ops import distinct_texts
-from keras_boostres.tabular.columns.targets import MAX_CLASSES, Targets
-from keras_boostres.tabular.files.odd_rows import (
+from keras_boostres.tabular.columns.odd_rows import (
     checked_chunks,
     errors_with_line_numbers,
     holds_nothing,
     place,
 )
+from keras_boostres.tabular.columns.string_ops import distinct_texts
+from keras_boostres.tabular.columns.targets import MAX_CLASSES, Targets
 from keras_boostres.tabular.files.table_files import read_chunks
 from keras_boostres.trees.frames import Table, find_column, find_columns, words_of_name
 

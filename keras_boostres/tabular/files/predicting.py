@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_boostres.tabular.estimator import TableEstimator
-from keras_boostres.tabular.files.imported_model import ImportedModel
-from keras_boostres.tabular.files.labelled import Chunk, SideColumns
-from keras_boostres.tabular.files.odd_rows import (
+from keras_boostres.tabular.columns.odd_rows import (
     checked_chunks,
     errors_with_line_numbers,
     holds_nothing,
     is_filler,
     place,
 )
+from keras_boostres.tabular.estimator import TableEstimator
+from keras_boostres.tabular.files.imported_model import ImportedModel
+from keras_boostres.tabular.files.labelled import Chunk, SideColumns
 from keras_boostres.tabular.fitted.scores import Scores, mean_ndcg, score_predictions
 from keras_boostres.tabular.ranker import BoostResRanker
 from keras_boostres.tabular.regressor import BoostResRegressor

@@ -16,10 +16,10 @@ from sklearn.base import is_classifier
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import PathLike
 from keras_boostres.tabular.classifier import BoostResClassifier
+from keras_boostres.tabular.columns.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.columns.rows import Rows
 from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.files.labelled import Chunk, LabelledFile, SideColumns
-from keras_boostres.tabular.files.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.fitted.table import FittedTable, Labelled
 from keras_boostres.tabular.fitted.updating import learn_rows
 from keras_boostres.tabular.folds import splits_in_time

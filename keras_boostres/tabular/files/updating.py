@@ -6,8 +6,8 @@ import dataclasses
 import numpy as np
 
 from keras_boostres.tabular.classifier import BoostResClassifier
+from keras_boostres.tabular.columns.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.files.labelled import Chunk, LabelledFile, SideColumns
-from keras_boostres.tabular.files.odd_rows import errors_with_line_numbers
 from keras_boostres.tabular.files.predicting import check_queries, score_chunks
 from keras_boostres.tabular.files.training import fit_labelled
 from keras_boostres.tabular.fitted.scores import Scores

@@ -15,10 +15,10 @@ from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns import Column
 from keras_boostres.tabular.columns.copies import copy_hashes, counts_for_privacy, in_whole_queries
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
+from keras_boostres.tabular.columns.odd_rows import refuse_totals
 from keras_boostres.tabular.columns.rows import Encoded, Rows
 from keras_boostres.tabular.columns.targets import Targets
 from keras_boostres.tabular.config import AutoConfig
-from keras_boostres.tabular.files.odd_rows import refuse_totals
 from keras_boostres.tabular.fitted.calibration import fit_error_distributions, outcomes_of
 from keras_boostres.tabular.fitted.explanations import column_importances, make_background
 from keras_boostres.tabular.fitted.scores import Scores, compare_with_random_order

@@ -12,7 +12,6 @@ import pyarrow
 from keras_boostres.tabular.columns import missing
 from keras_boostres.tabular.columns.number_format import OTHER_MARK, NumberCells
 from keras_boostres.tabular.columns.string_ops import CellError, NumpyOps, distinct_texts
-from keras_boostres.tabular.files.table_files import CHUNK_ROWS
 from keras_boostres.trees.frames import Source, Table
 
 _TOTAL = re.compile(
@@ -27,6 +26,7 @@ _MIN_TERMS = 10  # so many numbers do not add up to another row's number by chan
 _MAX_LABELLED_ROWS = 200  # only the first rows that are labelled as totals are examined
 _HEAD_ROWS = 100  # a column that has no number in its first rows is not read further
 _PLACES = ("line", "row")  # what `read_chunks` calls the index
+_ROWS_AT_ONCE = 50_000  # this bounds the memory that the check of a long table takes
 
 
 def holds_nothing(table: pd.DataFrame, words: list[str] = missing.IN_EMPTY_ROWS) -> np.ndarray:
@@ -90,8 +90,8 @@ def refuse_totals(table: Table) -> None:
     rows, totals = len(table.frame), _Totals(table.frame.shape[1])
     if table.frame.index.name not in _PLACES:
         table = table._replace(frame=table.frame.set_axis(pd.RangeIndex(1, rows + 1, name="row")))
-    for start in range(0, rows, CHUNK_ROWS):
-        chunk = table.rows(slice(start, start + CHUNK_ROWS))
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        chunk = table.rows(slice(start, start + _ROWS_AT_ONCE))
         totals.add(chunk.frame, _numbers(chunk))
     totals.check()
 
