@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import pandas as pd
 
 from keras_boostres._backend import require_tensorflow, tf
 from keras_boostres._backend.prediction import in_chunks
@@ -53,8 +52,8 @@ def label_images(
     paths: Sequence[PathLike],
     class_names: Sequence[str] | None,
     activation: str | None = None,
-) -> Iterator[pd.DataFrame]:
-    """Yield each file's likeliest class and its probability, or a regressor's predictions."""
+) -> Iterator[dict[str, Any]]:
+    """Yield the columns of a few files at a time: their classes, or a regressor's predictions."""
     require_tensorflow("Decoding image files")
     from keras_boostres.data.image_batches import each_image, file_loader
 
@@ -68,7 +67,7 @@ def label_images(
         outputs = in_chunks(model, pixels).astype("float32")
         if outputs.ndim != 2:
             raise ValueError(f"{model.name} gives no single row for an image. Call it from Python.")
-        yield pd.DataFrame({"file": batch_names} | _columns(outputs, meaning, class_names))
+        yield {"file": batch_names} | _columns(outputs, meaning, class_names)
 
 
 def labelled_images(
