@@ -72,7 +72,7 @@ def int8_file(
     if holed:
         batches.append(Batch("`sample_data` with NaN", holed, reference.answer(holed)))
     quantised = dataclasses.replace(
-        reference, batches=batches, tolerance=_INT8_TOLERANCE, compare=overall_difference
+        reference, batches=batches, given=(), tolerance=_INT8_TOLERANCE, compare=overall_difference
     )
     quantised.check(lambda rows: runner(**rows), "The int8 file", _INT8_ADVICE)
     if meaning:

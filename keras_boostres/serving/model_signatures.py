@@ -26,13 +26,12 @@ from keras_boostres.graphs.generated_rows import named_rows, vocabularies_of
 from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
 from keras_boostres.layers.image_input import image_record
 from keras_boostres.serving.encoded import encoded_reference, encoded_signature, takes_images
-from keras_boostres.serving.litert import int8_file
 from keras_boostres.serving.references import Reference, in_float32
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
     class_outputs,
-    for_conversion,
+    converted,
     in_served_dtype,
     label_table,
     names_a_file,
@@ -45,58 +44,58 @@ def write_model(
     path: PathLike,
     format: str,
     class_names: Sequence[Any] | None,
-    saved_model_only: Sequence[str],
+    are_own_names: bool,
     activation: str | None,
     sample_data: Any,
 ) -> Path | str:
-    """Export a model as `kb.export` describes."""
+    """Export as `kb.export` does. A model's own class names stay out of ONNX and LiteRT files."""
     format = check_request(path, format)
-    is_file = names_a_file(path)
     meaning = _served_meaning(model, class_names, activation)
     content = None
-    if hasattr(model, "to_litert") and format == "onnx":
+    if format != "saved_model":
+        names = None if are_own_names else class_names
+        content = _file_of(model, format, meaning, names, sample_data)
+    if names_a_file(path):
+        return write_export(model, {}, path, format, content=content)
+
+    signatures, extras = {}, {}
+    if hasattr(model, "more_signatures"):
+        signatures, extras = model.more_signatures(class_names)
+    source = model.for_saved_model() if hasattr(model, "for_saved_model") else model
+    served, default, reference = _Interface(source, meaning, class_names).signature(sample_data)
+    signatures["serving_default"] = default, reference
+    crop = image_record(model).crop
+    if takes_images(default.inputs) and (
+        encoded := encoded_reference(reference, class_names, crop)
+    ):
+        traced = Signature(default.traced(), default.inputs)
+        signatures["serving_encoded"] = encoded_signature(traced, class_names, crop=crop), encoded
+    return write_export(served, signatures, path, format, extras=extras, content=content)
+
+
+def _file_of(
+    model: keras.Model,
+    format: str,
+    meaning: OutputMeaning | None,
+    class_names: Sequence[Any] | None,
+    sample_data: Any,
+) -> bytes:
+    """Return the model's ONNX or LiteRT file."""
+    if not hasattr(model, "to_litert"):
+        interface = _Interface(model, meaning, class_names)
+        sample = None if sample_data is None else named_rows(sample_data, interface.symbolic)
+        classes = meaning or meaning_of(model)
+        return converted(*interface.signature(sample_data), format, sample, classes)
+    if format == "onnx":
         raise ValueError(
             "A model with early exits has no ONNX form. Export a SavedModel or a .tflite file."
         )
-    if hasattr(model, "to_litert") and format == "litert":
-        if sample_data is not None:
-            raise ValueError(
-                "`sample_data` cannot quantise a model with early exits, whose guarantee would "
-                "end. Make it with `kb.early_exit(model, data=x, precision='int8')`."
-            )
-        names = None if "label" in saved_model_only else class_names
-        content = model.to_litert(functools.partial(named_output, meaning, names))
-        if is_file:
-            return write_export(model, {}, path, format, content=content)
-
-    signatures, extras = {}, {}
-    if hasattr(model, "more_signatures") and not is_file:
-        signatures, extras = model.more_signatures(class_names)
-    crop = image_record(model).crop
-    original = with_preprocessing(
-        model.for_saved_model() if hasattr(model, "for_saved_model") else model
-    )
-    interface = _Interface(original, meaning, class_names)
-    sample = None if sample_data is None else named_rows(sample_data, interface.symbolic)
-    widened = in_float32(original)
-    reference = Reference(interface.runner(widened), interface.labels).with_batches(
-        interface.checked_inputs, sample, vocabularies=vocabularies_of(original, interface.inputs)
-    )
-    if widened is not original:
-        reference.check_widened_from(interface.runner(original))
-
-    served = with_norms_folded(widened)
-    serve = functools.partial(interface.outputs, served)
-    default = Signature(serve, interface.inputs, saved_model_only)
-    signatures["serving_default"] = default, reference
-    has_encoded = takes_images(default.inputs) and not is_file
-    if has_encoded and (encoded := encoded_reference(reference, class_names, crop)):
-        traced = Signature(default.traced(), default.inputs)
-        signatures["serving_encoded"] = encoded_signature(traced, class_names, crop=crop), encoded
-    if sample and format == "litert":
-        classes = meaning or meaning_of(model)
-        content = int8_file(served, *for_conversion(default, reference), sample, classes)
-    return write_export(served, signatures, path, format, extras=extras, content=content)
+    if sample_data is not None:
+        raise ValueError(
+            "`sample_data` cannot quantise a model with early exits, whose guarantee would end. "
+            "Make it with `kb.early_exit(model, data=x, precision='int8')`."
+        )
+    return model.to_litert(functools.partial(named_output, meaning, class_names))
 
 
 def named_output(
@@ -130,20 +129,31 @@ class _Interface:
     def __init__(
         self, model: keras.Model, meaning: OutputMeaning | None, class_names: Sequence[Any] | None
     ) -> None:
-        self.model = model
+        self.model = with_preprocessing(model)
         self.meaning = meaning
         self.class_names = class_names
-        self.symbolic = symbolic_inputs(model)
+        self.symbolic = symbolic_inputs(self.model)
+
+    def signature(self, sample_data: Any) -> tuple[keras.Layer, Signature, Reference]:
+        """Return the layer that is served, its "serving_default", and the reference for that."""
         # The check fills a batch whose size the model fixes. The export leaves that size free.
-        self.checked_inputs = [
+        checked = [
             tf.TensorSpec(x.shape, "float32" if "float16" in x.dtype else x.dtype, x.name)
             for x in keras.tree.flatten(self.symbolic)
         ]
-        self.inputs = [
-            tf.TensorSpec([None, *spec.shape[1:]], spec.dtype, spec.name)
-            for spec in self.checked_inputs
-        ]
-        self.labels = {} if class_names is None else {"label": label_table(class_names).numpy()}
+        inputs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype, x.name) for x in checked]
+        labels = (
+            {} if self.class_names is None else {"label": label_table(self.class_names).numpy()}
+        )
+        sample = None if sample_data is None else named_rows(sample_data, self.symbolic)
+        widened = in_float32(self.model)
+        reference = Reference(self.runner(widened, inputs), labels).with_batches(
+            checked, sample, vocabularies=vocabularies_of(self.model, inputs)
+        )
+        if widened is not self.model:
+            reference.check_widened_from(self.runner(self.model, inputs))
+        served = with_norms_folded(widened)
+        return served, Signature(functools.partial(self.outputs, served), inputs), reference
 
     def outputs(self, layer: keras.Layer, *tensors: Tensor) -> dict[str, Tensor]:
         """Call the model, or a layer that stands for it, and name every output."""
@@ -152,12 +162,12 @@ class _Interface:
             return {name: in_served_dtype(y) for name, y in self._by_name(outputs).items()}
         return named_output(self.meaning, self.class_names, *keras.tree.flatten(outputs))
 
-    def runner(self, model: keras.Model) -> Runner:
+    def runner(self, model: keras.Model, inputs: list[tf.TensorSpec]) -> Runner:
         """Call a model eagerly. The runner keeps the state that calls change, such as seeds."""
         state = keras.StatelessScope()
 
         def run(rows: Rows) -> Rows:
-            tensors = [tf.constant(rows[spec.name], spec.dtype) for spec in self.inputs]
+            tensors = [tf.constant(rows[spec.name], spec.dtype) for spec in inputs]
             with state:
                 return {name: np.asarray(y) for name, y in self.outputs(model, *tensors).items()}
 

@@ -25,9 +25,10 @@ def export(
     """Write a model for serving: standard ops, named inputs and outputs, and a free batch size.
 
     Inputs keep their names: "images" or "features" in the zoo. A classifier's output is
-    "probabilities", beside any "logits"; any other single output is "prediction", and several keep
-    their names. An image model also gets the signature "serving_encoded", for JPEG or PNG bytes,
-    and a model from `kb.from_trees` gets "serving_columns", for raw, named columns.
+    "probabilities", beside any "logits"; any other single output is "prediction", as is a sigmoid
+    without `class_names` or `activation`, and several keep their names. An image model also gets
+    the signature "serving_encoded", for JPEG, PNG or WebP bytes, and a model from `kb.from_trees`
+    gets "serving_columns", for raw, named columns.
 
     A model of float16 or bfloat16 is exported in float32, and batch normalisation is folded into
     its convolution. The export is loaded and compared with the model before it is kept.
@@ -60,8 +61,9 @@ def export(
     """
     if isinstance(model, keras.Model):
         known = _own_class_names(model, activation) if class_names is None else None
-        names, left_out = (known, ["label"]) if known else (class_names, [])
-        return export_model(model, path, format, names, left_out, activation, sample_data)
+        return export_model(
+            model, path, format, known or class_names, bool(known), activation, sample_data
+        )
     if not isinstance(model, Estimator):
         raise ValueError(
             "export takes a Keras model or a BoostRes estimator. `kb.from_trees` makes a Keras "
@@ -78,15 +80,15 @@ def export_model(
     path: PathLike,
     format: str,
     class_names: Sequence[Any] | None,
-    saved_model_only: Sequence[str],
+    are_own_names: bool,
     activation: str | None = None,
     sample_data: Any = None,
 ) -> Path | str:
-    """Do what `export` does, with a choice of the outputs that ONNX and LiteRT files leave out."""
+    """Do what `export` does, with class names that may count as the model's own."""
     require_tensorflow("Exporting")
     from keras_boostres.serving.model_signatures import write_model
 
-    return write_model(model, path, format, class_names, saved_model_only, activation, sample_data)
+    return write_model(model, path, format, class_names, are_own_names, activation, sample_data)
 
 
 def _own_class_names(model: keras.Model, activation: str | None) -> Sequence[Any] | None:

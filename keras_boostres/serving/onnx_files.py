@@ -26,7 +26,7 @@ def onnx_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
     import onnxruntime
     import tf2onnx
 
-    outputs = {name for batch in reference.batches for name in batch.expected}
+    outputs = {name for batch in (*reference.batches, *reference.given) for name in batch.expected}
     if clashes := sorted(outputs & {spec.name for spec in function.input_signature}):
         raise ValueError(f"ONNX cannot give an input and an output one name. Rename {clashes}.")
     # tf2onnx logs a traceback for each optimisation that it skips, as it does for some einsums.

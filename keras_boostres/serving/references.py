@@ -57,19 +57,6 @@ class Reference:
         given = list(accepted_batches(self.answer, inputs, sample)) if sample else []
         return dataclasses.replace(self, batches=batches, given=given)
 
-    def without(self, outputs: Sequence[str]) -> Self:
-        """Return the reference of a file that leaves these labels out."""
-        skipped = set(map(_probability_of, outputs))
-
-        def run(rows: Rows) -> Rows:
-            return {name: y for name, y in self.run(rows).items() if name not in outputs}
-
-        batches = [
-            batch._replace(expected={n: y for n, y in batch.expected.items() if n not in skipped})
-            for batch in [*self.batches, *self.given]
-        ]
-        return dataclasses.replace(self, run=run, batches=batches, given=())
-
     def answer(self, rows: Rows) -> Rows:
         """Return the source's outputs, in the form in which they are compared."""
         return self._comparable(self.run(rows))

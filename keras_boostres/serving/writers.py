@@ -17,11 +17,12 @@ import tensorflow as tf
 from keras_boostres._checks import check_choice
 from keras_boostres._io import paths
 from keras_boostres._io.files import check_unused
+from keras_boostres._outputs import OutputMeaning
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
-from keras_boostres.graphs.generated_rows import blank_like
+from keras_boostres.graphs.generated_rows import Rows, blank_like
 from keras_boostres.graphs.replay import UniqueNames
-from keras_boostres.serving.litert import float32_file, require_litert
+from keras_boostres.serving.litert import float32_file, int8_file, require_litert
 from keras_boostres.serving.onnx_files import onnx_file, require_onnx
 from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
@@ -42,12 +43,10 @@ class Signature:
     Attributes:
         function: Takes one tensor for each input, and returns named outputs.
         inputs: The name, shape and type of each input.
-        saved_model_only: The outputs that ONNX and LiteRT files leave out.
     """
 
     function: Callable[..., dict[str, tf.Tensor]]
     inputs: list[tf.TensorSpec]
-    saved_model_only: Sequence[str] = ()
 
     def traced(self) -> Any:
         """Return a `tf.function`. However often saving retraces it, `function` is traced once."""
@@ -139,10 +138,8 @@ def write_export(
         extras: Texts for the SavedModel's assets.extra/, by file name.
         content: The ONNX or LiteRT file, if the caller has made it.
     """
-    format = _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower(), format)
     if format != "saved_model" and content is None:
-        convert = onnx_file if format == "onnx" else float32_file
-        content = convert(model, *for_conversion(*signatures["serving_default"]))
+        content = converted(model, *signatures["serving_default"], format)
     target = _target(path)
     with staged_on_chief(target, overwrite=False) as scratch:
         file = scratch
@@ -155,20 +152,26 @@ def write_export(
     return target
 
 
-def for_conversion(signature: Signature, reference: Reference) -> tuple[Any, Reference]:
-    """Return a `tf.function` for the converter of ONNX or LiteRT to trace, and its reference."""
+def converted(
+    model: keras.Layer,
+    signature: Signature,
+    reference: Reference,
+    format: str,
+    sample: Rows | None = None,
+    meaning: OutputMeaning | None = None,
+) -> bytes:
+    """Return a checked ONNX or LiteRT file. With `sample`, the latter is in int8."""
     if any(spec.dtype == tf.string for spec in signature.inputs):
         raise ValueError(
             "ONNX and LiteRT cannot take string inputs, because they lack TensorFlow's ops for "
             "text. Export a SavedModel."
         )
-
-    def outputs(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        named = signature.function(*inputs)
-        return {name: named[name] for name in named if name not in signature.saved_model_only}
-
-    function = tf.function(outputs, input_signature=signature.inputs, autograph=False)
-    return function, reference.without(signature.saved_model_only)
+    function = tf.function(signature.function, input_signature=signature.inputs, autograph=False)
+    if format == "onnx":
+        return onnx_file(model, function, reference)
+    if sample is None:
+        return float32_file(model, function, reference)
+    return int8_file(model, function, reference, sample, meaning)
 
 
 def names_a_file(path: PathLike) -> bool:

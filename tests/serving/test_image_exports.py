@@ -58,6 +58,19 @@ def test_a_resnet_matches_in_litert(sample, tolerance, tmp_path):
     assert (np.int8 in dtypes) == (sample is not None)
 
 
+def test_a_models_own_class_names_label_only_its_saved_model(tmp_path):
+    pooled = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2, "softmax")]
+    model = keras.Sequential([keras.Input(IMAGES.shape[1:]), *pooled])
+    model.class_names = ["moss", "fern"]
+    folder = kb.export(model, tmp_path, "litert")
+    served = tf.saved_model.load(folder).signatures["serving_default"]
+    (file,) = (
+        litert.interpreter((folder / "model.tflite").read_bytes()).get_signature_list().values()
+    )
+    assert served.structured_outputs.keys() == {"label", "probabilities"}
+    assert file["outputs"] == ["probabilities"]
+
+
 def test_a_litert_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(litert, "_INT8_TOLERANCE", 1e-6)
     model = keras.Sequential([keras.Input(IMAGES.shape[1:]), keras.layers.Conv2D(2, 3)])
