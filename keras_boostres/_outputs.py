@@ -152,9 +152,9 @@ def _read_meaning(model: keras.Model, activation: str | None) -> OutputMeaning |
     last = None if output is None else _last_activation(output)
     loss, from_logits = _compiled_loss(model)
     is_regression = loss in _REGRESSION_LOSSES and activation is None
+    if last == SIGMOID:  # A sigmoid also bounds the output of a regression.
+        return None if is_regression else SIGMOID
     if isinstance(last, OutputMeaning) and last.applied != "linear":
-        if last == SIGMOID:  # which also bounds the output of a regression
-            return None if is_regression else last
         return None if is_lone else last
 
     by_loss = _CROSS_ENTROPIES.get(loss)
@@ -201,6 +201,7 @@ def _last_activation(tensor: Tensor) -> OutputMeaning | str | None:
 
     function = getattr(operation, "activation", None) or "linear"
     applied = _ACTIVATIONS.get(name) or getattr(function, "__name__", function)
+    applied = str(applied).removesuffix("_v2")  # as in the name of `tf.nn.softmax`
     if applied != "linear":
         is_across_units = getattr(operation, "axis", -1) in (-1, len(tensor.shape) - 1)
         return _BY_APPLIED.get(applied) if is_across_units else None

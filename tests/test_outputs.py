@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, losses, ops
 
 from keras_boostres._outputs import Logits, OutputMeaning, meaning_of, required_meaning
@@ -55,6 +56,7 @@ class Subclassed(keras.Model):
         (layers.Softmax(), SPARSE, 3, SOFTMAX),
         (ops.softmax, None, 3, SOFTMAX),
         (layers.Softmax(axis=0), None, 3, None),
+        (layers.Dense(3, tf.nn.softmax), None, 3, SOFTMAX),
         (ops.log_softmax, None, 3, ("softmax", "log_softmax")),
         (layers.Lambda(lambda x: ops.sigmoid(x)), None, 3, SIGMOID),
         (lambda x: ops.squeeze(ops.sigmoid(x), -1), None, 1, SIGMOID),
