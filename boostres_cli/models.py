@@ -110,7 +110,9 @@ def export(
         if _is_estimator(loaded):
             written = loaded.export(path, format)
         else:
-            written = export_model(loaded, path, format, class_names, ["label"], activation)
+            written = export_model(
+                loaded, path, format, class_names, activation, are_own_names=True
+            )
     print(written)
 
 

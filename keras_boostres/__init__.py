@@ -15,8 +15,8 @@ from keras_boostres import (
     zoo,
 )
 from keras_boostres._legacy import optimizers as _optimizers  # noqa: F401
+from keras_boostres.boostifying import boostify
 from keras_boostres.exits import early_exit
-from keras_boostres.graphs.boostify import boostify
 from keras_boostres.loading import load
 from keras_boostres.serving import export
 from keras_boostres.stages import staged_predict, truncate

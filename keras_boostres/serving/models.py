@@ -61,8 +61,9 @@ def export(
     """
     if isinstance(model, keras.Model):
         known = _own_class_names(model, activation) if class_names is None else None
+        names = known or class_names
         return export_model(
-            model, path, format, known or class_names, bool(known), activation, sample_data
+            model, path, format, names, activation, sample_data, are_own_names=bool(known)
         )
     if not isinstance(model, Estimator):
         raise ValueError(
@@ -80,9 +81,10 @@ def export_model(
     path: PathLike,
     format: str,
     class_names: Sequence[Any] | None,
-    are_own_names: bool,
-    activation: str | None = None,
+    activation: str | None,
     sample_data: Any = None,
+    *,
+    are_own_names: bool,
 ) -> Path | str:
     """Do what `export` does, with class names that may count as the model's own."""
     require_tensorflow("Exporting")
