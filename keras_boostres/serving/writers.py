@@ -101,7 +101,7 @@ def check_request(path: PathLike, format: str) -> str:
     suffix = Path(path).suffix.lower()
     chosen = _FORMAT_OF_SUFFIX.get(suffix, format)
     if format not in ("saved_model", chosen):
-        raise ValueError(f"A {suffix} file cannot have format={format!r}. Leave `format` out.")
+        raise ValueError(f"A {suffix} file cannot have format='{format}'. Leave `format` out.")
     if suffix in (".keras", ".h5"):
         raise ValueError(f"`save` writes a {suffix} file. Export to a folder, .onnx or .tflite.")
     if keras.backend.backend() != "tensorflow":
