@@ -1,4 +1,5 @@
 import json
+import shutil
 from importlib import metadata
 
 import boostres_recipes
@@ -151,11 +152,23 @@ def test_finetuning_carries_its_classes_and_resumes_only_on_the_same_photographs
     assert (model.input_shape, image_record(model).crop) == ((None, 8, 8, 3), 1.0)
     (table,) = label_images(model, [tmp_path / "photos"], model.class_names)
     assert table["label"].tolist() == ["night"] * 4 + ["snow"] * 4
+    shutil.copytree(tmp_path / "photos/snow", tmp_path / "photos/snow/copies")
     assert [len(batch) for batch in unlabelled_batches(model, tmp_path / "photos", 5)] == [5, 3]
 
+    shutil.rmtree(tmp_path / "photos/snow/copies")
     (tmp_path / "photos/snow").rename(tmp_path / "photos/white")
     with pytest.raises(ValueError, match="run holds a run on other images, labels or class names"):
         run()
+
+
+def test_several_labels_or_numbers_are_not_taken_for_one_class(tmp_path):
+    model = keras.Sequential([keras.Input((1, 1, 3)), keras.layers.Flatten()])
+    Image.new("RGB", (1, 1), (0, 1, 2)).save(tmp_path / "a.png")
+    (numbers,) = label_images(model, [tmp_path], None)
+    assert list(numbers) == ["file", "prediction_0", "prediction_1", "prediction_2"]
+    (labels,) = label_images(model, [tmp_path], list("rgb"), "sigmoid")
+    probabilities = [labels[f"probability_{name}"][0] for name in "rgb"]
+    np.testing.assert_allclose(probabilities, 1 / (1 + np.exp([0, -1, -2])), 1e-6)
 
 
 def test_a_digest_changes_with_any_image_label_or_name():

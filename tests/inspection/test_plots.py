@@ -3,6 +3,7 @@
 import html.parser
 
 import families
+import keras
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import keras_boostres as kb
 from keras_boostres import inspection
+from keras_boostres.diagnostics.losses import LabelledRows, raw_scores
 from keras_boostres.tabular.inspection.columns import loss_rises, partial_dependence
 
 
@@ -31,6 +33,19 @@ def test_stage_plot_shows_the_log_loss(ax):
     expected = [metrics.log_loss(Y, stage) for stage in kb.staged_predict(model, X)]
     shown = inspection.plot_stages(model, X, Y, ax=ax).lines[0].get_ydata()
     np.testing.assert_allclose(shown, expected, 1e-5)
+
+
+@pytest.mark.parametrize("units", [1, 2])
+@pytest.mark.parametrize("activation", ["sigmoid", None])
+def test_a_sigmoids_report_has_its_log_loss(units, activation, tmp_path):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(units, activation)])
+    model.compile(loss=keras.losses.BinaryCrossentropy(from_logits=activation is None))
+    y = (X[:, :units] > 0).astype(int)
+    rows = LabelledRows(model, X, y)
+    loss = rows.losses(raw_scores(model, rows.x)).mean()
+    assert loss == pytest.approx(units * model.evaluate(X, y, verbose=0), 1e-4)
+    inspection.write_report(model, X, y, tmp_path / "page.html")
+    assert f"{loss:.4g}" in (tmp_path / "page.html").read_text("utf-8")
 
 
 def test_importances_are_the_rises_in_the_sources_log_loss(ax):
@@ -136,10 +151,11 @@ def test_an_estimators_importances_are_the_rises_from_shuffling_its_raw_columns(
 def test_partial_dependence_is_the_mean_prediction_at_each_value():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
-        {"size": rng.integers(4, size=200), "kind": rng.choice(["A", "b", None], 200)}
+        {"size": rng.integers(4, size=400), "kind": rng.choice(["A", "b", None], 400)}
     )
     y = table["size"] * (table["kind"] == "A")
     fitted = trees_alone(kb.BoostResRegressor(max_steps=20)).fit(table, y)
+    table = table[:200]  # the means are over no more rows
     for name, values in [
         ("size", {str(n): n for n in range(4)}),
         ("kind", {"A": "A", "b": "b", "(missing)": None}),

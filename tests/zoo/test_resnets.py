@@ -71,8 +71,9 @@ def test_nested_shared_model_is_scored_on_its_last_read_out():
     inner = kb.zoo.resnet(8, variant="shared", l2=0, **SMALL)
     outer = keras.Sequential([inner])
     outer.compile("sgd", "sparse_categorical_crossentropy")
-    expected = -np.log(inner(X).numpy()[np.arange(6), Y]).mean()
-    assert outer.test_on_batch(X, Y) == pytest.approx(expected, 1e-4)
+    with pytest.warns(UserWarning, match="only the last read-out"):
+        loss = outer.test_on_batch(X, Y)
+    assert loss == pytest.approx(-np.log(inner(X).numpy()[np.arange(6), Y]).mean(), 1e-4)
 
 
 def test_any_image_size_works_when_the_shape_is_free():
