@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import operator
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -55,6 +56,10 @@ def guard_saving(model: keras.Model) -> None:
     model.get_config = types.MethodType(_config_that_loads, model)
 
 
+class NestingWarning(UserWarning):
+    """A model behaves otherwise inside another. A copy of the outer model does not repeat it."""
+
+
 class Copier:
     """Copies layers attribute by attribute, as `copy.deepcopy` would if Keras let it.
 
@@ -78,7 +83,8 @@ class Copier:
         if isinstance(value, keras.layers.InputLayer):
             return self._remember(value, rebuilt(value, dtype=self.dtype_for(value.dtype)))
         if isinstance(value, private("Functional")):
-            return self._graph(value)
+            with warnings.catch_warnings(action="ignore", category=NestingWarning):
+                return self._graph(value)
         is_part = isinstance(value, (private("KerasSaveable"), private("Tracker"), *_HOLDERS))
         if is_part or _is_dataclass_instance(value):
             return self._object(value)

@@ -8,7 +8,7 @@ import keras
 
 from keras_boostres._backend.keras_internals import Call, calls_of
 from keras_boostres._typing import Tensor
-from keras_boostres.graphs.copies import rewired
+from keras_boostres.graphs.copies import NestingWarning, rewired
 from keras_boostres.graphs.replay import is_addition, new_inputs, readers_of, symbolic_tensors
 from keras_boostres.layers import ShrinkageAdd
 
@@ -97,12 +97,11 @@ def with_layer(model: keras.Model, old: keras.Layer, new: keras.Layer) -> keras.
     def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         return (new if operation is old else operation)(*args, **kwargs)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Inside another model")  # the user has seen it already
-        if isinstance(model, keras.Sequential):
-            layers = [new if layer is old else layer for layer in model.layers]
-            return keras.Sequential([new_inputs(model), *layers], model.trainable, model.name)
+    if not isinstance(model, keras.Sequential):
         return rewired(model, call)
+    layers = [new if layer is old else layer for layer in model.layers]
+    with warnings.catch_warnings(action="ignore", category=NestingWarning):
+        return keras.Sequential([new_inputs(model), *layers], model.trainable, model.name)
 
 
 def first_branches(model: keras.Model, stages: int) -> keras.Model:
