@@ -30,7 +30,7 @@ def query_batches(
     y: ArrayLike,
     qid: ArrayLike,
     *,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     sample_weight: ArrayLike | None = None,
     shuffle: bool = False,
     seed: int = 0,
@@ -45,19 +45,19 @@ def query_batches(
         x: The `(documents, features)` matrix.
         y: Each document's grade, from 0.
         qid: Each document's query. A query has up to 4,096 rows, which need not be adjacent.
-        batch_size: The largest number of queries in a batch.
+        batch_size: The largest number of queries in a batch. By default it is up to 16, and small
+            enough to give a pass the 30 steps that a new learner needs.
         sample_weight: A weight for each document. A query's weight is the mean of its documents'.
         shuffle: Whether each pass draws a random order of queries.
         seed: The seed of all the passes.
 
     Example:
-        >>> batches = kb.data.query_batches(np.ones((3, 5)), [1, 0, 2], ["a", "b", "a"])
+        >>> batches = kb.data.query_batches(np.ones((3, 5)), [1, 0, 2], list("aba"), batch_size=2)
         >>> next(batches.as_numpy_iterator())[1][:, :3]
         array([[ 1.,  2., -1.],
                [ 0., -1., -1.]], dtype=float32)
     """
     require_tensorflow("`query_batches`")
-    check_integer("batch_size", batch_size)
     features, grades, weights = as_batch(x, y, sample_weight)
     if not (np.shape(qid) == grades.shape == features.shape[:-1] and grades.min() >= 0):
         raise ValueError(
@@ -65,6 +65,9 @@ def query_batches(
             f"Received shapes {np.shape(qid)} and {grades.shape}, and grades from {grades.min()}."
         )
     buckets = _buckets(qid, one_length=not takes_any_shape())
+    if batch_size is None:
+        batch_size = int(np.clip(sum(map(len, buckets.values())) // 30, 1, 16))
+    check_integer("batch_size", batch_size)
     sizes = {length: min(batch_size, _MAX_PAIRS_PER_BATCH // length**2) or 1 for length in buckets}
     fixed_length = None if takes_any_shape() else max(buckets)
     epochs = itertools.count()

@@ -10,7 +10,7 @@ from keras import ops
 from keras_boostres._backend.ops import replica_count
 from keras_boostres._backend.side_channel import recall
 from keras_boostres._typing import Rates, Tensor
-from keras_boostres.graphs.copies import rewired
+from keras_boostres.graphs.copies import NestingWarning, rewired
 from keras_boostres.layers.residual import thetas_of
 
 
@@ -55,6 +55,7 @@ class SharedHeadModel(keras.Model):
         warnings.warn(
             f"Inside another model, only the last read-out of {self.name!r} gets a loss. To train "
             "them all, pass that model to kb.boostify(model, shared_head=True).",
+            NestingWarning,
             stacklevel=2,
         )
         return super().compute_output_spec(*args, **kwargs)
