@@ -46,7 +46,7 @@ def _file_fingerprint(path: bytes) -> tuple[str, np.ndarray]:
 def _fingerprint(pixels: np.ndarray) -> tuple[str, np.ndarray]:
     """Return a hash of an image's pixels, and its `(channels, height, width)` thumbnail."""
     planes = (Image.fromarray(plane.astype("float32")) for plane in np.moveaxis(pixels, -1, 0))
-    thumbnail = np.stack([p.resize(_THUMBNAIL_SIZE, Image.Resampling.BILINEAR) for p in planes])
+    thumbnail = np.array([p.resize(_THUMBNAIL_SIZE, Image.Resampling.BILINEAR) for p in planes])
     return hashlib.sha256(pixels.tobytes()).hexdigest(), np.nan_to_num(thumbnail)
 
 

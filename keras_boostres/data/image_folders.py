@@ -128,8 +128,8 @@ class _FolderTree:
         has_splits = "train" in inner.values() or _are_named_as_splits(list(inner))
         yield from ((split, file) for file in self.own_files[folder])
         for child, named in inner.items():
-            is_split = split == "train" and has_splits and named
-            yield from self.files_by_split(child, named if is_split else split)
+            is_split = split == "train" and has_splits
+            yield from self.files_by_split(child, named if named and is_split else split)
 
     def _are_splits(self, top: Path, named: dict[Path, str]) -> bool:
         """Return whether the folders in `top` that are named like splits are splits."""

@@ -76,7 +76,7 @@ class LabelledRows(StagedScores):
 def raw_scores(model: keras.Model, x: np.ndarray) -> np.ndarray:
     """Return a model's scores before its link function, which for a classifier are logits."""
     meaning = meaning_of(model)
-    scores = in_chunks(getattr(model, "scores", model), x).astype(float)
+    scores = in_chunks(model.scores if hasattr(model, "scores") else model, x).astype(float)
     is_softmax = meaning is not None and meaning.activation == "softmax"
     if meaning and not meaning.is_logits and not hasattr(model, "scores"):
         scores = np.log(scores + 1e-12) - (0 if is_softmax else np.log(1 - scores + 1e-12))

@@ -189,7 +189,7 @@ def regret_bound_terms(model: keras.Model | Estimator, x: Any, y: Any) -> dict[s
     eta, theta, rows = steps[0].eta, learned_rates(model)["theta"], len(labelled.x)
     # A module's output shrinks at every later addition.
     norm = max(1.0, eta * float(1 + np.abs(np.cumprod(1 - theta[:0:-1])).sum()))
-    score = raw_scores(model, labelled.x)
+    score = raw_scores(labelled.model, labelled.x)
     initial_error = float(np.sum(labelled.losses(0 * score) - labelled.losses(score)))
     gradients = [labelled.gradients(each) for each in (0 * score, score)]
     return {
