@@ -76,6 +76,10 @@ def test_padded_labels_and_infinities_get_the_sources_answers(boostres):
     fitted = lgb.LGBMRegressor(**LGB).fit(x, 3.0 * (codes == "01067") + x["ratio"].clip(-5, 5))
     fitted.booster_.save_model("model.txt")
     np.testing.assert_allclose(predicted(boostres, "model.txt rows.csv"), fitted.predict(x), 1e-5)
+    x.assign(postcode=[f"{int(code):,}" for code in codes], y=1).to_csv("rows.csv", index=False)
+    np.testing.assert_allclose(predicted(boostres, "model.txt rows.csv"), fitted.predict(x), 1e-5)
+    refusal = boostres("update model.txt rows.csv --target y --out new.keras")
+    assert "does not read as the trees' label" in refusal
 
 
 def test_a_cell_that_has_two_readings_is_refused_unless_its_file_settles_it(boostres):

@@ -62,6 +62,14 @@ def test_infinities_blank_labels_and_unseen_labels_go_where_lightgbm_sends_them(
     np.testing.assert_allclose(member_of(source, x, y, rows)[1], source.predict(rows), atol=1e-4)
 
 
+def test_labels_that_are_intervals_or_are_padded_in_the_new_rows_are_found():
+    x = pd.DataFrame({"band": category(pd.interval_range(0, 3)), "zip": category([1067, 50667])})
+    y = x["band"].cat.codes + 3.0 * x["zip"].cat.codes
+    source = SOURCES["histogram"].fit(x, y)
+    padded = x.assign(zip=[f"{code:05}" for code in x["zip"]])
+    np.testing.assert_allclose(member_of(source, padded, y, padded)[1], source.predict(x), 1e-5)
+
+
 def test_a_constrained_ordered_category_keeps_its_order():
     x = pd.DataFrame({"grade": category(["low", "mid", "high"], ordered=True)})
     y = x["grade"].cat.codes + RNG.normal(size=ROWS)

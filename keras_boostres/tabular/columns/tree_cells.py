@@ -18,7 +18,7 @@ from keras_boostres.tabular.columns.string_ops import NumpyOps
 from keras_boostres.trees.categories import codes_by_label
 from keras_boostres.trees.frames import Source
 
-UNSEEN = -1
+_GROUPED_DIGITS = r"-?[1-9]\d{0,2}(?:[.,'\s]\d{3})+"
 _HIDING_SCALE = 2.0**64  # divided by this, numbers are all 0 to a network, and yet keep their order
 
 
@@ -31,10 +31,15 @@ def read_numbers(values: pd.Series, source: Source) -> np.ndarray:
 
 
 def read_codes(values: pd.Series, labels: Sequence[Any], source: Source) -> np.ndarray:
-    """Return the position of each cell's label, `UNSEEN` for none of them, or NaN if it is missing.
+    """Return the position of each cell's label, or -1 if it is missing or, with a warning, unseen.
 
     A cell is the label that it equals, or else the only one of its name, as 01067 is 1067.
     """
+    if values.dtype == object and pd.api.types.infer_dtype(labels) == "integer":
+        is_grouped = values.astype(str).str.fullmatch(_GROUPED_DIGITS).to_numpy(bool)
+        if is_grouped.any():
+            values = values.copy()
+            values[is_grouped] = read_numbers(values[is_grouped], source)
     if source.separator:  # the blanks that follow a separator are not read
         stripped = {label.lstrip(" ") for label in map(str, labels) if label.startswith(" ")}
         reason = "which the trees know both with and without a blank before it. Use Parquet."
@@ -46,8 +51,15 @@ def read_codes(values: pd.Series, labels: Sequence[Any], source: Source) -> np.n
     category = Category.fit(known, levels=labels)
     (names,) = category.encode(values, source)
     unique = pd.Series(category.encode(known)[0]).dropna().drop_duplicates(keep=False)
-    alike = pd.Series(unique.index, unique).reindex(names, fill_value=UNSEEN)
-    return np.where(np.isnan(exact), alike.mask(np.isnan(names)), exact)
+    alike = pd.Series(unique.index, unique).reindex(names, fill_value=-1)
+    codes = np.where(np.isnan(exact), alike, exact).astype(int)
+    if len(unseen := values[(codes < 0) & ~np.isnan(names)].unique()):
+        warnings.warn(
+            f"Column {values.name!r} holds categories that the trees do not know, such as "
+            f"{list(map(str, unseen[:3]))}. The trees take them as missing.",
+            stacklevel=2,
+        )
+    return codes
 
 
 def number_column(values: pd.Series, source: Source) -> Number:
@@ -67,14 +79,16 @@ def labelled_column(
 ) -> Category | Ordinal:
     """Return the column that gives an estimator the labels which its trees take."""
     known = pd.Series(labels, dtype=object, name=values.name)
-    column: Category | Ordinal | None
-    if is_ordered:
-        column = Ordinal.fit(known.astype(pd.CategoricalDtype(known, ordered=True)))
-    else:
-        # Spelt as their labels, the cells cannot make the column tell 01067 from 1067.
-        respelt = known.reindex(read_codes(values, labels, source)).set_axis(values.index)
-        column = Category.fit(respelt.mask(respelt.isna(), values.to_numpy(object)), levels=labels)
+    # Spelt as their labels, the cells cannot make the column tell 01067 from 1067.
+    respelt = known.reindex(read_codes(values, labels, source)).set_axis(values.index)
+    respelt = respelt.mask(respelt.isna(), values.to_numpy(object))
+    ordered = known.astype(pd.CategoricalDtype(known, ordered=True))
+    column = Ordinal.fit(ordered) if is_ordered else Category.fit(respelt, levels=labels)
     assert column is not None
+    (actual,), (wanted,) = column.encode(values), column.encode(respelt)
+    is_misread = ~np.isclose(actual, wanted, rtol=0, equal_nan=True)
+    reason = "which an estimator does not read as the trees' label. Write that as in training."
+    NumpyOps.refuse(is_misread, values, values.name, reason)
     if (is_merged := column.names_in(known).duplicated(keep=False)).any():
         raise ValueError(
             f"The trees tell apart {known[is_merged].tolist()[:4]} in {values.name!r}, which an "

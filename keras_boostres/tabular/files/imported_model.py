@@ -1,14 +1,12 @@
 """Imported trees as a model that predicts the rows of a file."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
 from keras_boostres import objectives
 from keras_boostres._backend.prediction import in_chunks
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.tabular.columns.tree_cells import UNSEEN, read_codes, read_numbers
+from keras_boostres.tabular.columns.tree_cells import read_codes, read_numbers
 from keras_boostres.tabular.files.labelled import Chunk
 from keras_boostres.tabular.members.init_model import follows_order
 from keras_boostres.trees import encoding
@@ -75,11 +73,4 @@ class ImportedModel:
         if feature not in self.labels:
             return read_numbers(values, table.source)
         codes = read_codes(values, self.labels[feature], table.source)
-        if len(unseen := values[codes == UNSEEN].unique()):
-            warnings.warn(
-                f"Column {values.name!r} holds categories that the trees do not know, such as "
-                f"{list(map(str, unseen[:3]))}. They count as missing.",
-                stacklevel=2,
-            )
-        codes = np.nan_to_num(codes, nan=UNSEEN).astype(int)
         return pd.Categorical.from_codes(codes, self.labels[feature])

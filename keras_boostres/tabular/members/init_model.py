@@ -68,6 +68,8 @@ class InitTrees:
             self.labels = encoding.settled_labels(layer)
         else:
             self.labels = encoding.labels_in(layer, self.cells)
+        if not self.forest.unplaced_labels:  # the layer's labels have become text, as intervals do
+            self.labels |= self.forest.category_labels
         self.columns = {name: self._column(f) for f, name in enumerate(self.cells)}
         self.monotonic = {
             self.cells.columns[feature]: sign
