@@ -118,7 +118,7 @@ class EnsembleConfig:
     steps: tuple[int, int] = (150, 800)
     steps_for_signal: int = 250
     steps_for_length: int = 1200
-    long_table: int = 35_000
+    long_table: int = 12_000
     warm_start_steps: tuple[float, float] = (0.3, 1.25)
     warm_start_rate: tuple[float, float] = (0.4, 0.7)
     max_networks: int = 4
@@ -267,8 +267,8 @@ class AutoConfig:
     extra_trees: ExtraTreesConfig | None = ExtraTreesConfig()
     ensemble: EnsembleConfig | None = EnsembleConfig()
     signal_rounds: tuple[int, int] = (80, 280)
-    large_table: int = 35_000
-    bins: BinsConfig = BinsConfig(max_bins=16, max_bins_in_all=128)
+    large_table: int = 17_500
+    bins: BinsConfig = BinsConfig(max_bins=32, max_bins_in_all=256)
     blend: BlendConfig = BlendConfig()
     target_encoding: TargetEncodingConfig = dataclasses.field(default_factory=TargetEncodingConfig)
     named: NamedModelConfig = NamedModelConfig()
