@@ -216,6 +216,12 @@ FORMAT_5 = {
         objective="poisson", exposure="years", max_steps=2
     ).fit(TABLE.join(NOTES), Y),
 }
+# Format 6: a ranker whose members' scores are divided by their spreads.
+FORMAT_6 = {
+    "ranker_6": lambda: trees_alone(
+        kb.BoostResRanker(max_steps=12, model_options={"hidden_units": 8, "learning_rate": 0.1})
+    ).fit(TABLE, 1 + X[:, 0] + X[:, 3], group=[4] * 12),
+}
 
 
 def inputs_of(name):
@@ -249,7 +255,7 @@ def predictions(name, model):
     return getattr(model, "predict_proba", model.predict)(TABLE)
 
 
-BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | FORMAT_4 | FORMAT_5 | NON_ASCII
+BUILT = ESTIMATORS | FORMAT_2 | FORMAT_3 | FORMAT_4 | FORMAT_5 | FORMAT_6 | NON_ASCII
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or [*MODELS, *BUILT]:
