@@ -14,18 +14,25 @@ _MAX_REPORT_IMAGES = 500
 
 @app.command("early-exit")
 def early_exit(
-    model: options.ModelFile,
+    model: Annotated[str, typer.Argument(help="A .keras file, such as a fine-tune's.")],
     data: Annotated[
-        str, typer.Argument(help="A folder or Parquet file of images. It needs no labels.")
+        str, typer.Argument(help="A folder or Parquet file of images that it was not trained on.")
     ],
     max_disagreement: Annotated[
         float, typer.Option(help="The share of images that may get another class.")
     ] = 0.01,
+    precision: Annotated[
+        str, typer.Option(help="float32, or int8 with float32 for the doubtful images.")
+    ] = "float32",
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="The number of images that will be served at once.")
+    ] = 32,
+    activation: options.Activation = None,
     out: Annotated[
         str | None, typer.Option(help="Defaults to MODEL_early_exit.keras, without --export.")
     ] = None,
     export: Annotated[
-        str | None, typer.Option(help="Also write a SavedModel, as in saved_models/NAME.")
+        str | None, typer.Option(help="Write a .tflite file, or a SavedModel as saved_models/NAME.")
     ] = None,
 ) -> None:
     """Let each image stop at the first block that suffices, and report the gain."""
@@ -37,6 +44,7 @@ def early_exit(
         from keras_boostres.exits.calibration import rows_needed
         from keras_boostres.experiments.labelling import unlabelled_batches
         from keras_boostres.experiments.runner import recorded_class_names
+        from keras_boostres.serving.writers import check_request
 
         check_number("--max-disagreement", max_disagreement, 0, 1)
         if out is None and export is None:
@@ -45,15 +53,21 @@ def early_exit(
             if paths.is_same(out, model):
                 raise ValueError(f"--out would replace the input {out}. Choose another file.")
             options.check_out(out)
+        if export is not None:
+            check_request(export, "saved_model")
         loaded = kb.load(model)
-        batches = unlabelled_batches(loaded, data)
+        batches = unlabelled_batches(loaded, data, batch_size)
 
         # The report is made on images of its own, where there are enough to spare some.
         has_spare = len(batches.files) >= max(1000, 2 * rows_needed(max_disagreement))
         report_batches = math.ceil(len(batches) * _MAX_REPORT_IMAGES / len(batches.files))
         held_out_batches = min(len(batches) // 10, report_batches) if has_spare else 0
         fast = kb.early_exit(
-            loaded, data=batches.skip(held_out_batches), max_disagreement=max_disagreement
+            loaded,
+            data=batches.skip(held_out_batches),
+            max_disagreement=max_disagreement,
+            precision=precision,
+            activation=activation,
         )
         written: list[object] = []
         if out is not None:

@@ -114,9 +114,11 @@ def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
     return tensor
 
 
-def numpy_batches(data: Any, labels: Any, batch_size: int) -> tuple[Iterator[Any], int | None]:
+def numpy_batches(
+    data: Any, labels: Any, batch_size: int, weights: Any = None
+) -> tuple[Iterator[Any], int | None]:
     """Return the batches that `predict` would read from `data`, and their number if it is known."""
-    adapter = private("get_data_adapter")(data, labels, batch_size=batch_size)
+    adapter = private("get_data_adapter")(data, labels, weights, batch_size=batch_size)
     return iter(adapter.get_numpy_iterator()), adapter.num_batches
 
 

@@ -1,210 +1,83 @@
-"""Lays a model out as one flat graph, and finds the places in it where a row could stop.
-
-Blocks often lie inside a layer, such as an encoder. Such a layer is "opened": its `call` is run on
-symbolic tensors, and the nodes that this makes take its place in the graph.
-"""
+"""Finds the places in a model at which a row could stop."""
 
 import collections
 import dataclasses
-import inspect
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 
-from keras_boostres._backend.keras_internals import (
-    Call,
-    layers_in,
-    layers_within,
-    mask_of,
-    producer_of,
-)
+from keras_boostres._backend.keras_internals import has_graph, layers_in, layers_within, producer_of
 from keras_boostres._typing import Tensor
-from keras_boostres.exits.layers import BlockSummary, WithMask
-from keras_boostres.graphs.copies import guard_saving
-from keras_boostres.graphs.replay import (
-    Recorder,
-    calls_between,
-    flattening_caller,
-    has_graph,
-    is_mask_for,
-    mask_arguments,
-    name_uniquely,
-    needed_calls,
-    new_inputs,
-    padding_masks,
-    run_calls,
-    symbolic_tensors,
+from keras_boostres.exits.flat_graph import (
+    Address,
+    FlatGraph,
+    Opening,
+    call_name,
+    flat_graph,
+    layer_paths,
 )
-from keras_boostres.graphs.residuals import (
-    after_activation,
-    count_kernels,
-    residual_additions,
-)
+from keras_boostres.exits.layers import BlockSummary
+from keras_boostres.graphs.replay import calls_between, ids_of, symbolic_tensors
+from keras_boostres.graphs.residuals import after_activation, count_kernels, residual_additions
 from keras_boostres.layers.shared_head import ReadOut
 
-# Where a block ends, in a form that a file can hold. "ReLU:3:0" is the first output of the fourth
-# call of any ReLU. Layers' names would not do, as they may change when a model is loaded.
-Address = str
 
-
-class Opening(NamedTuple):
-    """One call of a layer, and the nodes of its own `call` that stand in for it."""
-
-    call: Call
-    inside: list[Call]
-
-
-@dataclasses.dataclass
-class FlatGraph:
-    """A model in inference mode, as a list of nodes.
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """Where a model's blocks are.
 
     Attributes:
-        inputs: Symbolic inputs, arranged as the model takes them.
-        output: The model's one output.
-        recorder: The list of nodes, which grows as exits are added.
-        openings: The calls that have been opened, each listed after those inside it.
-        ends: The main output of each call of a layer, nested models included, by the layer's id.
+        opened: The names of the `call` methods that have blocks inside them.
+        ends: Where each block ends, in the order of depth. The last has no exit.
     """
 
-    inputs: Any
-    output: Tensor
-    recorder: Recorder
-    openings: list[Opening]
-    ends: dict[int, list[Tensor]]
+    opened: tuple[str, ...]
+    ends: tuple[Address, ...]
 
-    @property
-    def calls(self) -> list[Call]:
-        return self.recorder.calls
+    def graph_of(self, model: keras.Model) -> tuple[FlatGraph, dict[Address, Tensor]]:
+        """Return the model's graph, and its tensors by every address that they have."""
+        graph = flat_graph(model, opens=lambda layer: call_name(layer) in self.opened)
+        tensors = graph.addresses(layer_paths(model)) | graph.addresses({})
+        if found := read_outs(graph):  # Its earlier read-outs would be computed for nothing.
+            graph.output = found[-1][1]
+        return graph, tensors
 
-    def calls_for(self, tensors: Any) -> list[Call]:
-        """Add the nodes that lead to `tensors`, such as those of exits, and return all nodes."""
-        self.recorder.include(tensors)
-        return self.calls
-
-    def model_up_to(self, output: Tensor, name: str) -> keras.Model:
-        """Return a functional model that ends in `output`. It renames layers whose names clash.
-
-        Each opened layer that runs whole is closed again, since what it holds may have no config.
-        """
-        closing, calls = collections.defaultdict(list), []
-        for call, inside in filter(lambda opening: opening.inside, self.openings):
-            closing[id(inside[-1])].append(call)
-        for call in self.calls_for(output):
-            calls += [call, *closing[id(call)]]
-        output = run_calls(needed_calls(calls, output), [], output)
-        name_uniquely(self.inputs, output)
-        guard_saving(model := keras.Model(self.inputs, output, name=name))
-        return model
-
-    def addresses(self) -> dict[Address, Tensor]:
-        """Return every tensor that the graph computes, in order."""
-        counts, tensors = collections.Counter[str](), dict[Address, Tensor]()
-        for call in self.calls:
-            kind = type(call.operation).__name__
-            tensors |= {f"{kind}:{counts[kind]}:{i}": x for i, x in enumerate(call.outputs)}
-            counts[kind] += 1
-        return tensors
-
-    def padding_masks(self) -> dict[int, Tensor]:
-        """Return each sequence's mask, by its id. An opened layer's mask holds inside it too."""
-        given: dict[int, Tensor] = {}
-        for call, inside in self.openings:
-            outputs = [x for each in inside for x in each.outputs]
-            for mask in mask_arguments(call):
-                given = {id(x): mask for x in outputs if is_mask_for(mask, x)} | given
-        return padding_masks(self.calls, given)
+    def with_summaries(self, model: keras.Model) -> tuple[FlatGraph, list[Tensor], list[Tensor]]:
+        """Return the graph, the output of each block but the last, and their summaries."""
+        graph, tensors = self.graph_of(model)
+        outputs = [tensors[end] for end in self.ends[:-1]]
+        return graph, outputs, summaries_of(outputs, graph)
 
 
-def call_name(layer: keras.Layer) -> str:
-    """Return a name such as "Encoder.call". Keras would load a bare class's name as that class."""
-    return f"{type(layer).__name__}.call"
+# A shared head needs no list of its blocks, since its read-outs show where they end.
+READ_OUTS = Blocks(opened=(), ends=())
 
 
-def flat_graph(model: keras.Model, opens: Callable[[keras.Layer], bool]) -> FlatGraph:
-    """Lay out a functional model, the models nested in it, and the layers that `opens` chooses."""
-    recorder, openings = Recorder(new_inputs(model)), list[Opening]()
-    ends = collections.defaultdict[int, list[Tensor]](list)
-
-    def record(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(operation, keras.Layer) and opens(operation)):
-            return recorder(operation, *args, **kwargs)
-        try:
-            outputs = _symbolic_call(operation, args, kwargs)
-            nodes = calls_between(recorder.inputs, outputs, set(recorder.known))
-        except Exception:  # a `call` that needs real tensors fails with any error, and stays closed
-            return recorder(operation, *args, **kwargs)
-        first = len(recorder.calls)
-        outputs = recorder.include(run_calls(nodes, [], outputs, visit))
-        call = Call(operation, (args, kwargs), symbolic_tensors(outputs))
-        openings.append(Opening(call, recorder.calls[first:]))
-        return outputs
-
-    def record_end(operation: Any, outputs: Any) -> None:
-        ends[id(operation)] += symbolic_tensors(outputs)[:1]
-
-    visit = flattening_caller(record, training=False, watch=record_end)
-    with warnings.catch_warnings():  # Keras has said it all before, when the model was built
-        warnings.simplefilter("ignore")
-        outputs = symbolic_tensors(visit(model, recorder.inputs))
-    if len(outputs) != 1 or len(outputs[0].shape) != 2:
-        raise ValueError(
-            "early_exit takes a classifier with one output, of shape (batch, classes). "
-            f"Received outputs of the shapes {[x.shape for x in outputs]}."
-        )
-    return FlatGraph(recorder.inputs, outputs[0], recorder, openings, ends)
+def summaries_of(tensors: Sequence[Tensor], graph: FlatGraph) -> list[Tensor]:
+    """Return a `BlockSummary` of each of a graph's tensors, which leaves out its padding."""
+    masks = graph.padding_masks()
+    return [BlockSummary()(x, mask=masks.get(id(x))) for x in tensors]
 
 
-def with_summaries(
-    model: keras.Model, opened: Sequence[str], ends: Sequence[Address]
-) -> tuple[FlatGraph, list[Tensor], list[Tensor]]:
-    """Return the model's graph, the output of each block but the last, and their summaries.
-
-    `opened` and `ends` are what `find_blocks` returned.
-    """
-    graph = flat_graph(model, opens=lambda layer: call_name(layer) in opened)
-    tensors, masks = graph.addresses(), graph.padding_masks()
-    blocks = [tensors[end] for end in ends[:-1]]
-    if found := shared_head_of(graph):  # its earlier read-outs would be computed for nothing
-        head, features, read_out = found
-        graph.output = read_out.link(head(features[-1:])[:, 0])
-    return graph, blocks, [BlockSummary()(x, mask=masks.get(id(x))) for x in blocks]
-
-
-def shared_head_of(graph: FlatGraph) -> tuple[Any, list[Tensor], ReadOut] | None:
-    """Return the head, the features that it reads and the `ReadOut`, if the graph ends in them."""
-    head, last = graph.calls[-2:] if len(graph.calls) > 1 else graph.calls * 2
-    if not isinstance(last.operation, ReadOut):
-        return None
-    return head.operation, list(head.arguments[0][0]), last.operation
-
-
-def _symbolic_call(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a layer's own `call`, and pass masks into and out of it as Keras would have."""
-    mask = kwargs.get("mask")
-    mask = keras.tree.map_structure(mask_of, args[0]) if mask is None else mask
-    if "mask" in inspect.signature(layer.call).parameters and len(args) == 1:
-        kwargs = kwargs | {"mask": mask}
-    outputs = layer.call(*args, **kwargs)
-    if not layer.supports_masking or not symbolic_tensors(mask):
-        return outputs
-    flat = keras.tree.flatten(outputs)
-    for index, own in enumerate(keras.tree.flatten(layer.compute_mask(args[0], mask))[: len(flat)]):
-        if own is not None and mask_of(flat[index]) is None:
-            flat[index] = WithMask()(flat[index], mask=own)
-    return keras.tree.pack_sequence_as(outputs, flat)
+def read_outs(graph: FlatGraph) -> list[tuple[Tensor, Tensor]]:
+    """Return each block's output and the prediction from it, if the graph has a shared head."""
+    read_out = graph.calls[-1].operation
+    if not isinstance(read_out, ReadOut):
+        return []
+    head, ((features, *_), _), _ = graph.calls[-2]
+    return [(each, read_out.link(head([each])[:, 0])) for each in features]
 
 
 def find_blocks(
     model: keras.Model, blocks: Sequence[keras.Layer] | None = None, *, after_attention: bool = True
-) -> tuple[list[str], list[Address]]:
-    """Return the calls to open, and where each block's exit lies, in the order of depth.
+) -> Blocks:
+    """Return the places in a model at which a row could stop.
 
     Args:
         model: A functional classifier.
         blocks: Layers of `model`, at any depth. By default, the residual additions and the layers
-            of a kind that repeats.
+            of a kind that repeats, or else the concatenations.
         after_attention: Whether the exit of a transformer block moves to just after the next
             block's attention. Attention takes about a third of a block's time, and adds most of
             what an exit can read from that block.
@@ -225,6 +98,7 @@ def find_blocks(
         inner = {id(x) for each in transformers for call in each.inside for x in call.outputs}
         inner -= {id(each.call.outputs[0]) for each in transformers}
         ends = [x for x in sums + _ends_of_repeated_layers(graph, model) if id(x) not in inner]
+        ends = ends or _last_concatenations(graph)
     elif hidden := [block.name for block in blocks if not graph.ends[id(block)]]:
         raise ValueError(
             f"The blocks {hidden} are called inside a layer whose `call` cannot run on symbolic "
@@ -233,17 +107,26 @@ def find_blocks(
     else:
         ends = [end for block in blocks for end in graph.ends[id(block)]]
 
-    ends = [x for x in after_activation(ends, graph.calls) if _can_be_pooled(x)]
+    ends = [x for x in after_activation(ends, graph.calls) if can_be_pooled(x)]
     moved = _after_next_attention(transformers, sums, graph)
     wanted = {id(moved.get(id(end), end)) for end in ends}
-    addresses = [address for address, x in graph.addresses().items() if id(x) in wanted]
+    tensors = graph.addresses(layer_paths(model))
+    addresses = tuple(address for address, x in tensors.items() if id(x) in wanted)
     if len(addresses) < 2:
         raise ValueError(
             f"Early exit needs two blocks or more, and found {len(addresses)} in {model.name!r}. "
             "It looks for residual additions, and for layers of one kind that repeat. Name the "
             "layers after which a row may stop, as in `blocks=[model.get_layer('block1'), ...]`."
         )
-    return sorted({call_name(each.call.operation) for each in graph.openings}), addresses
+    opened = {call_name(each.call.operation) for each in graph.openings}
+    return Blocks(tuple(sorted(opened)), addresses)
+
+
+def _last_concatenations(graph: FlatGraph) -> list[Tensor]:
+    """Return the ends of blocks such as DenseNet's: concatenations that no other one extends."""
+    joins = [call for call in graph.calls if type(call.operation).__name__ == "Concatenate"]
+    extended = ids_of([call.arguments for call in joins])
+    return [call.outputs[0] for call in joins if id(call.outputs[0]) not in extended]
 
 
 def _ends_of_repeated_layers(graph: FlatGraph, model: keras.Model) -> list[Tensor]:
@@ -265,7 +148,8 @@ def _after_next_attention(
     blocks: list[Opening], sums: list[Tensor], graph: FlatGraph
 ) -> dict[int, Tensor]:
     """Return the sum that follows each transformer block's attention, by the id of its input."""
-    is_sum, moved = set(map(id, sums)), {}
+    is_sum = ids_of(sums)
+    moved = {}
     for call, inside in blocks:
         own = [x for each in inside for x in each.outputs if id(x) in is_sum][:1]
         for first in after_activation(own, graph.calls):
@@ -304,5 +188,6 @@ def _block_kind(layer: keras.Layer) -> type | tuple[type, ...] | None:
     return None if type(layer).__module__.startswith("keras.") else type(layer)
 
 
-def _can_be_pooled(x: Tensor) -> bool:
+def can_be_pooled(x: Tensor) -> bool:
+    """Return whether a tensor has channels that a `BlockSummary` can describe."""
     return len(x.shape) > 1 and x.shape[-1] is not None and "float" in x.dtype

@@ -2,26 +2,33 @@
 
 Thresholds are tested from the strictest down, until one fails. Testing in a fixed order needs no
 correction for the number of tests (Jazbec and others, "Fast yet Safe: Early-Exiting with Risk
-Control", 2024). The last part of the file reads classes and logits from a model's outputs.
+Control", 2024). Stopping sooner for the sake of a rare class keeps the bound.
 """
 
 import dataclasses
 import math
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
 from keras_boostres._checks import check_number
-from keras_boostres.exits.layers import has_binary_units
+from keras_boostres._outputs import OutputMeaning
+from keras_boostres.exits.classes import as_choices, from_choices
 
 CONFIDENCE_LEVEL = 0.95
-DEFAULT_DISAGREEMENT, DEFAULT_ACCURACY_LOSS = 0.01, 0.005
+DEFAULT_DISAGREEMENT = 0.01
+DEFAULT_ACCURACY_LOSS = 0.005
 
 # The thresholds to test, for fitted exits and for a shared head. Each list falls from one that no
 # row passes. The bound holds only because they are fixed before any row is seen.
-LOG_ODDS = np.r_[1e30, np.geomspace(100, 16, 20), np.linspace(15, -5, 1001)]
-CONFIDENCES = np.r_[1, 1 - np.geomspace(1e-6, 0.005, 60)[:-1], np.arange(199, 0, -1) / 200]
+LOG_ODDS = np.float32(np.r_[1e30, np.geomspace(100, 16, 40), np.linspace(15, -5, 501)])
+CONFIDENCES = np.float32(np.r_[1, 1 - np.geomspace(1e-6, 0.005, 60)[:-1], np.r_[199:0:-1] / 200])
+
+# The rarest classes, up to a fifth of all rows, may lose a tenth of their own.
+_RARE_SHARE = 0.2
+RARE_LOSS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,35 +81,84 @@ class Limit:
     def rows_needed(self) -> int:
         return rows_needed(self.share)
 
-    def check_rows(self, name: str, rows: int | None, to_fit: int = 0) -> None:
-        """Refuse data with too few rows to calibrate on, after `to_fit` of them are taken."""
-        if rows is not None and rows < self.rows_needed + to_fit:
-            parts = f": {self.rows_needed:,} to calibrate on and {to_fit} to fit exits on"
-            raise ValueError(
-                f"To guarantee {self.argument}={self.share}, `{name}` needs at least "
-                f"{self.rows_needed + to_fit:,} rows{parts if to_fit else ''}. It has {rows:,}. "
-                "Pass more rows, or a larger limit."
-            )
 
-    def calibrate(
-        self,
-        scores: np.ndarray,
-        classes: np.ndarray,
+class Reading(NamedTuple):
+    """An exit's logits for some rows, and the function by which it scores any logits."""
+
+    logits: np.ndarray
+    score: Callable[[np.ndarray], np.ndarray]
+
+
+class Outcomes(NamedTuple):
+    """Each row's score at each exit, and whether to stop there is a mistake, as `(rows, exits)`."""
+
+    scores: np.ndarray
+    is_mistake: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        exits: Sequence[Reading],
         final: np.ndarray,
-        labels: np.ndarray | None,
-        grid: np.ndarray,
-    ) -> tuple[float, Guarantee]:
-        """Return the lowest threshold in `grid` that keeps the limit, and its guarantee."""
-        if self.uses_labels and labels is None:
-            raise ValueError(
-                "`max_accuracy_loss` needs labels in `validation_data`. Without labels, pass "
-                "`max_disagreement`."
-            )
-        is_mistake = mistakes_of(classes, final, labels if self.uses_labels else None)
-        allowed = mistakes_allowed(len(scores), self.share)
-        threshold = lowest_threshold(scores, is_mistake, grid, allowed)
-        mistakes = count_mistakes(scores, is_mistake, threshold)
-        return threshold, Guarantee(self.share, len(scores), mistakes, self.uses_labels)
+        meaning: OutputMeaning,
+        labels: np.ndarray | None = None,
+    ) -> Self:
+        """Compare the exits with the `final` logits. With `labels`, only right answers count."""
+        classes = as_choices(final, meaning).argmax(axis=2)
+        counts = True if labels is None else (classes == labels).all(axis=1)
+        differs = [(as_choices(z, meaning).argmax(axis=2) != classes).any(axis=1) for z, _ in exits]
+        scores = [score(logits) for logits, score in exits]
+        return cls(np.column_stack(scores), np.column_stack([each & counts for each in differs]))
+
+    def mistakes(self, kept: list[int], grid: np.ndarray) -> np.ndarray:
+        """Return how many mistakes the `kept` exits make at each threshold."""
+        return totals_by_threshold(self.scores[:, kept], self.is_mistake[:, kept], grid)
+
+
+def rare_class_outcomes(
+    exits: Sequence[Reading], final: np.ndarray, meaning: OutputMeaning
+) -> Iterator[Outcomes]:
+    """Yield the outcomes for each group of rare classes, where a mistake is to lose such a class.
+
+    The groups are the classes with no rows, then those with at most 1, 2, 4 and so on. A group may
+    have too few rows to test. The rows that come closest to it then make up the number, with their
+    logits moved until the model would just give them its class, and the exits' moved as far.
+    """
+    choices = as_choices(final, meaning)
+    gaps = (choices.max(axis=2, keepdims=True) - choices).reshape(len(final), -1)
+    counts = np.sum(gaps == 0, axis=0)
+    for group in np.unique(counts <= np.r_[0, 2 ** np.arange(24)][:, None], axis=0):
+        own_rows = counts[group].sum()
+        if not group.any() or own_rows > _RARE_SHARE * counts.sum():
+            continue
+        distances = gaps[:, group].min(axis=1)
+        rows = np.argsort(distances)[: max(np.sum(distances == 0), rows_needed(RARE_LOSS))]
+        nearest = np.flatnonzero(group)[gaps[rows][:, group].argmin(axis=1)]
+        choice, wanted = np.divmod(nearest, choices.shape[2])
+        each = np.arange(len(rows))
+        scores = []
+        is_lost = []
+        for logits, score in exits:
+            moved = as_choices(logits[rows], meaning)
+            moved[each, choice, wanted] += distances[rows]
+            scores.append(score(from_choices(moved, meaning)))
+            is_lost.append(moved.argmax(axis=2)[each, choice] != wanted)
+        yield Outcomes(np.column_stack(scores), np.column_stack(is_lost))
+
+
+def lowest_threshold(
+    rows: Outcomes, rare: Iterable[Outcomes], kept: list[int], grid: np.ndarray, allowed: float
+) -> tuple[float, int]:
+    """Return the last threshold before the `kept` exits fail a test, and its mistakes in `rows`.
+
+    The search ends at the first failure, even if a lower threshold would pass by luck.
+    """
+    mistakes = rows.mistakes(kept, grid)
+    fails = mistakes > allowed
+    for group in rare:
+        fails |= group.mistakes(kept, grid) > max(mistakes_allowed(len(group.scores), RARE_LOSS), 0)
+    last = np.r_[fails[1:], True].argmax()
+    return float(grid[last]), int(mistakes[last])
 
 
 def rows_needed(limit: float) -> int:
@@ -121,76 +177,11 @@ def exits_taken(scores: np.ndarray, threshold: float) -> np.ndarray:
     return np.column_stack([scores > threshold, np.ones(len(scores), bool)]).argmax(axis=1)
 
 
-def count_mistakes(scores: np.ndarray, is_mistake: np.ndarray, threshold: float) -> int:
-    """Count the rows that stop at an exit where `is_mistake`, of shape `(rows, exits)`, holds."""
-    taken = exits_taken(scores, threshold)
-    early = np.flatnonzero(taken < scores.shape[1])
-    return int(is_mistake[early, taken[early]].sum())
-
-
-def lowest_threshold(
-    scores: np.ndarray, is_mistake: np.ndarray, thresholds: np.ndarray, allowed: float
-) -> float:
-    """Return the last of the falling `thresholds` before one makes over `allowed` mistakes.
-
-    The first must be one that no score passes. The search ends at the first failure, even if a
-    lower threshold would pass by luck.
-    """
-    chosen = thresholds[0]
-    for threshold in thresholds[1:]:
-        if count_mistakes(scores, is_mistake, threshold) > allowed:
-            break
-        chosen = threshold
-    return float(chosen)
-
-
-def activation_of(outputs: np.ndarray) -> str:
-    """Infer the activation from many rows' outputs, since a model need not declare it."""
-    if not np.isfinite(outputs).all():
-        raise ValueError("The model gives NaN or an infinity for some rows. Leave those rows out.")
-
-    def sums_to_one(values: np.ndarray) -> bool:  # loosely, for half precision
-        return outputs.shape[1] > 1 and np.allclose(values.sum(axis=1), 1, atol=0.02)
-
-    if outputs.min() >= 0 and outputs.max() <= 1:
-        return "softmax" if sums_to_one(outputs) else "sigmoid"
-    return "log_softmax" if outputs.max() <= 0 and sums_to_one(np.exp(outputs)) else "linear"
-
-
-def logits_of(outputs: np.ndarray, activation: str) -> np.ndarray:
-    """Undo the activation. A softmax leaves only the logits' differences, so they are centred."""
-    if activation == "linear":
-        return outputs
-    if activation == "sigmoid":
-        return special.logit(outputs.clip(1e-7, 1 - 1e-7))
-    logs = np.log(outputs.clip(1e-20)) if activation == "softmax" else outputs
-    return logs - logs.mean(axis=-1, keepdims=True)
-
-
-def classes_of(outputs: np.ndarray, activation: str) -> np.ndarray:
-    """Return each row's class, in a last axis of length 1, or each binary unit's 0 or 1."""
-    if has_binary_units(outputs.shape[-1], activation):
-        return (outputs > (0.5 if activation == "sigmoid" else 0)).astype(int)
-    return outputs.argmax(axis=-1, keepdims=True)
-
-
-def mistakes_of(classes: np.ndarray, final: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-    """Return, as `(rows, exits)`, where stopping changes the class or loses a right answer.
-
-    Args:
-        classes: Each exit's classes, of shape `(rows, exits, ...)`, as `classes_of` gives them.
-        final: The classes that the whole model gives.
-        labels: The true classes, as numbers or one-hot. With None, every change is a mistake.
-    """
-    differs = (classes != final[:, None]).any(axis=-1)
-    if labels is None:
-        return differs
-    labels = labels.reshape(len(labels), -1)
-    if labels.shape[1] > final.shape[1]:
-        labels = labels.argmax(axis=1, keepdims=True)
-    if labels.shape != final.shape or labels.dtype.kind not in "biuf":
-        raise ValueError(
-            "The labels must be class numbers, or have a column for each of the model's outputs. "
-            f"Received labels of the shape {labels.shape} and the dtype {labels.dtype}."
-        )
-    return differs & (labels == final).all(axis=1, keepdims=True)
+def totals_by_threshold(scores: np.ndarray, values: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """Add up `(rows, exits)` values at the exits that rows take, for each of falling thresholds."""
+    best_yet = np.maximum.accumulate(np.nan_to_num(scores, nan=-np.inf), axis=1)
+    # A row takes an exit from the first threshold that it passes there, until it passes earlier.
+    starts = np.searchsorted(-grid, -best_yet, side="right")
+    ends = np.column_stack([np.full(len(scores), len(grid)), starts])[:, :-1]
+    gained, lost = (np.bincount(at.ravel(), values.ravel(), len(grid) + 1) for at in (starts, ends))
+    return np.cumsum(gained - lost)[:-1]

@@ -5,7 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_boostres._outputs import OutputMeaning
 from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres.exits.classes import logits_of
 from keras_boostres.layers.pooling import first_position, masked_deviation, masked_mean
 
 
@@ -40,10 +42,10 @@ class BlockSummary(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Similarities(keras.layers.Layer):
-    """Gives each row's Gaussian similarity to some landmarks, as a kernel regression needs.
+    """Gives each row's Gaussian similarity to some landmarks, for the exits of format 5.
 
-    Computes `exp(-mean((z - landmark) ** 2) / 4)`, where `z = (features - centre) * scale`. A row
-    that is unlike all the data is near no landmark, so an exit gives it about the mean logits.
+    Computes `exp(-mean((z - landmark) ** 2) / 4)`, where `z = (features - centre) * scale`. No new
+    exit has landmarks, since they give away the rows that they were made from.
 
     Shapes: `(batch, features)` in, `(batch, count)` out.
     """
@@ -54,7 +56,8 @@ class Similarities(keras.layers.Layer):
 
     def build(self, input_shape: Shape) -> None:
         width = input_shape[-1]
-        self.centre, self.scale = _weight(self, "centre", width), _weight(self, "scale", width)
+        self.centre = _weight(self, "centre", width)
+        self.scale = _weight(self, "scale", width)
         self.landmarks = _weight(self, "landmarks", width, self.count)
         self.lengths = _weight(self, "squared_lengths", self.count)
 
@@ -75,41 +78,76 @@ class Similarities(keras.layers.Layer):
 class Exit(keras.layers.Layer):
     """Predicts a model's output from a `BlockSummary`, and scores how far to trust that.
 
-    Computes `logits = similarities(features) @ kernel + bias`. The answer is
-    `activation(sharpness * logits)`, and the score is `slope * margin(logits) + offset`, the
-    log-odds that the whole model would give the same class. `sharpness` is an inverse
-    temperature, which is fitted on the rows that stop here.
+    Computes `logits = features @ kernel + bias`. The answer is `activation(sharpness * logits)`,
+    where `sharpness` is an inverse temperature. The score is `slope * margin(logits) + offset`.
 
     Args:
         units: The number of the model's outputs.
         activation: "softmax", "log_softmax", "sigmoid" or "linear", as the model has it.
-        landmarks: The number of `Similarities`.
+        landmarks: The number of `Similarities` that the summary passes first, in format 5.
+        logits_for: "softmax" or "sigmoid", which says what a linear output means.
+        is_last: Whether it reads the int8 model's own output, which then needs only a score.
 
     Shapes: `(batch, features)` in; the `(batch, units)` answer and the `(batch,)` score out.
     """
 
-    def __init__(self, units: int, activation: str, landmarks: int, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        units: int,
+        activation: str,
+        landmarks: int = 0,
+        logits_for: str | None = None,
+        is_last: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**{"dtype": "float32"} | kwargs)
-        self.units, self.activation = units, activation
-        self.similarities = Similarities(landmarks)
+        self.units = units
+        self.meaning = declared_meaning(activation, units, logits_for)
+        self.similarities = Similarities(landmarks) if landmarks else None
+        self.is_last = is_last
 
     def build(self, input_shape: Shape) -> None:
-        self.similarities.build(input_shape)
-        self.kernel = _weight(self, "kernel", self.similarities.count, self.units)
-        self.bias, self.sharpness = _weight(self, "bias", self.units), _weight(self, "sharpness")
-        self.slope, self.offset = _weight(self, "slope"), _weight(self, "offset")
+        if self.similarities:
+            self.similarities.build(input_shape)
+            input_shape = self.similarities.compute_output_shape(input_shape)
+        if not self.is_last:
+            self.kernel = _weight(self, "kernel", input_shape[-1], self.units)
+            self.bias = _weight(self, "bias", self.units)
+        self.sharpness = self.add_weight((), "ones", trainable=False, name="sharpness")
+        self.slope = _weight(self, "slope")
+        self.offset = _weight(self, "offset")
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        if self.is_last:
+            return logits_of(inputs, self.meaning, ops)
+        features = self.similarities(inputs) if self.similarities else inputs
+        return ops.matmul(features, self.kernel) + self.bias
+
+    def score(self, logits: Tensor) -> Tensor:
+        """Return how far each row's logits are from giving another class, in the exit's scale."""
+        if self.meaning.activation == "sigmoid":
+            margin = ops.min(ops.abs(logits), axis=-1)
+        else:
+            largest = ops.top_k(logits, 2)[0]
+            margin = largest[:, 0] - largest[:, 1]
+        return self.slope * margin + self.offset
 
     def call(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        logits = ops.matmul(self.similarities(inputs), self.kernel) + self.bias
-        answer = keras.activations.get(self.activation)(self.sharpness * logits)
-        return answer, self.slope * margin(logits, self.activation) + self.offset
+        logits = self.logits(inputs)
+        activation = keras.activations.get(self.meaning.applied)
+        return inputs if self.is_last else activation(self.sharpness * logits), self.score(logits)
 
     def compute_output_shape(self, input_shape: Shape) -> tuple[Shape, Shape]:
         return (input_shape[0], self.units), (input_shape[0],)
 
     def get_config(self) -> Config:
-        config = {"units": self.units, "activation": self.activation}
-        return {**super().get_config(), **config, "landmarks": self.similarities.count}
+        return super().get_config() | {
+            "units": self.units,
+            "activation": self.meaning.applied,
+            "landmarks": self.similarities.count if self.similarities else 0,
+            "logits_for": self.meaning.activation,
+            "is_last": self.is_last,
+        }
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
@@ -141,17 +179,10 @@ class FirstInput(keras.layers.Layer):
         return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
 
 
-def has_binary_units(units: int, activation: str) -> bool:
-    """Return whether each unit is its own yes or no, and not one of several classes."""
-    return units == 1 or activation == "sigmoid"
-
-
-def margin(logits: Tensor, activation: str) -> Tensor:
-    """Return how far each row's logits are from giving another class."""
-    if has_binary_units(logits.shape[-1], activation):
-        return ops.min(ops.abs(logits), axis=-1)
-    largest = ops.top_k(logits, 2)[0]
-    return largest[:, 0] - largest[:, 1]
+def declared_meaning(applied: str, units: int, activation: str | None = None) -> OutputMeaning:
+    """Return an output's meaning. Format 5 has no `activation`, and its logits are a softmax's."""
+    is_binary = applied == "sigmoid" or units == 1
+    return OutputMeaning(activation or ("sigmoid" if is_binary else "softmax"), applied)
 
 
 def _weight(layer: keras.Layer, name: str, *shape: Any) -> keras.Variable:

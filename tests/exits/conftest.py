@@ -3,21 +3,28 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from keras_boostres.exits import planning
 from keras_boostres.exits.cascade import Cascade
-from keras_boostres.exits.fitting import Costs
+
+MEASURED_COSTS = planning.measured_costs
 
 
 @pytest.fixture(scope="module", autouse=True)
 def exits_that_cost_little():
-    """No test depends on the clock: each block takes a second, and each exit a hundredth."""
+    """A block takes a second, or a quarter in int8, and an exit takes a hundredth."""
 
-    def costs(seen):
-        exits = np.where(np.isfinite(seen.seconds[1::2]), 0.01, np.inf)
-        return Costs(np.ones(len(exits) + 1), exits)
+    def costs(scheduler, rows, size):
+        exits = len(scheduler.stages) // 2
+        blocks = np.full(exits + 1, 0.25 if scheduler.is_litert else 1)
+        return planning.Costs(blocks, np.full(exits, 0.01), size)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_boostres.exits.fitting.measured_costs", costs)
+    with mock.patch.object(planning, "measured_costs", costs):
         yield
+
+
+@pytest.fixture
+def real_clock(monkeypatch):
+    monkeypatch.setattr(planning, "measured_costs", MEASURED_COSTS)
 
 
 @pytest.fixture

@@ -5,57 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from small_classifiers import Block, Encoder, X, disagreement, mlp, sentences, with_exits
 
 import keras_boostres as kb
 from keras_boostres.exits.blocks import find_blocks
-from keras_boostres.exits.fitting import Costs
-
-X = np.random.default_rng(0).normal(size=(1500, 4)).astype("float32")
-
-
-class Block(layers.Layer):
-    """As tutorials write one: its additions are inside `call`, and it has no `get_config`."""
-
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.supports_masking = True
-        self.attention, self.dense = layers.MultiHeadAttention(1, 4), layers.Dense(4, "tanh")
-
-    def call(self, x):
-        x = x + ops.tanh(self.attention(x, x))
-        return x + self.dense(x)
-
-
-class Encoder(layers.Layer):
-    """It holds its blocks in a list, and reads a weight of its own through a slice."""
-
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.supports_masking = True
-        self.blocks = [Block() for _ in range(3)]
-        self.shifts = self.add_weight((2, 4), "normal")
-
-    def call(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return x * (1 + 9 * self.shifts[0])
-
-
-def sentences(count, seed):
-    rng = np.random.default_rng(seed)
-    tokens = rng.integers(1, 12, (count, 6)) * (np.arange(6) < rng.integers(1, 7, (count, 1)))
-    return {"tokens": tokens.astype("int32"), "age": rng.normal(0, 0.1, (count, 1))}
-
-
-def mlp(head, blocks=3):
-    x = inputs = keras.Input((4,), name="features")
-    for _ in range(blocks):
-        x = x + 0.5 * layers.Dense(4, "tanh")(x)
-    return keras.Model(inputs, head(x))
-
-
-def with_exits(model, data, **options):
-    return kb.early_exit(model, data=data, **{"max_disagreement": 0.02, "verbose": 0} | options)
+from keras_boostres.exits.planning import Costs
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +71,7 @@ def test_it_saves_exports_and_truncates(transformer, tmp_path, layouts):
     served = tf.saved_model.load(kb.export(loaded, tmp_path / "1")).signatures["serving_default"]
     answer = served(tokens=tf.constant(x["tokens"]), age=tf.constant(x["age"], "float32"))
     np.testing.assert_allclose(answer["probabilities"], expected, atol=1e-5)
-    assert (loaded.guarantee, layouts.call_count) == (fast.guarantee, 1)
+    assert (loaded.guarantee, layouts.call_count) == (fast.guarantee, 2)  # to load, and to export
 
     np.testing.assert_allclose(kb.truncate(loaded, 3)(x), model(x), atol=1e-6)
     kb.truncate(loaded, 2).save(tmp_path / "short.keras")
@@ -147,25 +101,28 @@ def test_the_report_counts_what_predict_does(transformer, capsys):
     report = fast.report(x)
     differs = fast.predict(x, verbose=0).argmax(1) != np.argmax(model(x), 1)
     assert report.disagreement == differs.mean()
-    assert (
-        report.exits["rows"].tolist() == np.bincount(fast.exit_stages(x), minlength=4)[1:].tolist()
-    )
+    assert [rows for rows, _ in report.exits.values()] == [*np.bincount(fast.exit_stages(x))[1:]]
+    own = np.argmax(model(x), 1)
+    assert report.classes == {f"{c}": (np.sum(own == c), differs[own == c].sum()) for c in range(3)}
+    moves = np.abs(fast.predict(x, verbose=0) - model(x)).max(axis=1)
+    np.testing.assert_allclose(report.moves, moves, atol=1e-5)
     assert "with 95% confidence, at most 2.00% change class" in capsys.readouterr().out
     assert "<img" in report._repr_html_()
 
 
 @pytest.mark.parametrize(
-    ("head", "classes"),
+    ("head", "activation", "classes"),
     [
-        (lambda: layers.Dense(1, "sigmoid"), lambda y: y > 0.5),
-        (lambda: layers.Dense(2, "sigmoid"), lambda y: y > 0.5),
-        (lambda: layers.Dense(1), lambda y: y > 0),
-        (lambda: layers.Dense(3), lambda y: y.argmax(1, keepdims=True)),
+        (lambda: layers.Dense(1, "sigmoid"), None, lambda y: y > 0.5),
+        (lambda: layers.Dense(2, "sigmoid"), None, lambda y: y > 0.5),
+        (lambda: layers.Dense(1), "sigmoid", lambda y: y > 0),
+        (lambda: layers.Dense(2), "sigmoid", lambda y: y > 0),
+        (lambda: layers.Dense(3), "softmax", lambda y: y.argmax(1, keepdims=True)),
     ],
 )
-def test_exits_fit_any_kind_of_head(head, classes):
+def test_exits_fit_any_kind_of_head(head, activation, classes):
     model = mlp(head(), blocks=2)
-    fast = with_exits(model, X[:1000], batch_size=250)
+    fast = with_exits(model, X[:1000], batch_size=250, activation=activation)
     actual, expected = fast.predict_on_batch(X[1000:]), model(X[1000:]).numpy()
     assert np.mean(fast.exit_stages(X, 500) == 1) > 0.5
     assert np.mean((classes(actual) != classes(expected)).any(axis=1)) <= 0.02
@@ -174,7 +131,7 @@ def test_exits_fit_any_kind_of_head(head, classes):
 
 def test_blocks_are_found_or_named():
     def ends(model):
-        return [end.split(":")[0] for end in find_blocks(model)[1]]
+        return [end.split()[-1].split(":")[0] for end in find_blocks(model).ends]
 
     def unit():
         return keras.Sequential([layers.Dense(4), layers.Dropout(0.1)])
@@ -184,7 +141,14 @@ def test_blocks_are_found_or_named():
         x = layers.ReLU()(x + kb.layers.NeuralTree(1, 4)(x))
     assert ends(keras.Model(inputs, layers.Dense(2)(x))) == ["ReLU", "ReLU"]
     assert ends(keras.Sequential([inputs, unit(), unit(), layers.Dense(2)])) == ["Dropout"] * 2
-    plain = keras.Sequential([inputs, *(layers.Dense(4, "tanh", name=name) for name in "abc")])
+    x = inputs
+    for _ in range(2):  # as in DenseNet
+        x = layers.Dense(4)(x)
+        for _ in range(3):
+            x = layers.concatenate([x, layers.Dense(2)(x)])
+    assert ends(keras.Model(inputs, layers.Dense(2)(x))) == ["Concatenate"] * 2
+    dense = [layers.Dense(4, "tanh", name=name) for name in "ab"]
+    plain = keras.Sequential([inputs, *dense, layers.Dense(2, "softmax")])
     with pytest.raises(ValueError, match=r"found 0 .* `blocks=\["):
         with_exits(plain, X)
     assert with_exits(plain, X, blocks=["b", plain.layers[0]], batch_size=500).count_stages() == 2
@@ -206,9 +170,8 @@ def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
 
     model, order = Net(), np.argsort(X[:, 0])
     expected = model(X).numpy()
-    monkeypatch.setattr(
-        "keras_boostres.exits.rows.MAX_ROWS", 500
-    )  # a sample of sorted rows must still be fair
+    # A sample of sorted rows must still be fair.
+    monkeypatch.setattr("keras_boostres.exits.sampling.MAX_ROWS", 500)
     fast = with_exits(model, tf.data.Dataset.from_tensor_slices((X[order], order)).batch(50))
     model.set_weights([-weight for weight in model.get_weights()])
     assert fast.guarantee["rows"] == 200
@@ -217,8 +180,8 @@ def test_a_subclassed_model_a_dataset_and_later_training(monkeypatch):
 
 
 def test_it_says_so_when_no_exit_pays(monkeypatch):
-    costs = Costs(np.ones(2), np.full(1, 5.0))
-    monkeypatch.setattr("keras_boostres.exits.fitting.measured_costs", lambda seen: costs)
+    costs = Costs(np.ones(2), np.full(1, 5.0), 1)
+    monkeypatch.setattr("keras_boostres.exits.planning.measured_costs", lambda *_: costs)
     model = mlp(layers.Dense(3, "softmax"), blocks=2)
     with pytest.warns(UserWarning, match="No exit .* saves more time than it costs"):
         fast = with_exits(model, X[:500], validation_data=X[500:], batch_size=500)
@@ -235,17 +198,54 @@ def test_it_says_so_when_no_exit_pays(monkeypatch):
         ({"data": X, "max_accuracy_loss": 0.01}, "needs labelled rows"),
         ({"data": X, "confidence": 0.9}, "not both"),
         ({"data": X[:, :3]}, r"must have the shape \(None, 4\)"),
-        ({"data": tf.data.Dataset.from_tensors(X).repeat()}, "repeats for ever"),
+        ({"data": X, "precision": "int4"}, "`precision` must be"),
+        ({"precision": "int8"}, "need `data`"),
         ({"max_disagreement": 0.01}, "need `data`"),
     ],
 )
 def test_wrong_arguments_name_the_cause(options, message):
     with pytest.raises(ValueError, match=message):
-        kb.early_exit(mlp(layers.Dense(2), blocks=2), **options)
+        kb.early_exit(mlp(layers.Dense(2, "softmax"), blocks=2), **options)
 
 
-def test_a_regression_is_refused():
-    model = mlp(layers.Dense(1))
-    model.compile(loss="mse")
-    with pytest.raises(ValueError, match="regression loss 'mse'"):
+@pytest.mark.parametrize(("units", "loss"), [(1, "mse"), (1, None), (8, None)])
+def test_a_regression_a_score_or_an_embedding_is_refused(units, loss):
+    model = mlp(layers.Dense(units))
+    if loss:
+        model.compile(loss=loss)
+    with pytest.raises(ValueError, match="Only classes are kept"):
         with_exits(model, X)
+
+
+def test_it_evaluates_by_the_sources_loss_which_also_says_what_logits_mean():
+    model, y = mlp(layers.Dense(3), blocks=2), np.arange(100) % 3
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(loss=loss, metrics=["accuracy"])
+    fast = with_exits(model, X[:300], batch_size=300)
+    logits = fast.predict(X[:100], verbose=0)
+    expected = [float(loss(y, logits)), np.mean(logits.argmax(1) == y)]
+    assert fast.evaluate(X[:100], y, verbose=0) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:No exit .* saves more time")
+def test_the_limit_holds_at_any_measured_times(real_clock):
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((4,))
+    x = inputs + layers.Dense(4, "tanh")(inputs)
+    x = x + 1e-3 * layers.SimpleRNN(4)(layers.RepeatVector(30)(x))
+    model = keras.Model(inputs, layers.Dense(3, "softmax")(x))
+    fast = with_exits(model, X[:1000], batch_size=500)
+    assert disagreement(model, fast, X[1000:]) <= 0.02
+    assert fast.guarantee["rows"] == 400
+    assert (fast.exit_stages(X, 500) == 1).any() == bool(fast.record.plan.kept)
+
+
+def test_a_block_that_merges_its_rows_gets_no_exit():
+    x = inputs = keras.Input((2, 2))
+    x = ops.reshape(x + layers.Dense(2, "tanh")(x), (-1, 2))
+    x = ops.reshape(x + layers.Dense(2, "tanh")(x), (-1, 4))
+    model = keras.Model(inputs, layers.Dense(2, "softmax")(x + layers.Dense(4, "tanh")(x)))
+    rows = X.reshape(-1, 2, 2)
+    fast = with_exits(model, rows[:1000], batch_size=250)
+    assert fast.count_stages() == 2
+    assert disagreement(model, fast, rows[1000:]) <= 0.02

@@ -58,6 +58,7 @@ def test_folded_norms_follow_the_models_training(monkeypatch):
 
 
 def test_an_image_that_goes_on_alone_runs_twice_over_and_is_answered_once(monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
     model, seen = kb.load(FIXTURES / "resnet_shared.keras"), []
     staged = kb.staged_predict(model, IMAGES[:4])
     confidence = np.sort(staged[0].max(axis=1))[:2].mean()
@@ -110,17 +111,19 @@ def test_it_saves_and_exports_with_its_class_names(tmp_path, layouts):
     )
 
 
-def test_labelled_rows_choose_the_lowest_threshold_whose_loss_is_bounded():
+def test_labelled_rows_choose_the_lowest_threshold_whose_loss_is_bounded(monkeypatch):
     model, x = kb.load(FIXTURES / "resnet_dt_shared.keras"), np.random.normal(size=(600, 4))
     staged = kb.staged_predict(model, x)
     y = np.where(np.arange(600) % 4, staged[-1].argmax(1), 0)
+    monkeypatch.setattr("keras_boostres.exits.planning.MIN_SPEEDUP", 0)
     quick = kb.early_exit(model, validation_data=(x, y), max_accuracy_loss=0.01, verbose=0)
 
     def bound(confidence):
         lost = (expected_exits(staged, confidence)[0].argmax(1) != y) & (staged[-1].argmax(1) == y)
         return stats.binomtest(lost.sum(), 600, alternative="less").proportion_ci(0.95).high
 
-    assert bound(quick.confidence) <= 0.01 < bound(quick.confidence - 0.005)
+    threshold = quick.record.plan.threshold
+    assert bound(threshold) <= 0.01 < bound(threshold - 0.005)
     with pytest.raises(ValueError, match="needs at least 598 rows"):
         kb.early_exit(model, validation_data=(x[:120], y[:120]))
 

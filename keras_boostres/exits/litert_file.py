@@ -1,0 +1,92 @@
+"""Writes an early-exit model as one LiteRT file, which needs nothing but the interpreter."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from keras_boostres._backend import tf
+from keras_boostres._typing import Tensor
+from keras_boostres.exits import litert
+from keras_boostres.exits.layers import Exit
+from keras_boostres.exits.layouts import with_exits
+from keras_boostres.exits.padding import trimmed
+from keras_boostres.exits.rows import Arrays, State
+from keras_boostres.exits.runners import Runners
+from keras_boostres.graphs.equivalence import check_equivalent
+from keras_boostres.graphs.generated_rows import count_rows, vocabularies_of
+from keras_boostres.graphs.replay import symbolic_tensors
+
+
+def checked_file(
+    runners: Runners,
+    int8_exits: Sequence[Exit],
+    outputs: Callable[[Tensor], dict[str, Tensor]],
+) -> bytes:
+    """Return the file, once it has been seen to answer as `runners` do.
+
+    Args:
+        runners: The model with its float32 exits.
+        int8_exits: The int8 exits, or none for a file in float32.
+        outputs: Names the outputs that are served for a batch of answers.
+    """
+    from keras_boostres.serving.litert import interpreter, require_litert
+
+    require_litert()
+    inputs = symbolic_tensors(runners.inputs)
+    answer = _row_by_row(runners, int8_exits) if int8_exits else runners.in_graph
+
+    def serve(*tensors: Tensor) -> dict[str, Tensor]:
+        return outputs(answer({f"{index}": x for index, x in enumerate(tensors)}))
+
+    specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype, x.name) for x in inputs]
+    function = tf.function(serve, input_signature=specs, autograph=False)
+    content = litert.converted(
+        [runners.model, *(int8_exits or runners.exits)], {"serving_default": function}
+    )
+    content = litert.quantised(content) if int8_exits else content
+
+    def predicted(rows: Arrays) -> Arrays:
+        answers = runners.predict([[rows[x.name] for x in inputs]], count_rows(rows))
+        return {"probabilities": np.asarray(outputs(tf.constant(answers))["probabilities"])}
+
+    signature = interpreter(content).get_signature_runner()
+    check_equivalent(
+        predicted,
+        lambda rows: signature(**rows),
+        specs,
+        subject="The LiteRT file",
+        advice="Export a SavedModel.",
+        tolerance=1e-3,
+        vocabularies=vocabularies_of(runners.model, inputs),
+    )
+    return content
+
+
+def _row_by_row(runners: Runners, exits: Sequence[Exit]) -> Callable[[State], Tensor]:
+    """Return a graph function that takes each row through int8 and, if it must, float32."""
+    model, record = runners.model, runners.record
+    plan = record.plan_in_use
+    whole = with_exits(model, record.blocks, (), (), record.meaning)
+    cascade = litert.with_float32_parts(
+        with_exits(model, record.blocks, exits, plan.kept, record.meaning)
+    )
+
+    def answer_row(row: State) -> Tensor:
+        def fallback() -> Tensor:
+            return litert.in_float32(whole.run_through, row)[-1][0]
+
+        return cascade.run(row, plan.threshold, shrinks=False, fallback=fallback)
+
+    def answer_batch(batch: State) -> Tensor:
+        def add_row(index: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
+            row = trimmed({name: x[index][None] for name, x in batch.items()}, record.paddings)
+            return index + 1, tf.concat([answers, answer_row(row)], axis=0)
+
+        return tf.while_loop(
+            lambda index, _: index < tf.shape(batch["0"])[0],
+            add_row,
+            (tf.constant(0), tf.zeros((0, exits[-1].units))),
+            shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, exits[-1].units])),
+        )[1]
+
+    return answer_batch
