@@ -229,6 +229,3 @@ def after_loading(function: Callable[[], None]) -> Any:
     hook = type("AfterLoading", (private("KerasSaveable"),), methods)()
     hook.function = function
     return hook
-
-
-AfterLoading = after_loading

@@ -58,8 +58,6 @@ class FoldedModel(keras.Layer):
 
 def with_norms_folded(model: keras.Model) -> keras.Layer:
     """Return a layer that predicts as `model` does now, or `model` if it has no convolution."""
-    if hasattr(model, "with_norms_folded"):  # an early-exit model folds its own stages
-        return model.with_norms_folded()
     if not has_graph(model) or not _has_convolutions(model):
         return model
     inputs = new_inputs(model)
