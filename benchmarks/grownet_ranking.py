@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import lightgbm as lgb
 import numpy as np
+import scipy.stats
 from common import record
 
 import keras_boostres as kb
@@ -31,19 +32,20 @@ def lightgbm():
 
 def grownet(seed):
     keras.utils.set_random_seed(seed)
-    model = kb.zoo.grownet(46, "lambdarank", num_stages=4)
-    model.compile(keras.optimizers.Adam(0.006, beta_1=0.7, beta_2=0.95))
+    stem = keras.Sequential([keras.Input((46,)), kb.layers.EnsembleDense(32, members=4)])
+    model = kb.zoo.grownet(None, "lambdarank", num_stages=4, stem=stem, members=4)
+    model.compile(keras.optimizers.Adam(0.015, beta_1=0.7, beta_2=0.95))
     model.fit(kb.data.query_batches(*train, shuffle=True, seed=seed), verbose=0)
     return model.predict(x_test, 4096, verbose=0)[:, 0]
 
 
-def ndcg(scores):
-    metric = kb.metrics.NDCG(10)
-    for query in np.unique(queries):
-        metric.update_state(grades[None, queries == query], scores[None, queries == query])
-    return round(float(metric.result()), 4)
+def ndcg_by_query(scores):
+    lists = (queries == query for query in np.unique(queries))
+    return np.array([kb.metrics.NDCG(10)(grades[None, rows], scores[None, rows]) for rows in lists])
 
 
-rows = [{"model": "lightgbm", "ndcg": ndcg(lightgbm())}]
-rows += [{"model": "grownet", "seed": seed, "ndcg": ndcg(grownet(seed))} for seed in range(5)]
-record("grownet_ranking", rows)
+theirs = ndcg_by_query(lightgbm())
+ours = np.array([ndcg_by_query(grownet(seed)) for seed in range(5)], float)
+interval = scipy.stats.ttest_rel(ours.mean(0), theirs).confidence_interval()
+row = {"grownet": ours.mean(1), "lightgbm": theirs.mean(dtype=float), "difference_95": interval}
+record("grownet_ranking", [{name: np.round(value, 4).tolist() for name, value in row.items()}])
