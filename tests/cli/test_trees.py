@@ -181,6 +181,8 @@ def test_an_updated_model_answers_the_requests_of_its_source(boostres, classifie
 
     (_, old), (_, new) = models = signature(boostres, "model.txt"), signature(boostres, "new.keras")
     assert new.structured_input_signature == old.structured_input_signature
+    schema = json.loads(Path("served/2/assets.extra/columns.json").read_text())
+    assert schema["serving_columns"] == ["unit_price", "town", "member"]
     request = {
         "unit_price": tf.constant(X["unit price"].fillna(np.inf).to_numpy()),
         "town": tf.constant(X["town"].astype(object).fillna("").tolist()),

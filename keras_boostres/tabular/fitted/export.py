@@ -76,8 +76,6 @@ def export_table(
             dataclasses.replace(reference, as_request=_as_examples),
         ),
     }
-    if fitted.init_schema and format == "saved_model":
-        signatures["serving_columns"] = _as_init_model(fitted, fitted.init_schema, forward)
     classes = fitted.targets.classes
     schema = {
         "inputs": [
@@ -86,6 +84,9 @@ def export_table(
         ],
         "classes": None if classes is None else classes.tolist(),
     }
+    if fitted.init_schema and format == "saved_model":
+        signatures["serving_columns"] = _as_init_model(fitted, fitted.init_schema, forward)
+        schema["serving_columns"] = [spec.name for spec in signatures["serving_columns"][0].inputs]
     holder = keras.Layer()  # of every weight that the signatures read
     holder.parts, holder.built = [fitted.model], True
     distributions = fitted.error_distributions
