@@ -50,6 +50,12 @@ def test_scattered_queries_stay_whole_and_long_ones_come_alone():
         kb.data.query_batches(np.ones((5000, 1)), np.ones(5000), np.ones(5000))
 
 
+@pytest.mark.parametrize(("queries", "batches"), [(20, 20), (90, 30), (1600, 100)])
+def test_few_queries_get_small_batches(queries, batches):
+    qid = np.repeat(range(queries), 2)
+    assert len(kb.data.query_batches(qid[:, None], qid % 2, qid)) == batches
+
+
 def test_bare_cr_line_ends_and_indices_from_zero(tmp_path):
     (tmp_path / "a").write_bytes(b"\xef\xbb\xbf1 qid:1 1:5 #caf\xe9\r0 qid:1 2:7 #b\r")
     assert kb.data.read_letor(tmp_path / "a")[0].tolist() == [[5, 0], [0, 7]]

@@ -77,7 +77,10 @@ def test_the_defaults_learn_and_no_size_or_refit_needs_a_new_trace():
 
     model = kb.zoo.grownet(3, Counting(), hidden_units=8)
     model.compile()
-    (first,) = fit(model, epochs=1)["loss"]  # the last batch has one row
+    steps = []
+    count_steps = keras.callbacks.LambdaCallback(on_train_batch_end=lambda i, _: steps.append(i))
+    (first,) = fit(model, epochs=1, callbacks=[count_steps])["loss"]  # the last batch has one row
+    assert steps[-1] + 1 == 2 * 17  # in calls of 32 steps on TensorFlow
     count = len(traces)
     assert fit(model, epochs=5)["loss"][-1] < 0.6 * first
     model.stages.assign(39)
@@ -168,6 +171,18 @@ def test_backup_and_restore_resumes_at_the_interrupted_round(tmp_path):
         fit(broken, batch_size=200, callbacks=[backup(), crash])
     assert len(fit(resumed, batch_size=200, callbacks=[backup()])["loss"]) == 1
     assert_same_weights(resumed, unbroken)
+
+
+def test_a_checkpoint_from_the_middle_of_a_stage_pass_corrects_under_train_on_batch(tmp_path):
+    model, loaded = grownet(correct_every=None), grownet()
+    fit(model, epochs=1)
+    save = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: model.save_weights(tmp_path / "mid.weights.h5")
+    )
+    fit(model, epochs=1, callbacks=[save])
+    loaded.optimizer.build(loaded.trainable_variables)
+    loaded.load_weights(tmp_path / "mid.weights.h5")
+    assert changed_stages(loaded, lambda: loaded.train_on_batch(X, Y)) == {0, 1}
 
 
 def test_early_stopping_restores_the_number_of_stages(tmp_path):

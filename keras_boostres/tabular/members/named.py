@@ -69,6 +69,8 @@ class NamedTreeNetwork(_NamedModel):
         has_weights = options.pop("emphasis", True) and is_residual and not options["scale_inputs"]
         rate, decay = options.pop("learning_rate"), options.pop("weight_decay")
         num_classes = task.objective.num_classes
+        if self.name == "adanet_dt":  # its penalty alone keeps it from memorising a small table
+            options.setdefault("complexity", 1 / len(task.rows))
         model = zoo.create(
             self.name,
             num_features=task.expansion.width,
