@@ -23,8 +23,6 @@ from keras_boostres._backend.keras_internals import (
 )
 from keras_boostres._outputs import Logits, is_hub_task, logits_for
 from keras_boostres._typing import Tensor
-from keras_boostres.models import GrowNet
-from keras_boostres.models.grownet.features import stem_inputs
 
 
 def symbolic_tensors(structure: Any) -> list[Tensor]:
@@ -44,8 +42,8 @@ def is_addition(operation: Any) -> bool:
 
 def symbolic_inputs(model: keras.Model) -> Any:
     """Return the model's symbolic inputs, arranged as it takes them."""
-    if isinstance(model, GrowNet) and model.stem is not None:
-        return stem_inputs(model.stem, model.num_features)
+    if hasattr(model, "declared_inputs") and (declared := model.declared_inputs()) is not None:
+        return declared
     if (inputs := getattr(graph_of(model) or model, "input", None)) is not None:
         return inputs
     config = model.get_build_config() or {}

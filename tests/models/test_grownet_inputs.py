@@ -29,7 +29,7 @@ def compiled(*arguments, metrics=None, eager=True, **options):
 
 def named_stem():
     size, shop = keras.Input((1,), name="size"), keras.Input((1,), dtype="int32", name="shop")
-    embedded = keras.layers.Flatten()(keras.layers.Embedding(4, 4, "normal")(shop - 2**24))
+    embedded = keras.layers.Flatten()(keras.layers.Embedding(4, 4, "normal")(shop % 4))
     features = keras.layers.Concatenate()(
         [size, keras.layers.BatchNormalization(momentum=0.5)(embedded)]
     )

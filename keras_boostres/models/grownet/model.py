@@ -18,7 +18,7 @@ from keras_boostres.graphs.copies import rebuilt
 from keras_boostres.layers.scaling import InputScaler
 from keras_boostres.models.base import ObjectiveBatch, ObjectiveModel
 from keras_boostres.models.growing_model import GrowingModel, Logs
-from keras_boostres.models.grownet.features import ScaledFeatures, StemFeatures
+from keras_boostres.models.grownet.features import ScaledFeatures, StemFeatures, stem_inputs
 from keras_boostres.models.grownet.learners import LearnerChain, dense_learner, user_learner
 from keras_boostres.models.grownet.steps import Network, StepPlan, annealing_factor, take_step
 
@@ -195,6 +195,10 @@ class GrowNet(GrowingModel, ObjectiveModel):
     @property
     def takes_exact_inputs(self) -> bool:
         return self.stem is not None
+
+    def declared_inputs(self) -> Any:
+        """Return the symbolic inputs of the stem, or None if there is none."""
+        return None if self.stem is None else stem_inputs(self.stem, self.num_features)
 
     def as_inputs(self, x: Any) -> Any:
         return self.features.as_inputs(x)
