@@ -51,7 +51,7 @@ def score_chunks(model: Model, chunks: Iterable[Chunk], side: SideColumns) -> Sc
                 rows = model.table_.encode(x)
                 outputs = model.table_.predict(rows), rows.exposure
         parts.append((*outputs, weights, queries))
-        targets.append(Chunk(x.without(list(x.frame)), target))
+        targets.append(Chunk(x.without(list(x.frame)), target.copy()))  # a view would hold x
     predicted, exposure, weights, queries = map(np.concatenate, zip(*parts, strict=True))
     if isinstance(model, ImportedModel):
         objective, y = model.objective, model.read_targets(Chunk.joined(targets), predicted)
