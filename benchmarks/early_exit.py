@@ -1,24 +1,31 @@
 """Early exit on pretrained classifiers: python benchmarks/early_exit.py DATA CACHE [MODEL ...]
 
-Run it on one thread, since it measures CPU time. The models are in early_exit_models.py. CACHE is
-a folder for their heads, and for the results that early_exit_serving.py times.
+It measures CPU time on one thread. The models are in early_exit_models.py. CACHE is a folder for
+their heads, and for the files that early_exit_serving.py times.
 """
 
-import statistics
+import dataclasses
+import shutil
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import early_exit_models
 import keras
 import numpy as np
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_quantizer import quantizer, recipe
 from common import record
 
 import keras_boostres as kb
-from keras_boostres.exits import conversion
+from keras_boostres.exits import litert
+from keras_boostres.exits.record import Plan
+from keras_boostres.exits.runners import Runners
 
-LIMITS, BATCH, ROWS_A_ROUND = (0.01, 0.02), 32, 256
+BATCH, ROWS_A_ROUND = 32, 192
+tf.config.threading.set_intra_op_parallelism_threads(1)
+tf.config.threading.set_inter_op_parallelism_threads(1)
 
 
 def timed(function, *args, **kwargs):
@@ -26,74 +33,83 @@ def timed(function, *args, **kwargs):
     return function(*args, **kwargs), time.process_time() - start
 
 
-def make_exits(model, data, held_out):
-    """Return a model for each limit, and the time of the first. The second reuses its passes."""
-    passes, collect = [], conversion.collect_outputs
+def plain_int8(model):
+    """Return the whole model for one row, under the quantiser's own dynamic recipe."""
+    specs = keras.tree.map_structure(
+        lambda x: tf.TensorSpec((1, *x.shape[1:]), x.dtype, x.name), model.input
+    )
+    function = tf.function(lambda x: {"output": model(x)}, input_signature=[specs])
+    whole = quantizer.Quantizer(bytearray(litert.converted([model], {"serving_default": function})))
+    whole.load_quantization_recipe(recipe.dynamic_wi8_afp32())
+    return bytes(whole.quantize(enable_progress_report=False).quantized_model)
 
-    def remembered(*args):
-        passes.append(collect(*args))
-        return passes[-1]
 
-    def make(limit):
-        options = {"validation_data": held_out, "max_disagreement": limit, "verbose": 0}
-        return kb.early_exit(model, data=data, **options)
+def row_by_row(content, output, trims):
+    """Return a function that sends a LiteRT file one row at a time."""
+    signature = Interpreter(model_content=content, num_threads=1).get_signature_runner()
 
-    with mock.patch.object(conversion, "collect_outputs", remembered):
-        first, seconds = timed(make, LIMITS[0])
-    with mock.patch.object(conversion, "collect_outputs", side_effect=passes):
-        return {LIMITS[0]: first, LIMITS[1]: make(LIMITS[1])}, seconds
+    def answer(row):
+        length = row["padding_mask"].sum() if trims and "padding_mask" in row else None
+        return signature(**{name: values[None, :length] for name, values in row.items()})[output][0]
+
+    def run(x):
+        named = x if isinstance(x, dict) else {"images": x}
+        rows = zip(*named.values(), strict=True)
+        return np.array([answer(dict(zip(named, row, strict=True))) for row in rows])
+
+    return run
 
 
 def measure(name, data, cache):
     model, fitting, calibration, (x, y) = getattr(early_exit_models, name)(data, cache)
-    fast, making_seconds = make_exits(model, fitting[0], calibration[0])
-    fast[LIMITS[0]].save(cache / f"{name}.keras")
-    np.savez(cache / f"{name}_rows.npz", *keras.tree.flatten(x))
+    x = x if isinstance(x, dict) else x.astype("float32")
+    options = {"data": fitting[0], "validation_data": calibration[0], "verbose": 0}
+    fast, making_seconds = timed(kb.early_exit, model, precision="int8", **options)
+    shutil.rmtree(folder := cache / name, ignore_errors=True)
+    folder.mkdir()
+    fast.save(folder / "fast.keras")
+    file = kb.export(fast, folder / "fast.tflite")
+    (folder / "plain.tflite").write_bytes(plain_int8(model))
+    np.savez(folder / "rows.npz", **(x if isinstance(x, dict) else {"images": x}))
 
     def part(start, count=ROWS_A_ROUND):
         return keras.tree.map_structure(lambda values: values[start : start + count], x)
 
-    # A row that never stops shows what is gained, or lost, by anything but stopping.
-    scheduler, few = fast[LIMITS[0]].scheduler(), [part(i, BATCH) for i in range(0, 128, BATCH)]
-    scheduler.run(few[:1], np.inf)
-    model.predict_on_batch(few[0])
-    otherwise = statistics.median(
-        timed(model.predict_on_batch, rows)[1] / timed(scheduler.run, [rows], np.inf)[1]
-        for rows in few
-    )
-
-    models = {"model": model, **fast}
-    fast[LIMITS[1]].scheduler().run(few[:1], np.inf)
-    model.predict(part(0, BATCH + 1), BATCH, verbose=0)
+    in_float32 = fast.for_saved_model()
+    no_exits = Runners(fast.model, dataclasses.replace(in_float32.record, plan=Plan()), ())
+    ways = {
+        "model": lambda rows: model.predict(rows, BATCH, verbose=0),
+        "trimmed": lambda rows: no_exits.predict([rows], BATCH),
+        "float32 exits": lambda rows: in_float32.predict(rows, BATCH, verbose=0),
+        "plain int8": row_by_row((folder / "plain.tflite").read_bytes(), "output", trims=True),
+        "predict": lambda rows: fast.predict(rows, BATCH, verbose=0),
+        "file": row_by_row(file.read_bytes(), "probabilities", trims=False),
+    }
+    for way in ways.values():
+        way(part(0, 2 * BATCH + 1))
     rounds = [
-        {key: timed(each.predict, part(start), BATCH, verbose=0) for key, each in models.items()}
+        {key: timed(way, part(start)) for key, way in ways.items()}
         for start in range(0, len(y), ROWS_A_ROUND)
     ]
-    answers = {key: np.concatenate([each[key][0] for each in rounds]) for key in models}
-    seconds = {key: np.array([each[key][1] for each in rounds]) for key in models}
-    if answers["model"].min() < 0:
-        answers = {key: np.asarray(keras.ops.softmax(z)) for key, z in answers.items()}
-
-    one_predict = seconds["model"].sum() / len(y) * (len(fitting[1]) + len(calibration[1]))
-    for limit in LIMITS:
-        ours, own = answers[limit], answers["model"]
-        early = np.flatnonzero(np.abs(ours - own).max(axis=1) > 1e-5)
-        chosen = early, ours[early].argmax(axis=1)
+    classes = {key: np.concatenate([each[key][0] for each in rounds]).argmax(1) for key in ways}
+    seconds = {key: np.array([each[key][1] for each in rounds]) for key in ways}
+    for key in ways:
         yield {
             "model": name,
-            "limit": limit,
-            "speedup": seconds["model"].sum() / seconds[limit].sum(),
-            "median_speedup": np.median(seconds["model"] / seconds[limit]),
-            "without_stopping": otherwise,
-            "disagreement": np.mean(ours.argmax(1) != own.argmax(1)),
-            "accuracy": np.mean(ours.argmax(1) == y),
-            "model_accuracy": np.mean(own.argmax(1) == y),
-            "stopped_early": len(early) / len(y),
-            "early_probability": float(ours[chosen].mean()),
-            "model_probability": float(own[chosen].mean()),
-            "exits": [index + 1 for index in fast[limit].kept],
-            "making_over_predict": making_seconds / one_predict,
+            "way": key,
+            "milliseconds": 1000 * seconds[key].sum() / len(y),
+            "speedup": seconds["model"].sum() / seconds[key].sum(),
+            "median_speedup": np.median(seconds["model"] / seconds[key]),
+            "changed": np.mean(classes[key] != classes["model"]),
+            "accuracy": np.mean(classes[key] == y),
         }
+    rows = len(fitting[1]) + len(calibration[1])
+    yield {
+        "model": name,
+        "making_seconds": making_seconds,
+        "predict_seconds": seconds["model"].sum() / len(y) * rows,
+        "rows_by_stage": np.bincount(fast.exit_stages(x))[1:].tolist(),
+    }
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import dataclasses
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import keras_boostres as kb
+from keras_boostres.exits import planning
 from keras_boostres.tabular.config import AutoConfig, BlendConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -221,6 +223,30 @@ FORMAT_6 = {
     "ranker_6": lambda: trees_alone(
         kb.BoostResRanker(max_steps=12, model_options={"hidden_units": 8, "learning_rate": 0.1})
     ).fit(TABLE, 1 + X[:, 0] + X[:, 3], group=[4] * 12),
+}
+
+
+def int8_exits():
+    """Exits are kept by the clock, so the costs are given: int8 takes a quarter of the time."""
+
+    def costs(scheduler, rows, size):
+        return planning.Costs(np.full(2, 0.25 if scheduler.is_litert else 1), np.full(1, 0.01), size)
+
+    keras.utils.set_random_seed(0)
+    x = inputs = keras.Input((4,), name="features")
+    for _ in range(2):
+        x = x + keras.layers.Dense(4)(keras.layers.Dense(8, "tanh")(x))
+    model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(x))
+    with mock.patch.object(planning, "measured_costs", costs):
+        return kb.early_exit(model, data=np.random.uniform(-1, 2, (900, 4)), precision="int8")
+
+
+# Its early-exit models have a record, a probe and int8 stages.
+FORMAT_6 |= {
+    "int8_exits": int8_exits,
+    "calibrated_read_outs": lambda: kb.early_exit(
+        trained("boostified")[0], validation_data=np.random.rand(60, 4), max_disagreement=0.05
+    ),
 }
 
 

@@ -9,7 +9,8 @@ Start with `conversion.py`, which is the procedure. In its order:
   sets one threshold (`calibration.py`). The outcome is a `record.py`.
 - The result: `model.py` saves that record with a `probe.py`, and can measure itself (`report.py`).
 - Running: `layouts.py` cuts the model into stages. `cascade.py` runs them in one graph, and
-  `scheduler.py` from Python. `litert.py` makes them int8, and `litert_file.py` exports them.
+  `scheduler.py` from Python. `litert.py` runs them in int8, by the recipe in `quantisation.py`,
+  and `litert_file.py` exports them.
 """
 
 from keras_boostres.exits.conversion import early_exit

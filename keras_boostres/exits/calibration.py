@@ -23,8 +23,8 @@ DEFAULT_ACCURACY_LOSS = 0.005
 
 # The thresholds to test, for fitted exits and for a shared head. Each list falls from one that no
 # row passes. The bound holds only because they are fixed before any row is seen.
-LOG_ODDS = np.float32(np.r_[1e30, np.geomspace(100, 16, 40), np.linspace(15, -5, 501)])
-CONFIDENCES = np.float32(np.r_[1, 1 - np.geomspace(1e-6, 0.005, 60)[:-1], np.r_[199:0:-1] / 200])
+LOG_ODDS = np.r_[1e30, np.geomspace(100, 16, 40), np.linspace(15, -5, 501)]
+CONFIDENCES = np.r_[1, 1 - np.geomspace(1e-6, 0.005, 60)[:-1], np.arange(199, 0, -1) / 200]
 
 # The rarest classes, up to a fifth of all rows, may lose a tenth of their own.
 _RARE_SHARE = 0.2
@@ -181,7 +181,7 @@ def totals_by_threshold(scores: np.ndarray, values: np.ndarray, grid: np.ndarray
     """Add up `(rows, exits)` values at the exits that rows take, for each of falling thresholds."""
     best_yet = np.maximum.accumulate(np.nan_to_num(scores, nan=-np.inf), axis=1)
     # A row takes an exit from the first threshold that it passes there, until it passes earlier.
-    starts = np.searchsorted(-grid, -best_yet, side="right")
+    starts = np.searchsorted(-grid.astype(scores.dtype), -best_yet, side="right")
     ends = np.column_stack([np.full(len(scores), len(grid)), starts])[:, :-1]
     gained, lost = (np.bincount(at.ravel(), values.ravel(), len(grid) + 1) for at in (starts, ends))
     return np.cumsum(gained - lost)[:-1]

@@ -18,6 +18,7 @@ from keras_boostres.exits.layouts import block_by_block, count_read_outs, with_e
 from keras_boostres.exits.model import EarlyExit
 from keras_boostres.exits.padding import find_paddings
 from keras_boostres.exits.planning import MIN_SPEEDUP, Planner
+from keras_boostres.exits.quantisation import require_int8
 from keras_boostres.exits.record import Plan, Record
 from keras_boostres.exits.rows import DEFAULT_BATCH_SIZE, Batches
 from keras_boostres.exits.sampling import UserRows
@@ -101,7 +102,7 @@ def early_exit(
     if data is None and (blocks is not None or precision == "int8" or has_limit > has_rows):
         raise ValueError("`blocks`, int8 and the limits need `data`: some unlabelled rows.")
     if precision == "int8":
-        litert.require_int8()
+        require_int8()
     meaning = required_meaning(model, activation)
 
     if has_rows:

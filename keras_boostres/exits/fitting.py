@@ -29,7 +29,7 @@ def fit_exit(
     kernel, bias, held_out, leverages = ridge(summaries, targets)
     if not (is_ordinary := leverages <= _MAX_LEVERAGE).all():
         kernel, bias, refitted, _ = ridge(summaries[is_ordinary], targets[is_ordinary])
-        held_out = np.float32(summaries @ kernel + bias)
+        held_out = (summaries @ kernel + bias).astype("float32")
         held_out[is_ordinary] = refitted
     exit = Exit(targets.shape[1], meaning.applied, logits_for=meaning.activation)
     exit.build((None, summaries.shape[1]))

@@ -1,14 +1,10 @@
-"""Turns the stages of a cascade into int8 stages, which LiteRT's interpreter runs.
+"""Converts the stages of a cascade to int8, and runs them in LiteRT's interpreter.
 
-The recipe is dynamic: weights are stored in int8, and a layer's input is rounded by its own range,
-so nothing is learnt from rows. Stages take one row at a time, so no row affects another. An
-exported file is made of the same stages by the same recipe, and so rounds as they do.
+They take one row at a time, so no row affects another's rounding. An exported file is made of the
+same stages by the same recipe, and so rounds as they do.
 """
 
-import contextlib
-import dataclasses
 import functools
-import io
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,37 +14,20 @@ import joblib
 import keras
 import numpy as np
 
-from keras_boostres._backend import require, tf
-from keras_boostres._backend.keras_internals import Call
+from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.cascade import Cascade, Stage
-from keras_boostres.exits.layers import Exit
+from keras_boostres.exits.quantisation import for_int8, quantised
 from keras_boostres.exits.rows import Arrays, State, joined, selected
 from keras_boostres.exits.scheduler import CompiledStage, specs_of
 from keras_boostres.graphs.generated_rows import count_rows
-from keras_boostres.graphs.replay import symbolic_tensors
-from keras_boostres.graphs.residuals import count_kernels
-
-_FLOAT32 = "kept_in_float32"
-# LiteRT's other int8 operations, such as a depthwise convolution, are slower than in float32.
-_QUANTISED_OPERATIONS = ("FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL")
-# Its int8 convolution reads eight channels at once, so float32 is quicker on an image's colours.
-_MOST_COLOURS = 4
-
-
-def require_int8() -> None:
-    """Raise an error that says what is missing, unless a model can be quantised here."""
-    if keras.backend.backend() != "tensorflow":
-        raise RuntimeError('precision="int8" needs KERAS_BACKEND=tensorflow to convert the model.')
-    for module in ("ai_edge_litert", "ai_edge_quantizer"):
-        require(module, f"int8 needs {module.replace('_', '-')}", "'keras-boostres[litert]'")
 
 
 def convert_stages(layers: Sequence[keras.Layer], cascade: Cascade, rows: Arrays) -> bytes:
     """Return an int8 file with a signature for each stage of `layers`. `rows` show the shapes."""
     functions = {}
     specs = specs_of(cascade.stages[0], rows, 1)
-    for index, stage in enumerate(with_float32_parts(cascade).stages):
+    for index, stage in enumerate(for_int8(cascade).stages):
         functions[f"stage_{index}"] = function = _as_signature(stage, specs)
         if index + 1 < len(cascade.stages):
             outputs = function.get_concrete_function().structured_outputs
@@ -89,28 +68,6 @@ def _with_prefix(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     return {n.removeprefix(prefix): named[n] for n in sorted(named) if n.startswith(prefix)}
 
 
-def in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function so that `quantised` leaves alone the operations that it makes."""
-    with tf.name_scope(_FLOAT32):
-        return function(*args, **kwargs)
-
-
-def with_float32_parts(cascade: Cascade) -> Cascade:
-    """Return the same stages, with the exits and the layers that read colours named as float32."""
-
-    def marked(call: Call) -> Call:
-        shapes = [x.shape for x in symbolic_tensors(call.arguments)]
-        reads_colours = any(len(s) == 4 and 0 < (s[-1] or 0) <= _MOST_COLOURS for s in shapes)
-        is_stem = reads_colours and count_kernels(call.operation) <= 1
-        if is_stem or isinstance(call.operation, Exit):
-            return call._replace(operation=functools.partial(in_float32, call.operation))
-        return call
-
-    return Cascade(
-        [dataclasses.replace(s, calls=list(map(marked, s.calls))) for s in cascade.stages]
-    )
-
-
 def converted(layers: Sequence[keras.Layer], functions: Mapping[str, Any]) -> bytes:
     """Return a float32 file with a signature for each `tf.function` of `layers`."""
     from keras_boostres.serving.litert import converter_of
@@ -122,16 +79,3 @@ def converted(layers: Sequence[keras.Layer], functions: Mapping[str, Any]) -> by
         holder, functions, "Use float32 exits, and export a SavedModel."
     ) as converter:
         return converter.convert()
-
-
-def quantised(content: bytes) -> bytes:
-    """Return a file whose matrix products and convolutions are in int8."""
-    require_int8()
-    from ai_edge_quantizer import qtyping, quantizer
-
-    recipe = quantizer.Quantizer(bytearray(content))
-    for name in _QUANTISED_OPERATIONS:
-        recipe.add_dynamic_config(f"^(?!.*{_FLOAT32})", qtyping.TFLOperationName(name), num_bits=8)
-    with contextlib.redirect_stderr(io.StringIO()):  # One of its progress bars has no switch.
-        result = recipe.quantize(enable_progress_report=False)
-    return bytes(result.quantized_model)

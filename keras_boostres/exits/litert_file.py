@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_boostres._backend import tf
 from keras_boostres._typing import Tensor
-from keras_boostres.exits import litert
+from keras_boostres.exits import litert, quantisation
 from keras_boostres.exits.layers import Exit
 from keras_boostres.exits.layouts import with_exits
 from keras_boostres.exits.padding import trimmed
@@ -43,7 +43,7 @@ def checked_file(
     content = litert.converted(
         [runners.model, *(int8_exits or runners.exits)], {"serving_default": function}
     )
-    content = litert.quantised(content) if int8_exits else content
+    content = quantisation.quantised(content) if int8_exits else content
 
     def predicted(rows: Arrays) -> Arrays:
         answers = runners.predict([[rows[x.name] for x in inputs]], count_rows(rows))
@@ -67,13 +67,13 @@ def _row_by_row(runners: Runners, exits: Sequence[Exit]) -> Callable[[State], Te
     model, record = runners.model, runners.record
     plan = record.plan_in_use
     whole = with_exits(model, record.blocks, (), (), record.meaning)
-    cascade = litert.with_float32_parts(
+    cascade = quantisation.for_int8(
         with_exits(model, record.blocks, exits, plan.kept, record.meaning)
     )
 
     def answer_row(row: State) -> Tensor:
         def fallback() -> Tensor:
-            return litert.in_float32(whole.run_through, row)[-1][0]
+            return quantisation.in_float32(whole.run_through, row)[-1][0]
 
         return cascade.run(row, plan.threshold, shrinks=False, fallback=fallback)
 

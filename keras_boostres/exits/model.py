@@ -183,6 +183,7 @@ class EarlyExit(keras.Model):
         verbose: Any = "auto",
         sample_weight: Any = None,
         steps: int | None = None,
+        *args: Any,
         **kwargs: Any,
     ) -> Any:
         """Evaluate as any Keras model does, but on the answers of `predict` and not of `call`."""
@@ -196,7 +197,8 @@ class EarlyExit(keras.Model):
             )
             for x, y, weights in batches
         )
-        return judge.evaluate(answered, verbose=verbose, steps=steps or batches.count, **kwargs)
+        steps = steps or batches.count
+        return judge.evaluate(answered, None, None, verbose, None, steps, *args, **kwargs)
 
     def exit_stages(self, x: Any, batch_size: int | None = None) -> np.ndarray:
         """Return the block, counted from 1, at which each row stops.
@@ -316,5 +318,5 @@ class _Judge(keras.Model):
 def _checksum(model: keras.Model) -> int:
     checksum = 1
     for weight in model.weights:
-        checksum = zlib.crc32(np.ascontiguousarray(weight.numpy()).view("uint8"), checksum)
+        checksum = zlib.crc32(weight.numpy().tobytes(), checksum)
     return checksum

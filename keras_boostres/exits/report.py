@@ -182,8 +182,8 @@ def report_on(
         for i, name in enumerate(names)
     }
     counts = seen.classes.sum(axis=0).T.tolist()
-    class_names = class_names_of(runners.model) or ()
-    class_names = class_names if len(class_names) == len(counts) else range(len(counts))
+    known = class_names_of(runners.model) or ()
+    class_names = known if len(known) == len(counts) else range(len(counts))
     classes = {f"{name}": Tally(*each) for name, each in zip(class_names, counts, strict=True)}
 
     model_seconds, seconds, *in_graph = _seconds(runners, list(timed.values()), batches.size)
@@ -242,7 +242,7 @@ def _notes(record: Record, blocks: int, size: int, in_graph: Sequence[float]) ->
     served = "int8, as a .tflite export does" if record.runs_in_int8 else "float32"
     yield f"That is `predict` in batches of {size}, which runs in {served}."
     for speedup in in_graph:
-        yield f"A SavedModel runs in float32, {speedup:.2f} times as fast as the model."
+        yield f"A SavedModel keeps the float32 exits, and is {speedup:.2f} times as fast as the model."
     if record.paddings:
         yield "Padding is cut before the model runs."
     if record.int8_plan and not record.runs_in_int8:

@@ -42,12 +42,12 @@ class Scheduler:
     """
 
     stages: Sequence[CompiledStage]
-    paddings: Sequence[Padding]
+    paddings: tuple[Padding, ...]
     is_litert: bool = False
     fallback: Self | None = None
 
     @classmethod
-    def of(cls, cascade: Cascade, variables: list[Any], paddings: Sequence[Padding]) -> Self:
+    def of(cls, cascade: Cascade, variables: list[Any], paddings: tuple[Padding, ...]) -> Self:
         """Compile each stage for the backend. `variables` are all that the stages may read."""
         return cls([compiled(stage, variables) for stage in cascade.stages], paddings)
 

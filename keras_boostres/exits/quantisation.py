@@ -1,0 +1,95 @@
+"""Chooses what LiteRT computes in int8, and in which form it is given each layer.
+
+The recipe is dynamic: weights are stored in int8, and a layer's input is rounded by its own range,
+so nothing is learnt from rows.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import io
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_boostres._backend import require, tf
+from keras_boostres._backend.keras_internals import Call, mask_of, with_mask
+from keras_boostres._typing import Tensor
+from keras_boostres.exits.cascade import Cascade
+from keras_boostres.exits.layers import Exit
+from keras_boostres.graphs.replay import symbolic_tensors
+from keras_boostres.graphs.residuals import count_kernels
+
+_FLOAT32 = "kept_in_float32"
+# LiteRT's other int8 operations, such as a depthwise convolution, are slower than in float32.
+_QUANTISED_OPERATIONS = ("FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL")
+# Its int8 convolution reads eight channels at once, so float32 is quicker on an image's colours.
+_MOST_COLOURS = 4
+
+
+def require_int8() -> None:
+    """Raise an error that says what is missing, unless a model can be quantised here."""
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError('precision="int8" needs KERAS_BACKEND=tensorflow to convert the model.')
+    for module in ("ai_edge_litert", "ai_edge_quantizer"):
+        require(module, f"int8 needs {module.replace('_', '-')}", "'keras-boostres[litert]'")
+
+
+def quantised(content: bytes) -> bytes:
+    """Return a LiteRT file with its matrix products and convolutions in int8."""
+    require_int8()
+    from ai_edge_quantizer import qtyping, quantizer
+
+    recipe = quantizer.Quantizer(bytearray(content))
+    for name in _QUANTISED_OPERATIONS:
+        recipe.add_dynamic_config(f"^(?!.*{_FLOAT32})", qtyping.TFLOperationName(name), num_bits=8)
+    with contextlib.redirect_stderr(io.StringIO()):  # One of its progress bars has no switch.
+        return bytes(recipe.quantize(enable_progress_report=False).quantized_model)
+
+
+def in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function so that `quantised` leaves alone the operations that it makes."""
+    with tf.name_scope(_FLOAT32):
+        return function(*args, **kwargs)
+
+
+def for_int8(cascade: Cascade) -> Cascade:
+    """Return the same stages, in the form in which LiteRT runs them most quickly."""
+    return Cascade(
+        [dataclasses.replace(s, calls=list(map(_for_int8, s.calls))) for s in cascade.stages]
+    )
+
+
+def _for_int8(call: Call) -> Call:
+    layer = call.operation
+    shapes = [x.shape for x in symbolic_tensors(call.arguments)]
+    reads_colours = any(len(s) == 4 and 0 < (s[-1] or 0) <= _MOST_COLOURS for s in shapes)
+    is_sequence = [len(shape) for shape in shapes] == [3]
+    form: Any = None
+    if isinstance(layer, Exit) or (reads_colours and count_kernels(layer) <= 1):
+        form = in_float32
+    elif type(layer) is keras.layers.Dense and is_sequence and shapes[0][1] is None:
+        form = _dense_on_a_matrix
+    elif type(layer) is keras.layers.LayerNormalization and _is_plain_norm(layer, len(shapes[0])):
+        form = _layer_norm
+    return call._replace(operation=functools.partial(form, layer)) if form else call
+
+
+def _dense_on_a_matrix(layer: Any, inputs: Tensor, **kwargs: Any) -> Tensor:
+    """On a sequence of free length, the converter would not merge the bias into the product."""
+    outputs = layer(ops.reshape(inputs, (-1, inputs.shape[-1])), **kwargs)
+    return with_mask(ops.reshape(outputs, (ops.shape(inputs)[0], -1, layer.units)), mask_of(inputs))
+
+
+def _is_plain_norm(layer: Any, rank: int) -> bool:
+    is_over_channels = [axis % rank for axis in keras.tree.flatten(layer.axis)] == [rank - 1]
+    return is_over_channels and layer.scale and layer.center and not layer.rms_scaling
+
+
+def _layer_norm(layer: Any, inputs: Tensor, **_: Any) -> Tensor:
+    """Keras's own form passes over the features twice as often."""
+    centred = inputs - ops.mean(inputs, axis=-1, keepdims=True)
+    variance = ops.mean(ops.square(centred), axis=-1, keepdims=True)
+    outputs = centred * ops.rsqrt(variance + layer.epsilon) * layer.gamma + layer.beta
+    return with_mask(outputs, mask_of(inputs))
