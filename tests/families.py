@@ -230,7 +230,9 @@ def int8_exits():
     """Exits are kept by the clock, so the costs are given: int8 takes a quarter of the time."""
 
     def costs(scheduler, rows, size):
-        return planning.Costs(np.full(2, 0.25 if scheduler.is_litert else 1), np.full(1, 0.01), size)
+        return planning.Costs(
+            np.full(2, 0.25 if scheduler.is_litert else 1), np.full(1, 0.01), size
+        )
 
     keras.utils.set_random_seed(0)
     x = inputs = keras.Input((4,), name="features")

@@ -109,15 +109,9 @@ def find_blocks(
 
     ends = [x for x in after_activation(ends, graph.calls) if can_be_pooled(x)]
     moved = _after_next_attention(transformers, sums, graph)
-    wanted = {id(moved.get(id(end), end)) for end in ends}
+    wanted = {id(moved.get(id(end), end)) for end in ends or [graph.output]}
     tensors = graph.addresses(layer_paths(model))
     addresses = tuple(address for address, x in tensors.items() if id(x) in wanted)
-    if len(addresses) < 2:
-        raise ValueError(
-            f"Early exit needs two blocks or more, and found {len(addresses)} in {model.name!r}. "
-            "It looks for residual additions, and for layers of one kind that repeat. Name the "
-            "layers after which a row may stop, as in `blocks=[model.get_layer('block1'), ...]`."
-        )
     opened = {call_name(each.call.operation) for each in graph.openings}
     return Blocks(tuple(sorted(opened)), addresses)
 

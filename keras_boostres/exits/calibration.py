@@ -105,10 +105,10 @@ class Outcomes(NamedTuple):
     ) -> Self:
         """Compare the exits with the `final` logits. With `labels`, only right answers count."""
         classes = as_choices(final, meaning).argmax(axis=2)
-        counts = True if labels is None else (classes == labels).all(axis=1)
+        counts = True if labels is None else (classes == labels).all(axis=1, keepdims=True)
         differs = [(as_choices(z, meaning).argmax(axis=2) != classes).any(axis=1) for z, _ in exits]
         scores = [score(logits) for logits, score in exits]
-        return cls(np.column_stack(scores), np.column_stack([each & counts for each in differs]))
+        return cls(_columns(scores, len(final)), _columns(differs, len(final)) * counts)
 
     def mistakes(self, kept: list[int], grid: np.ndarray) -> np.ndarray:
         """Return how many mistakes the `kept` exits make at each threshold."""
@@ -143,7 +143,12 @@ def rare_class_outcomes(
             moved[each, choice, wanted] += distances[rows]
             scores.append(score(from_choices(moved, meaning)))
             is_lost.append(moved.argmax(axis=2)[each, choice] != wanted)
-        yield Outcomes(np.column_stack(scores), np.column_stack(is_lost))
+        yield Outcomes(_columns(scores, len(rows)), _columns(is_lost, len(rows)))
+
+
+def _columns(arrays: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    """Return an array for each exit, of which there may be none, as `(rows, exits)`."""
+    return np.array(arrays, "float32").reshape(len(arrays), rows).T
 
 
 def lowest_threshold(

@@ -139,10 +139,8 @@ def _with_calibrated_read_outs(
     preparation.check_read_outs(model, meaning)
     scheduler = _float32_blocks(model, READ_OUTS, meaning, rows.first)
     planner = Planner(rows, new_inputs(model), meaning, {"float32": scheduler})
-    record = Record(
-        meaning, READ_OUTS, planner.plan_read_outs(), rows.first.size, scheduler.paddings
-    )
-    fast = EarlyExit(model, record)
+    plan = planner.plan_read_outs()
+    fast = EarlyExit(model, Record(meaning, READ_OUTS, plan, rows.first.size, scheduler.paddings))
     fast.seal()
     return fast
 
@@ -157,6 +155,12 @@ def _with_fitted_exits(
     model, layers = preparation.snapshot(source, named, rows.first, in_float32=precision == "int8")
     first_rows = rows.first.first_rows(new_inputs(model))
     blocks = preparation.checked_blocks(model, layers, meaning, first_rows)
+    if len(blocks.ends) < 2 and precision == "float32":  # int8 has its fallback all the same.
+        raise ValueError(
+            f"Early exit needs two blocks or more, and {model.name!r} seems to be one. It looks "
+            "for residual additions, and for layers of one kind that repeat. Name the layers after "
+            "which a row may stop, as in `blocks=['block1', 'block2']`, or pass precision='int8'."
+        )
     schedulers = {"float32": _float32_blocks(model, blocks, meaning, rows.first)}
     paddings = schedulers["float32"].paddings
     if precision == "int8":

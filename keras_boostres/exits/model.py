@@ -103,8 +103,9 @@ class EarlyExit(keras.Model):
 
     def runners(self) -> Runners:
         """Return the stages. Keras would read a property too soon, before it loads weights."""
+        shares_weights = self.record.blocks == READ_OUTS
         self._runners = self._runners or Runners(
-            self.model, self.record, self.exits, self._int8_stages, follow_training=not self.exits
+            self.model, self.record, self.exits, self._int8_stages, follow_training=shares_weights
         )
         return self._runners
 

@@ -75,9 +75,8 @@ def measured_costs(scheduler: Scheduler, rows: Arrays, size: int) -> Costs:
     seconds = scheduler.seconds(rows, size)
     blocks = seconds[::2]
     exits = seconds[1::2]
-    return Costs(
-        np.maximum(blocks - exits.min(), blocks / 2), exits, 1 if scheduler.is_litert else size
-    )
+    blocks = np.maximum(blocks - min(exits, default=0), blocks / 2)
+    return Costs(blocks, exits, 1 if scheduler.is_litert else size)
 
 
 class FittedExits(NamedTuple):
@@ -110,16 +109,13 @@ class Planner:
             """Return what is read from each early block, and then the model's output."""
             results = {name: each.run_through(batch, size) for name, each in schedulers.items()}
             if not np.isfinite(results["float32"][-1][0]).all():
-                raise ValueError(
-                    "The model gives NaN or an infinity for some rows. Leave them out."
-                )
+                raise ValueError("The model gives NaN or infinity for some rows. Leave them out.")
             return {name: [*each[1::2], each[-1]] for name, each in results.items()}
 
         self.meaning = meaning
         self.limit = rows.limit
-        self.fitting, self.calibration = rows.samples(
-            readings, inputs, schedulers["float32"].paddings
-        )
+        paddings = schedulers["float32"].paddings
+        self.fitting, self.calibration = rows.samples(readings, inputs, paddings)
         self.costs = {name: measured_costs(each, timed, size) for name, each in schedulers.items()}
         self.whole_seconds = float(self.costs["float32"].blocks.sum())
         self.labels = None
@@ -168,9 +164,8 @@ class Planner:
         new = [fitting.reading_of(exit, fitting.logits_at(exit, x)) for exit, (x,) in inputs]
         plan = self._calibrated(new, kept, costs, LOG_ODDS)
 
-        taken = exits_taken(
-            Outcomes.of(held_out, targets, self.meaning).scores[:, kept], plan.threshold
-        )
+        scores = Outcomes.of(held_out, targets, self.meaning).scores
+        taken = exits_taken(scores[:, kept], plan.threshold)
         for position, index in enumerate(kept):
             stops = taken == position
             fitting.fit_temperature(exits[index], held_out[index].logits[stops], targets[stops])

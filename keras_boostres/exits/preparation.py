@@ -72,10 +72,6 @@ def checked_blocks(
     ends = [
         end for end, usable in zip(blocks.ends, [*is_usable[1::2], True], strict=True) if usable
     ]
-    if len(ends) < 2:
-        raise ValueError(
-            f"No block of {model.name!r} keeps its rows apart. Name others in `blocks`."
-        )
     return dataclasses.replace(blocks, ends=tuple(ends))
 
 

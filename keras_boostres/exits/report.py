@@ -242,7 +242,7 @@ def _notes(record: Record, blocks: int, size: int, in_graph: Sequence[float]) ->
     served = "int8, as a .tflite export does" if record.runs_in_int8 else "float32"
     yield f"That is `predict` in batches of {size}, which runs in {served}."
     for speedup in in_graph:
-        yield f"A SavedModel keeps the float32 exits, and is {speedup:.2f} times as fast as the model."
+        yield f"A SavedModel, with the float32 exits, is {speedup:.2f} times as fast as the model."
     if record.paddings:
         yield "Padding is cut before the model runs."
     if record.int8_plan and not record.runs_in_int8:

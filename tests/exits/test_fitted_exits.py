@@ -149,7 +149,7 @@ def test_blocks_are_found_or_named():
     assert ends(keras.Model(inputs, layers.Dense(2)(x))) == ["Concatenate"] * 2
     dense = [layers.Dense(4, "tanh", name=name) for name in "ab"]
     plain = keras.Sequential([inputs, *dense, layers.Dense(2, "softmax")])
-    with pytest.raises(ValueError, match=r"found 0 .* `blocks=\["):
+    with pytest.raises(ValueError, match=r"seems to be one.* `blocks=\["):
         with_exits(plain, X)
     assert with_exits(plain, X, blocks=["b", plain.layers[0]], batch_size=500).count_stages() == 2
     with pytest.raises(ValueError, match="must be one layer"):
@@ -224,7 +224,7 @@ def test_it_evaluates_by_the_sources_loss_which_also_says_what_logits_mean():
     fast = with_exits(model, X[:300], batch_size=300)
     logits = fast.predict(X[:100], verbose=0)
     expected = [float(loss(y, logits)), np.mean(logits.argmax(1) == y)]
-    assert fast.evaluate(X[:100], y, verbose=0) == pytest.approx(expected, rel=1e-4)
+    assert fast.evaluate(X[:100], y, 25, verbose=0) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:No exit .* saves more time")

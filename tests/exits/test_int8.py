@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
+from families import FIXTURES
 from keras import layers
 from small_classifiers import X, disagreement, mlp, sentences, with_exits
 
@@ -85,6 +86,31 @@ def test_int8_is_dropped_where_it_is_no_faster_and_the_file_is_then_in_float32(
     assert set(fast.exit_stages(X, 500)) == {1, 2}
     run = Interpreter(str(kb.export(fast, tmp_path / "fast.tflite"))).get_signature_runner()
     np.testing.assert_allclose(run(features=X)["probabilities"], fast(X), atol=1e-5)
+
+
+def test_a_convolutional_model_without_blocks_runs_in_int8_but_for_its_stem():
+    keras.utils.set_random_seed(0)
+    convolutions = [
+        layers.Conv2D(8, 3, activation="relu"),
+        layers.BatchNormalization(),
+        layers.Conv2D(8, 2),
+    ]
+    head = [layers.Flatten(), layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((4, 4, 3)), *convolutions, *head])
+    images = np.random.default_rng(0).normal(size=(1000, 4, 4, 3)).astype("float32")
+    fast = with_exits(model, images[:500], precision="int8", batch_size=250)
+    assert disagreement(model, fast, images[500:]) <= 0.02
+    tensors = Interpreter(model_content=fast.runners().int8_stages).get_tensor_details()
+    kernels = {tuple(x["shape"]): x["dtype"] for x in tensors}
+    assert (kernels[8, 3, 3, 3], kernels[8, 2, 2, 8]) == (np.float32, np.int8)
+
+
+def test_the_saved_fixture_still_runs_in_int8():
+    fast = kb.load(FIXTURES / "int8_exits.keras")
+    rows = np.random.default_rng(0).uniform(-1, 2, (1000, 4))
+    assert fast.guarantee["rows"] == 360
+    assert disagreement(fast.model, fast, rows) <= 0.01
+    assert {1, 2} <= set(fast.exit_stages(rows))
 
 
 def test_a_missing_package_gets_the_command_that_installs_it(monkeypatch):
