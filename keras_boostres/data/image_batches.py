@@ -207,12 +207,9 @@ def crop_loader(whole: Loader, shape: Sequence[int], min_area: float, *, stretch
 
 def unlabelled_dataset(files: ImageFiles, batch_size: int) -> tf.data.Dataset:
     """Return batches of the files' float32 pixels alone. Images of free sizes come one by one."""
-    batches = _images(file_loader(files), len(files)).batch(
-        1 if None in files.preparation.size else batch_size
-    )
-    batches = batches.map(_without_autograph(lambda pixels: tf.cast(pixels, tf.float32))).prefetch(
-        2
-    )
+    load = file_loader(files)
+    images = _images(lambda row, draws: tf.cast(load(row, draws), tf.float32), len(files))
+    batches = images.batch(1 if None in files.preparation.size else batch_size).prefetch(2)
     batches.files = files  # keeps any temporary files alive
     return batches
 

@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn import calibration, metrics
 
 from keras_boostres.tabular.columns.rare_values import FEW_ROWS
-from keras_boostres.tabular.inspection.plots import AS_TEXT, shorten
+from keras_boostres.tabular.inspection.plots import shorten
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,12 +66,10 @@ def plot_confusion(y: np.ndarray, predicted: np.ndarray, names: Sequence[Any], a
     ax.pcolormesh(fractions, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts):
         colour = "white" if fractions[row, column] > 0.6 else "black"
-        ax.text(
-            column + 0.5, row + 0.5, f"{count:,}", ha="center", va="center", size=8, color=colour
-        )
+        ax.text(column + 0.5, row + 0.5, f"{count:,}", ha="center", va="center", size=8, c=colour)
     middles, labels = np.arange(len(codes)) + 0.5, [shorten(str(names[c]), 14) for c in codes]
-    ax.set_xticks(middles, labels, rotation=90 * (len(codes) > 4), **AS_TEXT)
-    ax.set_yticks(middles, labels, **AS_TEXT)
+    ax.set_xticks(middles, labels, rotation=90 * (len(codes) > 4))
+    ax.set_yticks(middles, labels)
     ax.set(xlabel="predicted", ylabel="actual", ylim=(len(codes), 0))
 
 
@@ -111,19 +109,15 @@ def plot_dependence(means: pd.DataFrame, kind: str, class_names: Sequence[Any], 
         places = pd.to_datetime(means.index) if kind == "date" else means.index.astype(float)
         lines = ax.plot(places, means[shown].to_numpy(), ".-")
         ax.tick_params(axis="x", labelrotation=30 * (kind == "date"))
-        ax.set_xlabel(name, **AS_TEXT)
-        ax.set_ylabel(quantity, **AS_TEXT)
+        ax.set(xlabel=name, ylabel=quantity)
     else:
         lines = ax.plot(means[shown].to_numpy(), range(len(means)), "o")
-        ax.set_yticks(range(len(means)), labels, **AS_TEXT)
-        ax.set_ylim(len(means) - 0.5, -0.5)
+        ax.set_yticks(range(len(means)), labels)
         ax.grid(axis="y", color="0.9")
-        ax.set_xlabel(quantity, **AS_TEXT)
-        ax.set_ylabel(name, **AS_TEXT)
+        ax.set(xlabel=quantity, ylabel=name, ylim=(len(means) - 0.5, -0.5))
     if len(shown) > 1:
         names = [shorten(str(class_names[i] if class_names else i + 1), 24) for i in shown]
-        for text in ax.legend(lines, names, fontsize="small").get_texts():
-            text.set(**AS_TEXT)
+        ax.legend(lines, names, fontsize="small")
 
 
 def _groups(predicted: np.ndarray, most: int) -> list[np.ndarray]:
@@ -140,6 +134,4 @@ def _most_frequent(codes: np.ndarray, count: int) -> np.ndarray:
 def _label_axes(ax: "Axes", xlabel: str, ylabel: str) -> None:
     ax.set(xlabel=xlabel, ylabel=ylabel)
     # The labels are passed, since a legend would leave out a label that starts with an underscore.
-    legend = ax.legend(ax.lines, [str(line.get_label()) for line in ax.lines], fontsize="small")
-    for text in legend.get_texts():
-        text.set(**AS_TEXT)
+    ax.legend(ax.lines, [str(line.get_label()) for line in ax.lines], fontsize="small")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_BARS = 20  # the names of more columns would overlap
-AS_TEXT: dict[str, Any] = {"parse_math": False}  # or Matplotlib would read $ in a name as TeX
+_AS_TEXT: dict[str, Any] = {"parse_math": False}  # or Matplotlib would read $ in a name as TeX
 
 
 def plot_importances(
@@ -56,7 +56,7 @@ def plot_loss_rises(names: Sequence[str], rises: np.ndarray, ax: "Axes | None") 
     shown = np.argsort(rises.mean(axis=1))[-_MAX_BARS:]
     ax = ax or new_axes()
     ax.barh(range(len(shown)), rises[shown].mean(axis=1), xerr=rises[shown].std(axis=1))
-    ax.set_yticks(range(len(shown)), [shorten(names[i], 40) for i in shown], **AS_TEXT)
+    ax.set_yticks(range(len(shown)), [shorten(names[i], 40) for i in shown], **_AS_TEXT)
     ax.set_xlabel("rise in loss when shuffled")
     return ax
 
@@ -112,7 +112,7 @@ def _draw_subtree(ax: "Axes", node: Node, x: float, depth: int, max_depth: int) 
     if node.children and depth == max_depth:
         text += "\n⋮"
     box = {"boxstyle": "round", "fc": "#e3eefa" if node.children else "#e5f5e0", "ec": "0.5"}
-    ax.text(x, depth, text, ha="center", va="center", size=8, bbox=box, **AS_TEXT)
+    ax.text(x, depth, text, ha="center", va="center", size=8, bbox=box, **_AS_TEXT)
     if node.children and depth < max_depth:
         for child, side in zip(node.children(), (-1, 1), strict=True):
             child_x = x + side * 0.5 ** (depth + 2)

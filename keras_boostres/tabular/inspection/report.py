@@ -301,7 +301,9 @@ def _figure(caption: str, draw: Callable[..., Any], *, wide: bool = False) -> st
 
     drawn, svg = Figure((11, 5) if wide else (5.5, 3.8), layout="constrained"), io.StringIO()
     # Text is left to the browser, whose fonts have the letters that matplotlib's lacks.
-    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+    # A dollar sign in a name starts no formula.
+    style: Any = {"svg.fonttype": "none", "text.parse_math": False}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         draw(ax=drawn.subplots())
         drawn.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Type"]))
