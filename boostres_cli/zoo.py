@@ -51,14 +51,14 @@ def run(
     export: Annotated[
         str | None, typer.Option(help="Export the first seed's model, as in saved_models/NAME.")
     ] = None,
-    strategy: runtime.StrategyOption = runtime.Strategy.auto,
+    strategy: runtime.StrategyOption = "auto",
     precision: runtime.PrecisionOption = None,
 ) -> None:
     """Train a recipe. Run it again to resume after an interruption."""
     overrides = {
         "model": _given(name=model),
         "data": _given(source=data, data_dir=data_dir),
-        "training": _given(epochs=epochs, precision=precision and precision.value),
+        "training": _given(epochs=epochs, precision=precision),
     }
     for table, key, value in map(_parse_setting, settings or ()):
         overrides[table][key] = value
