@@ -1,8 +1,7 @@
-"""`auto` beside its peers: python benchmarks/auto_tables.py DATA assorted|business [catboost]
+"""`auto` beside its peers: python benchmarks/auto_tables.py DATA assorted|business
 
 Run it on one thread. Each table's result is added to results/auto_SUITE.jsonl, and CatBoost's to
-results/catboost_SUITE.jsonl. One that is already there is not run again. With `catboost`, only that
-peer runs.
+results/catboost_SUITE.jsonl. One that is already there is not run again.
 """
 
 import sys
@@ -14,7 +13,7 @@ import peers
 from common import add_missing
 from tables import REGRESSION, lightgbm_baseline
 
-_, DATA, SUITE, *CATBOOST_ALONE = sys.argv
+_, DATA, SUITE = sys.argv
 
 
 def measure_catboost(table):
@@ -75,6 +74,5 @@ def summary(ours, catboosts):
 warnings.simplefilter("ignore")
 tables = {"assorted": peers.ASSORTED, "business": peers.BUSINESS}[SUITE]
 cases = [{"table": table} for table in tables]
-catboosts = add_missing(f"catboost_{SUITE}", cases, measure_catboost)
-if not CATBOOST_ALONE:
-    print(summary(add_missing(f"auto_{SUITE}", cases, measure), catboosts))
+ours = add_missing(f"auto_{SUITE}", cases, measure)
+print(summary(ours, add_missing(f"catboost_{SUITE}", cases, measure_catboost)))
