@@ -104,15 +104,12 @@ def export(
 ) -> None:
     """Export any saved model for serving."""
     with runtime.library():
-        from keras_boostres.serving.models import export_model
+        import keras_boostres as kb
 
         loaded, class_names = _load(model, categories)
-        if _is_estimator(loaded):
-            written = loaded.export(path, format)
-        else:
-            written = export_model(
-                loaded, path, format, class_names, activation, are_own_names=True
-            )
+        if class_names and not hasattr(loaded, "class_names"):  # They came from a run's results.
+            loaded.class_names = tuple(class_names)
+        written = kb.export(loaded, path, format, activation=activation)
     print(written)
 
 

@@ -95,7 +95,8 @@ def boostify(
     if len(source.outputs[0].shape) > len(boosted.outputs[0].shape):  # it ends in a SharedHead
         source = keras.Model(symbolic_inputs(source), source.outputs[0][:, -1])
     advice = "A layer or a `call` of your own may use something that Keras does not track."
-    check_same_model(source, boosted, "The boosted copy", advice, sample_data)
+    inputs = graph_of(boosted).input
+    check_same_model(source, boosted, inputs, "The boosted copy", advice, sample_data)
     return boosted
 
 

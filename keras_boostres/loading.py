@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_boostres._io import paths
-from keras_boostres._io.archives import for_this_keras, load_edited
+from keras_boostres._io.archives import load_model
 from keras_boostres._io.files import local_copy
 from keras_boostres._typing import Config, PathLike
 
@@ -37,7 +37,7 @@ def load(path: PathLike) -> Any:
         class_name, config = read_config(file, path)
         if class_name in _READERS:
             return _READERS[class_name](file, config, path)
-        return load_edited(file, for_this_keras)
+        return load_model(file)
 
 
 def register_reader(model_class: type[keras.Model], reader: Reader) -> None:

@@ -13,7 +13,7 @@ from keras_boostres._checks import check_integer
 from keras_boostres._typing import Rates
 from keras_boostres.adapters import Estimator, adapter_of
 from keras_boostres.graphs import residuals
-from keras_boostres.graphs.equivalence import check_equivalent, runner_of
+from keras_boostres.graphs.equivalence import check_same_model
 from keras_boostres.graphs.replay import symbolic_inputs
 from keras_boostres.layers.residual import thetas_of
 
@@ -85,7 +85,10 @@ def truncate(model: keras.Model | Estimator, stages: int) -> Any:
     check_integer("stages", stages, 1, all_stages)
     shorter = as_staged(adapter.model).truncated(int(stages))
     if stages == all_stages:
-        _check_full_depth(adapter.model, shorter)
+        source, inputs = adapter.model, symbolic_inputs(adapter.model)
+        whole = source.without_exits() if hasattr(source, "without_exits") else source
+        advice = "Use the model itself, which needs no truncation at this depth."
+        check_same_model(whole, shorter, inputs, "The model at full depth", advice)
     return adapter.with_model(shorter)
 
 
@@ -109,18 +112,6 @@ def count_stages(model: keras.Model | Estimator) -> int:
             f"{model!r} has no stages: it is not a boosted model, or is not yet fitted."
         )
     return stages
-
-
-def _check_full_depth(model: keras.Model, truncated: keras.Model) -> None:
-    inputs = symbolic_inputs(model)
-    whole: Any = getattr(model, "without_exits", model)
-    check_equivalent(
-        runner_of(whole, inputs),
-        runner_of(truncated, inputs),
-        keras.tree.flatten(inputs),
-        subject="The model at full depth",
-        advice="Use the model itself, which needs no truncation at this depth.",
-    )
 
 
 @dataclasses.dataclass

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from keras_boostres.graphs.equivalence import (
     ConversionError,
-    check_equivalent,
+    Reference,
     check_same_model,
+    first_difference,
 )
 
 TABLE = [keras.Input((4,), name="x")]
@@ -20,7 +21,8 @@ def check(source, result, inputs=TABLE):
     def named(function):
         return lambda rows: {"y": function(rows["x"])}
 
-    check_equivalent(named(source), named(result), inputs, subject="It", advice="Do this.")
+    reference = Reference(named(source), tolerance=1e-4).with_batches(inputs)
+    reference.check(named(result), "It", "Do this.")
 
 
 def imputed(x):
@@ -46,14 +48,19 @@ def test_a_difference_is_named(result, where):
 
 
 def test_a_missing_output_is_named():
+    reference = Reference(lambda rows: {"a": rows["x"], "b": rows["x"]}).with_batches(TABLE)
     with pytest.raises(ConversionError, match="no output 'b'"):
-        check_equivalent(
-            lambda rows: {"a": rows["x"], "b": rows["x"]},
-            lambda rows: {"a": rows["x"]},
-            TABLE,
-            subject="It",
-            advice="",
-        )
+        reference.check(lambda rows: {"a": rows["x"]}, "It", "")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "cells", "differs"),
+    [(float, 2, 4, False), (float, 3, 1, True), (int, 4, 1, False), (int, 3, 3, True)],
+)
+def test_spared_are_rows_of_floats_and_cells_of_classes(dtype, rows, cells, differs):
+    expected, actual = np.ones((2, 4, 4), dtype)
+    actual[:rows, :cells] = 5
+    assert bool(first_difference({"y": expected}, {"y": actual}, spared=0.5)) == differs
 
 
 def test_rows_are_found_for_a_small_vocabulary_and_a_long_window():
@@ -76,13 +83,14 @@ def test_a_source_that_accepts_nothing_is_refused():
 
 
 def test_words_come_from_the_vocabulary_so_another_one_is_noticed():
+    shop = keras.Input((3,), dtype="int64", name="shop")
+
     def model(words):
-        shop = keras.Input((3,), dtype="int64", name="shop")
         return keras.Model(shop, keras.layers.IntegerLookup(vocabulary=words)(shop))
 
-    check_same_model(model([150, 270]), model([150, 270]), "It", "")
+    check_same_model(model([150, 270]), model([150, 270]), shop, "It", "")
     with pytest.raises(ConversionError, match="differs"):
-        check_same_model(model([150, 270]), model([270, 150]), "It", "")
+        check_same_model(model([150, 270]), model([270, 150]), shop, "It", "")
 
 
 @pytest.mark.backends

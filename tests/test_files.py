@@ -5,12 +5,13 @@ import threading
 import uuid
 from pathlib import PurePosixPath, PureWindowsPath
 
+import keras
 import pytest
 import tensorflow as tf
 from families import FIXTURES, TABLE
 
 import keras_boostres as kb
-from keras_boostres._io import files, paths
+from keras_boostres._io import archives, files, paths
 
 FILL_THE_DISK = """
 import resource, signal, sys
@@ -99,6 +100,19 @@ def test_an_upload_that_fails_halfway_leaves_nothing(is_folder, tmp_path, monkey
         assert paths.children(store) == []
         upload(store)
         assert paths.children(store) == ["1"]
+
+
+def test_an_argument_of_a_later_keras_is_dropped_and_weights_and_assets_load(tmp_path, monkeypatch):
+    lookup = keras.layers.IntegerLookup(output_mode="multi_hot")
+    lookup.adapt([7, 7, 9])
+    head = keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, head])
+    config = head.get_config() | {"later": False}
+    monkeypatch.setattr(head, "get_config", lambda: config)
+    model.save(tmp_path / "m.keras")
+    monkeypatch.setitem(archives._UNKNOWN, "later", False)
+    rows = tf.constant([[7], [9]], "int64")
+    assert kb.load(tmp_path / "m.keras")(rows).numpy().tolist() == model(rows).numpy().tolist()
 
 
 def test_the_chiefs_index_may_be_text(monkeypatch):

@@ -165,24 +165,20 @@ def finish_copy(copy: Any) -> None:
 
 
 def start_graph(
-    shell: keras.Model, inputs: Any, outputs: Any, original: keras.Model, policy: Any
+    shell: keras.Model,
+    inputs: Any,
+    outputs: Any,
+    original: keras.Model,
+    copy_of: Callable[..., Any],
 ) -> None:
-    """Make `shell` a functional model without running its own class's constructor."""
+    """Make `shell` a functional model like `original`, without running its class's constructor."""
     private("Trainer").__init__(shell)
     private("Functional").__init__(shell, inputs, outputs, name=original.name)
     shell._trainable = original.trainable  # the setter would freeze or thaw every layer
-    shell._dtype_policy = policy
+    shell._dtype_policy = copy_of(original.dtype_policy)
     shell.activity_regularizer = original.activity_regularizer
-
-
-def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Return a layer's variables, without those of the layers that it holds."""
-    return layer._trainable_variables + layer._non_trainable_variables
-
-
-def track_variable(layer: keras.Layer, variable: keras.Variable) -> None:
-    """Make an existing variable one of the layer's weights."""
-    layer._tracker.track(variable)
+    for variable in original._trainable_variables + original._non_trainable_variables:
+        shell._tracker.track(copy_of(variable))  # These are its own, and not its layers'.
 
 
 def hold_own_value(copy: keras.Variable, original: keras.Variable, dtype: str) -> None:

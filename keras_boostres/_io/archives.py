@@ -1,17 +1,13 @@
-"""Loads a `.keras` file through a change to its config."""
+"""Loads a `.keras` file, even one that a later release of Keras wrote."""
 
 import inspect
 import json
-import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
-
-from keras_boostres._typing import Config
 
 # What later releases of Keras write, at the values that change nothing.
 _LATER_ARGUMENTS: dict[type, dict[str, Any]] = {
@@ -30,21 +26,15 @@ _UNKNOWN = {
 }
 
 
-def load_edited(file: Path, edit: Callable[[Config], Config], **options: Any) -> keras.Model:
-    """Load a model whose config has passed through `edit`, with `load_model`'s `options`."""
+def load_model(file: Path, **options: Any) -> keras.Model:
+    """Do what `keras.saving.load_model` does, once the config has passed `for_this_keras`."""
     with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
         config = json.loads(archive.read("config.json"))
-        if (edited := edit(config)) != config:
-            file = Path(folder, "edited.keras")
-            with zipfile.ZipFile(file, "w") as copy:
-                copy.writestr("config.json", json.dumps(edited))
-                for name in set(archive.namelist()) - {"config.json"}:
-                    with (
-                        archive.open(name) as source,
-                        copy.open(name, "w", force_zip64=True) as target,
-                    ):
-                        shutil.copyfileobj(source, target)
-        return keras.saving.load_model(file, **options)
+        if (edited := for_this_keras(config)) == config:
+            return keras.saving.load_model(file, **options)
+        archive.extractall(folder)
+        Path(folder, "config.json").write_text(json.dumps(edited))
+        return keras.saving.load_model(folder, **options)
 
 
 def for_this_keras(config: Any) -> Any:

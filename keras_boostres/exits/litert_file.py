@@ -12,7 +12,7 @@ from keras_boostres.exits.layouts import with_exits
 from keras_boostres.exits.padding import trimmed
 from keras_boostres.exits.rows import Arrays, State
 from keras_boostres.exits.runners import Runners
-from keras_boostres.graphs.equivalence import check_equivalent
+from keras_boostres.graphs.equivalence import Reference
 from keras_boostres.graphs.generated_rows import count_rows, vocabularies_of
 from keras_boostres.graphs.replay import symbolic_tensors
 
@@ -29,9 +29,8 @@ def checked_file(
         int8_exits: The int8 exits, or none for a file in float32.
         outputs: Names the outputs that are served for a batch of answers.
     """
-    from keras_boostres.serving.litert import interpreter, require_litert
+    from keras_boostres.serving.litert import runner_of_file
 
-    require_litert()
     inputs = symbolic_tensors(runners.inputs)
     answer = _row_by_row(runners, int8_exits) if int8_exits else runners.in_graph
 
@@ -49,16 +48,9 @@ def checked_file(
         answers = runners.predict([[rows[x.name] for x in inputs]], count_rows(rows))
         return {"probabilities": np.asarray(outputs(tf.constant(answers))["probabilities"])}
 
-    signature = interpreter(content).get_signature_runner()
-    check_equivalent(
-        predicted,
-        lambda rows: signature(**rows),
-        specs,
-        subject="The LiteRT file",
-        advice="Export a SavedModel.",
-        tolerance=1e-3,
-        vocabularies=vocabularies_of(runners.model, inputs),
-    )
+    reference = Reference(predicted)
+    reference = reference.with_batches(specs, vocabularies=vocabularies_of(runners.model, inputs))
+    reference.check(runner_of_file(content), "The LiteRT file", "Export a SavedModel.")
     return content
 
 

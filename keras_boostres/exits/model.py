@@ -255,9 +255,8 @@ class EarlyExit(keras.Model):
             return copied(self.model)
         return ending_in(self.exits[stages - 1], stages - 1, self.model, self.record.blocks)
 
-    @property
-    def without_exits(self) -> Callable[..., Tensor]:
-        return self.model.__call__
+    def without_exits(self) -> keras.Model:
+        return self.model
 
     # `kb.export` calls the next two.
 

@@ -94,12 +94,11 @@ def _check_stages(model: keras.Model, cascade: Cascade, rows: Arrays | None) -> 
         return cascade.run_through(as_state(x, inputs, keras.ops.convert_to_tensor))[-1][0]
 
     specs = symbolic_tensors(inputs)
-    equivalence.check_equivalent(
-        equivalence.runner_of(whole, inputs),
+    sample = rows and {x.name: each for x, each in zip(specs, rows.values(), strict=True)}
+    source = equivalence.runner_of(whole, inputs)
+    reference = equivalence.Reference(source, tolerance=equivalence.tolerance_for(model))
+    reference.with_batches(specs, sample).check(
         equivalence.runner_of(last_stage, inputs),
-        specs,
-        subject="The model, cut into stages,",
-        advice="Name other layers in `blocks`, or make the blocks layers of a functional model.",
-        tolerance=equivalence.tolerance_for(model),
-        sample=rows and {x.name: each for x, each in zip(specs, rows.values(), strict=True)},
+        "The model, cut into stages,",
+        "Name other layers in `blocks`, or make the blocks layers of a functional model.",
     )

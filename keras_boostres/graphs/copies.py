@@ -200,9 +200,7 @@ class Copier:
             results = keras.tree.flatten(call(self(operation), *args, **kwargs))
             self._tensors |= dict(zip(map(id, outputs), results, strict=True))
         inputs, outputs = keras.tree.map_structure(self, (original.input, original.output))
-        internals.start_graph(copy, inputs, outputs, original, self(original.dtype_policy))
-        for variable in internals.own_variables(original):
-            internals.track_variable(copy, self(variable))
+        internals.start_graph(copy, inputs, outputs, original, self)
         if kind is type(original):
             for name, value in internals.added_state(original, copy).items():
                 setattr(copy, name, self(value))

@@ -1,18 +1,21 @@
 """The check that ends every conversion: source and result answer alike on the same rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 
-from keras_boostres._backend.keras_internals import graph_of, layers_within
+from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import without_tf32
 from keras_boostres._backend.prediction import is_slow_alone
 from keras_boostres.graphs.generated_rows import (
     Rows,
     awkward_rows,
     candidate_rows,
+    count_rows,
     filling_the_batch,
     is_float,
     named_rows,
@@ -24,7 +27,10 @@ from keras_boostres.graphs.generated_rows import (
 Runner = Callable[[Rows], Rows]
 
 TOLERANCE = 1e-4  # Tolerances are relative to the size of a row's output.
-HALF_PRECISION_TOLERANCE = 3e-2
+_HALF_PRECISION_TOLERANCE = 3e-2
+# Other runtimes add up in another order, and approximate functions such as exp in their own way.
+_EXPORT_TOLERANCE = 1e-3
+_WIDENING_TOLERANCE = 0.2  # bfloat16 has two or three digits, and a deep model loses some of those.
 _SAMPLE_ROWS = 32  # So many of the user's rows are checked.
 _MOST_REPEATS = 12  # A source is run so often to see whether an output is random.
 
@@ -41,95 +47,149 @@ class ConversionError(ValueError):
     """The result of a conversion does not answer as its source does."""
 
 
-def check_equivalent(
-    source: Runner,
-    result: Runner,
-    inputs: Sequence[Any],
-    *,
-    subject: str,
-    advice: str,
+def first_difference(
+    expected: Rows,
+    actual: Rows,
     tolerance: float = TOLERANCE,
-    sample: Rows | None = None,
-    vocabularies: Mapping[str, np.ndarray] | None = None,
-) -> None:
-    """Raise a `ConversionError` unless `result` answers as `source` does.
+    noise: Rows | None = None,
+    *,
+    spared: float = 0.0,
+) -> str | None:
+    """Describe the first output that differs, or return None.
 
-    Both run on ordinary rows and on the awkward ones that the source accepts: padding, zeros,
-    negatives, NaN, and one row alone.
+    Where the source gives NaN or an infinity it has no answer, and any result is accepted. `noise`
+    is a further allowance for each row of each output. `spared` is the share of rows that may
+    differ by any amount, or of cells where an output is not of floats.
+    """
+    for name, wanted in expected.items():
+        if name not in actual:
+            return f"it has no output {name!r}"
+        wanted, found = np.asarray(wanted), np.asarray(actual[name])
+        if wanted.shape != found.shape:
+            return f"{name!r} has the shape {found.shape}, and not {wanted.shape}"
+        allowed = noise[name] if noise else 0.0
+        if is_float(wanted.dtype):
+            allowed = allowed + tolerance * _row_sizes(wanted)
+        is_off = _distances(wanted, found) > allowed
+        counted = _row_maxima(is_off) if is_float(wanted.dtype) else is_off
+        if counted.sum() > spared * counted.size:
+            cell = is_off.argmax()
+            return f"{name!r} is {found.flat[cell]!s} where it should be {wanted.flat[cell]!s}"
+    return None
 
-    Args:
-        source: Maps a batch of named inputs to named outputs; `runner_of` makes one of a model.
-        result: Does the same. It may have more outputs than the source.
-        inputs: A `name`, `shape` and `dtype` for each input, as Keras tensors and TensorFlow's
-            specs have them.
-        subject: What the error calls the result, such as "The ONNX file".
-        advice: The error's last sentence, which says what to do.
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """The source of a conversion, and its answers to the rows that it accepts.
+
+    Attributes:
+        run: Gives the source's outputs under the result's names. `runner_of` makes one of a model.
+        labels: For each output that holds labels, the label of each class.
+        batches: The rows that the result is checked on.
+        as_request: Encodes rows, for a result that takes them in another form.
         tolerance: The largest difference, relative to the size of a row's output.
-        sample: A few real rows, to use in place of random ones.
-        vocabularies: The values to draw inputs of words or tokens from, as `vocabularies_of` gives.
+        compare: Describes a difference, or returns None, as `first_difference` does.
+        has_real_rows: Whether `batches` come from the user's own rows, which no file may hold.
     """
-    batches = accepted_batches(source, inputs, sample, vocabularies)
-    check_batches(source, result, batches, subject=subject, advice=advice, tolerance=tolerance)
 
+    run: Runner
+    labels: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    batches: Sequence[Batch] = ()
+    as_request: Callable[[Rows], Rows] = dict
+    tolerance: float = _EXPORT_TOLERANCE
+    compare: Callable[..., str | None] = first_difference
+    has_real_rows: bool = False
 
-@without_tf32()
-def check_batches(
-    source: Runner,
-    result: Runner,
-    batches: Iterable[Batch],
-    *,
-    subject: str,
-    advice: str,
-    tolerance: float = TOLERANCE,
-    compare: Callable[..., str | None] | None = None,
-) -> None:
-    """Do what `check_equivalent` does, on given batches.
+    def with_batches(self, *args: Any, **kwargs: Any) -> Self:
+        """Find rows that the source accepts. The arguments are those of `accepted_batches`."""
+        batches = list(accepted_batches(self.answer, *args, **kwargs))
+        return dataclasses.replace(self, batches=batches)
 
-    `compare` takes the place of `first_difference`, and has its arguments.
-    """
-    is_checked, compare = False, compare or first_difference
-    for description, rows, expected in batches:
-        try:
-            actual = result(rows)
-        except Exception as error:  # The runtimes' errors share no base class.
-            reason = " ".join(str(error).split())[:500]
+    def answer(self, rows: Rows) -> Rows:
+        """Return the source's outputs, in the form in which they are compared."""
+        return self._comparable(self.run(rows))
+
+    @without_tf32()
+    def check(self, result: Runner, subject: str, advice: str) -> None:
+        """Raise a `ConversionError` unless `result` answers as the source does.
+
+        Args:
+            result: Runs the result. It may have more outputs than the source.
+            subject: What the error calls the result, such as "The ONNX file".
+            advice: The error's last sentence, which says what to do.
+        """
+        if not self.batches:
             raise ConversionError(
-                f"{subject} fails on {description}, which its source accepts: {reason} {advice}"
-            ) from error
-        allowances = _growing_noise(source, rows, expected)
-        difference = compare(expected, actual, tolerance)
-        if difference and all(compare(expected, actual, tolerance, each) for each in allowances):
-            raise ConversionError(
-                f"{subject} differs from its source on {description}: {difference}. {advice}"
+                f"{subject} cannot be compared with its source, which accepts none of the rows "
+                "that were tried. `kb.export` and `kb.boostify` take a few real ones as "
+                "`sample_data`."
             )
-        is_checked = True
-    if not is_checked:
-        raise ConversionError(
-            f"{subject} cannot be compared with its source, which accepts none of the rows that "
-            "were tried. `kb.export` and `kb.boostify` take a few real ones as `sample_data`."
-        )
+        for description, rows, expected in self.batches:
+            try:
+                actual = self._comparable(result(self.as_request(rows)))
+            except Exception as error:  # The runtimes' errors share no base class.
+                reason = " ".join(str(error).split())[:500]
+                raise ConversionError(
+                    f"{subject} fails on {description}, which its source accepts: {reason} {advice}"
+                ) from error
+            compare = functools.partial(self.compare, expected, actual, self.tolerance)
+            difference = compare()
+            if difference and all(map(compare, _growing_noise(self.answer, rows, expected))):
+                raise ConversionError(
+                    f"{subject} differs from its source on {description}: {difference}. {advice}"
+                )
+
+    def check_widened_from(self, original: Runner) -> None:
+        """Raise unless the source, a float32 copy, answers as its half-precision original does."""
+        # Between two precisions, a row near a tie or a threshold can move by any amount.
+        compare = functools.partial(first_difference, spared=0.5)
+        source = Reference(original, self.labels, tolerance=_WIDENING_TOLERANCE, compare=compare)
+        batches = [
+            batch._replace(expected=expected)
+            for batch in self.batches
+            if count_rows(batch.rows) > 2 and (expected := answer_to(source.answer, batch.rows))
+        ]
+        if batches:
+            dataclasses.replace(source, batches=batches).check(
+                self.run,
+                "The model's float32 copy",
+                "Build the model under the float32 policy, give it these weights, and export that.",
+            )
+
+    def _comparable(self, outputs: Rows) -> Rows:
+        """Decode text, and replace each label by the probability that the outputs give it.
+
+        Either of two classes that all but tie is then right, and any other is wrong.
+        """
+        outputs = {name: _decoded(values) for name, values in outputs.items()}
+        for name in outputs.keys() & self.labels.keys() if "probabilities" in outputs else ():
+            probabilities = outputs["probabilities"]
+            labels = outputs.pop(name).reshape(*probabilities.shape[:-1], -1, 1)
+            is_named = labels == _decoded(self.labels[name])
+            chosen = np.where(is_named, probabilities[..., None, :], -np.inf).max(axis=-1)
+            outputs[f"the probability of {name}"] = chosen
+        return outputs
 
 
 def check_same_model(
-    source: keras.Model, result: keras.Model, subject: str, advice: str, sample_data: Any = None
+    source: keras.Model,
+    result: keras.Model,
+    inputs: Any,
+    subject: str,
+    advice: str,
+    sample_data: Any = None,
 ) -> None:
-    """Apply `check_equivalent` to two models with graphs, which take the same inputs."""
-    inputs = graph_of(result).input
-    check_equivalent(
-        runner_of(source, inputs),
-        runner_of(result, inputs),
-        result.inputs,
-        subject=subject,
-        advice=advice,
-        tolerance=tolerance_for(source),
-        sample=None if sample_data is None else named_rows(sample_data, inputs),
-        vocabularies=vocabularies_of(source, result.inputs),
-    )
+    """Apply `Reference.check` to two models, which take what the symbolic `inputs` describe."""
+    specs = keras.tree.flatten(inputs)
+    sample = None if sample_data is None else named_rows(sample_data, inputs)
+    reference = Reference(runner_of(source, inputs), tolerance=tolerance_for(source))
+    reference = reference.with_batches(specs, sample, vocabularies_of(source, specs))
+    reference.check(runner_of(result, inputs), subject, advice)
 
 
 def tolerance_for(model: keras.Layer) -> float:
     """Return the tolerance that the model's precision allows."""
-    return HALF_PRECISION_TOLERANCE if is_half_precision(model) else TOLERANCE
+    return _HALF_PRECISION_TOLERANCE if is_half_precision(model) else TOLERANCE
 
 
 def is_half_precision(model: keras.Layer) -> bool:
@@ -156,51 +216,6 @@ def runner_of(model: Callable[..., Any], inputs: Any) -> Runner:
         }
 
     return run
-
-
-def first_difference(
-    expected: Rows, actual: Rows, tolerance: float = TOLERANCE, noise: Rows | None = None
-) -> str | None:
-    """Describe the first output that differs, or return None.
-
-    Where the source gives NaN or an infinity it has no answer, and any result is accepted. `noise`
-    is a further allowance for each row of each output.
-    """
-    for name, wanted in expected.items():
-        if name not in actual:
-            return f"it has no output {name!r}"
-        wanted, found = np.asarray(wanted), np.asarray(actual[name])
-        if wanted.shape != found.shape:
-            return f"{name!r} has the shape {found.shape}, and not {wanted.shape}"
-        allowed = noise[name] if noise else 0.0
-        if is_float(wanted.dtype):
-            allowed = allowed + tolerance * _row_sizes(wanted)
-        is_off = _distances(wanted, found) > allowed
-        if is_off.any():
-            cell = is_off.argmax()
-            return f"{name!r} is {found.flat[cell]!s} where it should be {wanted.flat[cell]!s}"
-    return None
-
-
-def typical_difference(
-    expected: Rows, actual: Rows, tolerance: float, noise: Rows | None = None
-) -> str | None:
-    """Do what `first_difference` does, but let half of the rows differ.
-
-    Between two precisions, a row near a tie or a threshold can move by any amount.
-    """
-    for name, wanted in expected.items():
-        if np.ndim(wanted) and name in actual and np.shape(actual[name]) == wanted.shape:
-            distances = _distances(wanted, actual[name])
-            if not is_float(wanted.dtype):
-                distances = distances.mean(tuple(range(1, wanted.ndim)), keepdims=True) > tolerance
-            allowed = tolerance * _row_sizes(wanted) if is_float(wanted.dtype) else 0.0
-            is_off = _row_maxima(distances) > allowed + (noise[name] if noise else 0.0)
-            if is_off.mean() <= 0.5:
-                continue
-        if difference := first_difference({name: wanted}, actual, tolerance, noise):
-            return difference
-    return None
 
 
 def overall_difference(
@@ -231,7 +246,15 @@ def accepted_batches(
     sample: Rows | None = None,
     vocabularies: Mapping[str, np.ndarray] | None = None,
 ) -> Iterator[Batch]:
-    """Yield each batch that the source accepts. The first is one row alone."""
+    """Yield what the source accepts of: one row alone; ordinary, awkward and NaN rows.
+
+    Args:
+        source: Maps a batch of named inputs to named outputs.
+        inputs: A `name`, `shape` and `dtype` for each input, as Keras tensors and TensorFlow's
+            specs have them.
+        sample: A few rows, to use in place of random ones.
+        vocabularies: The values to draw inputs of words or tokens from, as `vocabularies_of` gives.
+    """
     first = [0, 0] if is_slow_alone(inputs) else [0]
     candidates = candidate_rows(inputs, vocabularies or {})
     for ordinary in [spread(sample, _SAMPLE_ROWS)] if sample else candidates:
@@ -296,6 +319,15 @@ def _growing_noise(source: Runner, rows: Rows, expected: Rows) -> Iterator[Rows]
             if distances.max() > (TOLERANCE * _row_sizes(y).max() if is_float(y.dtype) else 0):
                 noise[name] = np.full_like(distances, np.inf)
         yield noise
+
+
+def _decoded(values: Any) -> np.ndarray:
+    """Return text as strings. TensorFlow and LiteRT give bytes, and onnxruntime does not."""
+    values = np.asarray(values)
+    if values.dtype.kind not in "OSU":
+        return values
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.ravel()]
+    return np.array(texts, object).reshape(values.shape)
 
 
 def _distances(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

@@ -96,7 +96,9 @@ class SharedClassifier(keras.layers.Layer):
         # Call it once on all modules' rows, so that a penalty on its activity counts once.
         rows = ops.reshape(ops.stack(inputs, axis=1), (-1, inputs[0].shape[-1]))
         outputs = ops.cast(self.classifier(rows), self.compute_dtype)
-        logits = as_logits(outputs, self.link)
+        logits = outputs if self.link == "linear" else ops.log(ops.maximum(outputs, 1e-30))
+        if self.link == "sigmoid":
+            logits = logits - ops.log(ops.maximum(1 - outputs, 1e-7))
         return ops.reshape(logits, (-1, len(inputs), outputs.shape[-1]))
 
     def get_config(self) -> Config:
@@ -106,14 +108,6 @@ class SharedClassifier(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: Config) -> "SharedClassifier":
         return cls(**config | {"classifier": keras.layers.deserialize(config["classifier"])})
-
-
-def as_logits(outputs: Tensor, link: str) -> Tensor:
-    """Undo a softmax or a sigmoid, as far as float32 allows. Other outputs stay as they are."""
-    if link not in ("softmax", "sigmoid"):
-        return outputs
-    logs = ops.log(ops.maximum(outputs, 1e-30))
-    return logs if link == "softmax" else logs - ops.log(ops.maximum(1 - outputs, 1e-7))
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")

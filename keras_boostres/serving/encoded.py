@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from keras_boostres._backend.prediction import never_alone
 from keras_boostres.data.image_decoding import prepared
-from keras_boostres.graphs.equivalence import Batch, Rows, answer_to
-from keras_boostres.serving.references import Reference
+from keras_boostres.graphs.equivalence import Batch, Reference, Rows, answer_to
 from keras_boostres.serving.writers import Signature, label_table
 
 _TOP_CLASSES = 5
@@ -49,18 +48,9 @@ def encoded_signature(
 
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         if None in size:  # Images of different sizes cannot share a batch.
-            outputs = one_by_one(images)
-        else:
-            outputs = answer(tf.map_fn(pixels, images, fn_output_signature=spec.dtype))
-        if "probabilities" in outputs and outputs["probabilities"].shape.rank == 2:
-            classes = outputs["probabilities"].shape[-1]
-            top = tf.math.top_k(outputs["probabilities"], min(_TOP_CLASSES, classes))
-            names = label_table(range(classes) if class_names is None else class_names)
-            outputs |= {
-                "top_labels": tf.gather(names, top.indices),
-                "top_probabilities": top.values,
-            }
-        return outputs
+            return _with_top_classes(one_by_one(images), class_names)
+        outputs = answer(tf.map_fn(pixels, images, fn_output_signature=spec.dtype))
+        return _with_top_classes(outputs, class_names)
 
     return Signature(serve, [tf.TensorSpec([None], tf.string, "images")])
 
@@ -69,8 +59,9 @@ def encoded_reference(
     default: Reference, class_names: Sequence[Any] | None, crop: float | None
 ) -> Reference | None:
     """Expect, for two PNG files, what the source gives for their pixels, if it accepts those."""
-    if not (first := next(iter([*default.batches, *default.given]), None)):
+    if not default.batches:
         return None
+    first = default.batches[0]
     ((name, accepted),) = first.rows.items()
     shape = (2, *accepted.shape[1:])
     # An image of one colour is the same however it is cropped.
@@ -79,18 +70,21 @@ def encoded_reference(
     files, pixels = tf.io.encode_png(images), {name: images.astype(accepted.dtype)}
 
     def run(rows: Rows) -> Rows:
-        outputs = default.run(rows)
-        if np.ndim(probabilities := outputs.get("probabilities", 0)) == 2:
-            top = np.argsort(-probabilities)[:, :_TOP_CLASSES]
-            outputs["top_labels"] = labels["top_labels"][top]
-            outputs["top_probabilities"] = np.take_along_axis(probabilities, top, axis=1)
-        return outputs
+        return _with_top_classes(default.run(rows), class_names)
 
     labels = dict(default.labels)
     if np.ndim(probabilities := first.expected.get("probabilities", 0)) == 2:
-        classes = range(np.shape(probabilities)[1]) if class_names is None else class_names
-        labels["top_labels"] = label_table(classes).numpy()
+        labels["top_labels"] = labels.get("label", np.arange(np.shape(probabilities)[1]))
     if not (expected := answer_to(Reference(run, labels).answer, pixels)):
         return None
     batches = [Batch("two PNG files", pixels, expected)]
     return Reference(run, labels, batches, lambda _: {"images": files.numpy()})
+
+
+def _with_top_classes(outputs: dict[str, Any], class_names: Sequence[Any] | None) -> dict[str, Any]:
+    if "probabilities" not in outputs or len(outputs["probabilities"].shape) != 2:
+        return outputs
+    classes = outputs["probabilities"].shape[-1]
+    top = tf.math.top_k(outputs["probabilities"], min(_TOP_CLASSES, classes))
+    names = label_table(range(classes) if class_names is None else class_names)
+    return outputs | {"top_labels": tf.gather(names, top.indices), "top_probabilities": top.values}

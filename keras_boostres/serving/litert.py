@@ -16,10 +16,16 @@ from keras_boostres._backend import require
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import portable_ops
 from keras_boostres._outputs import OutputMeaning
-from keras_boostres.graphs.equivalence import Batch, Rows, Runner, answer_to, overall_difference
+from keras_boostres.graphs.equivalence import (
+    Batch,
+    Reference,
+    Rows,
+    Runner,
+    answer_to,
+    overall_difference,
+)
 from keras_boostres.graphs.generated_rows import count_rows, spread
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.serving.references import Reference
 from keras_boostres.serving.saved_model import write_saved_model
 
 _CHECKED_ROWS = 64
@@ -30,25 +36,26 @@ _ADVICE = "Export a SavedModel, or try ONNX."
 _INT8_ADVICE = "Export it without `sample_data`, in float32."
 
 
-def require_litert() -> None:
-    """Raise an `ImportError`, which says what to install, if LiteRT's interpreter is missing."""
-    require("ai_edge_litert", "LiteRT needs ai-edge-litert", "'keras-boostres[litert]'")
-
-
 def interpreter(content: bytes, **options: Any) -> Any:
     """Return LiteRT's interpreter for the bytes of a file."""
-    require_litert()
+    require("ai_edge_litert", "LiteRT needs ai-edge-litert", "'keras-boostres[litert]'")
     from ai_edge_litert.interpreter import Interpreter
 
     return Interpreter(model_content=content, **options)
+
+
+def runner_of_file(content: bytes) -> Runner:
+    """Return a function that sends rows to a file's one signature."""
+    signature = interpreter(content).get_signature_runner()
+    return lambda rows: signature(**rows)
 
 
 def float32_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
     """Convert a `tf.function` of `model`, which has an input signature."""
     with converter_of(model, {"serving_default": function}) as converter:
         content = converter.convert()
-        runner = interpreter(content).get_signature_runner()
-    reference.check(lambda rows: runner(**rows), "The LiteRT file", _ADVICE)
+        runner = runner_of_file(content)
+    reference.check(runner, "The LiteRT file", _ADVICE)
     return content
 
 
@@ -68,15 +75,15 @@ def int8_file(
     with converter_of(model, {"serving_default": function}) as converter:
         holed = _accepted(_with_gaps(rows), reference) if _tests_for_nan(function) else None
         content = _quantised(converter, calibration, holed)
-        runner = interpreter(content).get_signature_runner()
+        runner = runner_of_file(content)
     if holed:
         batches.append(Batch("`sample_data` with NaN", holed, reference.answer(holed)))
     quantised = dataclasses.replace(
-        reference, batches=batches, given=(), tolerance=_INT8_TOLERANCE, compare=overall_difference
+        reference, batches=batches, tolerance=_INT8_TOLERANCE, compare=overall_difference
     )
-    quantised.check(lambda rows: runner(**rows), "The int8 file", _INT8_ADVICE)
+    quantised.check(runner, "The int8 file", _INT8_ADVICE)
     if meaning:
-        _warn_of_changed_classes(reference.run, lambda rows: runner(**rows), calibration, meaning)
+        _warn_of_changed_classes(reference.run, runner, calibration, meaning)
     return content
 
 
@@ -140,7 +147,7 @@ def _warn_of_changed_classes(
             f"int8 changed the class of {changed} of {count_rows(sample)} rows of `sample_data` "
             f"({changed / count_rows(sample):.1%}). To bound that share, export "
             "`kb.early_exit(model, data=x, precision='int8')`.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 

@@ -15,23 +15,22 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_boostres._outputs import SIGMOID, OutputMeaning, meaning_of, required_meaning
 from keras_boostres._typing import PathLike, Tensor
-from keras_boostres.graphs.equivalence import Rows, Runner
+from keras_boostres.graphs.equivalence import Reference, Runner, runner_of
 from keras_boostres.graphs.folding import with_norms_folded
 from keras_boostres.graphs.generated_rows import named_rows, vocabularies_of
 from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
-from keras_boostres.layers.image_input import image_record
+from keras_boostres.layers.image_input import class_names_of, image_record
 from keras_boostres.serving.encoded import encoded_reference, encoded_signature, takes_images
-from keras_boostres.serving.references import Reference, in_float32
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
     class_outputs,
     converted,
+    in_float32,
     in_served_dtype,
     label_table,
     names_a_file,
@@ -43,18 +42,17 @@ def write_model(
     model: keras.Model,
     path: PathLike,
     format: str,
-    class_names: Sequence[Any] | None,
-    are_own_names: bool,
+    given_names: Sequence[Any] | None,
     activation: str | None,
     sample_data: Any,
 ) -> Path | str:
     """Export as `kb.export` does. A model's own class names stay out of ONNX and LiteRT files."""
     format = check_request(path, format)
+    class_names = _own_class_names(model, activation) if given_names is None else given_names
     meaning = _served_meaning(model, class_names, activation)
     content = None
     if format != "saved_model":
-        names = None if are_own_names else class_names
-        content = _file_of(model, format, meaning, names, sample_data)
+        content = _file_of(model, format, meaning, given_names, sample_data)
     if names_a_file(path):
         return write_export(model, {}, path, format, content=content)
 
@@ -95,10 +93,10 @@ def _file_of(
             "`sample_data` cannot quantise a model with early exits, whose guarantee would end. "
             "Make it with `kb.early_exit(model, data=x, precision='int8')`."
         )
-    return model.to_litert(functools.partial(named_output, meaning, class_names))
+    return model.to_litert(functools.partial(_named_output, meaning, class_names))
 
 
-def named_output(
+def _named_output(
     meaning: OutputMeaning | None, class_names: Sequence[Any] | None, output: tf.Tensor
 ) -> dict[str, tf.Tensor]:
     """Return what is served for a model's one output, by name."""
@@ -111,6 +109,14 @@ def named_output(
     if output.shape.rank == 1:
         output = output[:, None]
     return named | class_outputs(meaning.class_probabilities(output), class_names)
+
+
+def _own_class_names(model: keras.Model, activation: str | None) -> Sequence[Any] | None:
+    """Return the names that travel with a classifier, if there is one for each of its outputs."""
+    names = class_names_of(model)
+    if names is None or meaning_of(model, activation) in (None, SIGMOID):
+        return None
+    return names if getattr(model, "output_shape", [len(names)])[-1] == len(names) else None
 
 
 def _served_meaning(
@@ -147,9 +153,8 @@ class _Interface:
         )
         sample = None if sample_data is None else named_rows(sample_data, self.symbolic)
         widened = in_float32(self.model)
-        reference = Reference(self.runner(widened, inputs), labels).with_batches(
-            checked, sample, vocabularies=vocabularies_of(self.model, inputs)
-        )
+        reference = Reference(self.runner(widened, inputs), labels, has_real_rows=bool(sample))
+        reference = reference.with_batches(checked, sample, vocabularies_of(self.model, inputs))
         if widened is not self.model:
             reference.check_widened_from(self.runner(self.model, inputs))
         served = with_norms_folded(widened)
@@ -160,18 +165,11 @@ class _Interface:
         outputs = layer(keras.tree.pack_sequence_as(self.symbolic, tensors), training=False)
         if keras.tree.is_nested(outputs) and self.meaning is None:
             return {name: in_served_dtype(y) for name, y in self._by_name(outputs).items()}
-        return named_output(self.meaning, self.class_names, *keras.tree.flatten(outputs))
+        return _named_output(self.meaning, self.class_names, *keras.tree.flatten(outputs))
 
     def runner(self, model: keras.Model, inputs: list[tf.TensorSpec]) -> Runner:
-        """Call a model eagerly. The runner keeps the state that calls change, such as seeds."""
-        state = keras.StatelessScope()
-
-        def run(rows: Rows) -> Rows:
-            tensors = [tf.constant(rows[spec.name], spec.dtype) for spec in inputs]
-            with state:
-                return {name: np.asarray(y) for name, y in self.outputs(model, *tensors).items()}
-
-        return run
+        """Call a model eagerly, and name its outputs as they are served."""
+        return runner_of(lambda tensors, training: self.outputs(model, *tensors), inputs)
 
     def _by_name(self, outputs: Any) -> dict[str, Tensor]:
         """Use a dictionary's keys, or else the last layers' names, numbered if they repeat."""

@@ -7,10 +7,8 @@ from typing import Any
 import keras
 
 from keras_boostres._backend import require_tensorflow
-from keras_boostres._outputs import SIGMOID, meaning_of
 from keras_boostres._typing import PathLike
 from keras_boostres.adapters import Estimator
-from keras_boostres.layers.image_input import class_names_of
 
 
 def export(
@@ -43,9 +41,9 @@ def export(
             unit takes two names, for "no" and "yes". Shipped weights bring their own.
         activation: "softmax" or "sigmoid", which declares a linear output to be logits. A zoo
             model, a KerasHub classifier and one compiled with `from_logits=True` need none.
-        sample_data: Typical inputs, on which the export is checked too. From a few hundred, a
-            LiteRT file is quantised to int8, with a warning of how many change their class.
-            Several inputs are a dictionary by name, or a list in the model's order.
+        sample_data: Typical inputs, to check the export on in place of made-up ones. From a few
+            hundred, a LiteRT file is quantised to int8, with a warning of how many change their
+            class. Several inputs are a dictionary by name, or a list in the model's order.
 
     Returns:
         The path that was written: a Path, or for a URL such as gs://bucket/NAME a string.
@@ -60,11 +58,10 @@ def export(
         ```
     """
     if isinstance(model, keras.Model):
-        known = _own_class_names(model, activation) if class_names is None else None
-        names = known or class_names
-        return export_model(
-            model, path, format, names, activation, sample_data, are_own_names=bool(known)
-        )
+        require_tensorflow("Exporting")
+        from keras_boostres.serving.model_signatures import write_model
+
+        return write_model(model, path, format, class_names, activation, sample_data)
     if not isinstance(model, Estimator):
         raise ValueError(
             "export takes a Keras model or a BoostRes estimator. `kb.from_trees` makes a Keras "
@@ -74,28 +71,3 @@ def export(
     if any(option is not None for option in (class_names, activation, sample_data)):
         raise ValueError("`class_names`, `activation` and `sample_data` are for Keras models.")
     return model.export(path, format)
-
-
-def export_model(
-    model: keras.Model,
-    path: PathLike,
-    format: str,
-    class_names: Sequence[Any] | None,
-    activation: str | None,
-    sample_data: Any = None,
-    *,
-    are_own_names: bool,
-) -> Path | str:
-    """Do what `export` does, with class names that may count as the model's own."""
-    require_tensorflow("Exporting")
-    from keras_boostres.serving.model_signatures import write_model
-
-    return write_model(model, path, format, class_names, are_own_names, activation, sample_data)
-
-
-def _own_class_names(model: keras.Model, activation: str | None) -> Sequence[Any] | None:
-    """Return the names that travel with a classifier, if there is one for each of its outputs."""
-    names = class_names_of(model)
-    if names is None or meaning_of(model, activation) in (None, SIGMOID):
-        return None
-    return names if getattr(model, "output_shape", [len(names)])[-1] == len(names) else None

@@ -6,19 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_boostres._backend import require
 from keras_boostres._backend.ops import portable_ops
-from keras_boostres.graphs.equivalence import Rows
-from keras_boostres.serving.references import Reference
+from keras_boostres.graphs.equivalence import Reference, Rows
 from keras_boostres.serving.saved_model import without_cudnn
 
 _ADVICE = "Export a SavedModel instead."
-
-
-def require_onnx() -> None:
-    """Raise an `ImportError`, which says what to install, if ONNX's packages are missing."""
-    for module in ("onnxruntime", "tf2onnx"):
-        require(module, f"ONNX needs {module}", "'keras-boostres[onnx]'")
 
 
 def onnx_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
@@ -26,7 +18,7 @@ def onnx_file(model: keras.Layer, function: Any, reference: Reference) -> bytes:
     import onnxruntime
     import tf2onnx
 
-    outputs = {name for batch in (*reference.batches, *reference.given) for name in batch.expected}
+    outputs = {name for batch in reference.batches for name in batch.expected}
     if clashes := sorted(outputs & {spec.name for spec in function.input_signature}):
         raise ValueError(f"ONNX cannot give an input and an output one name. Rename {clashes}.")
     # tf2onnx logs a traceback for each optimisation that it skips, as it does for some einsums.

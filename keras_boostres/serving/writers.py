@@ -14,20 +14,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_boostres._backend import require
 from keras_boostres._checks import check_choice
 from keras_boostres._io import paths
 from keras_boostres._io.files import check_unused
 from keras_boostres._outputs import OutputMeaning
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
+from keras_boostres.graphs.copies import copied
+from keras_boostres.graphs.equivalence import Reference, is_half_precision
 from keras_boostres.graphs.generated_rows import Rows, blank_like
 from keras_boostres.graphs.replay import UniqueNames
-from keras_boostres.serving.litert import float32_file, int8_file, require_litert
-from keras_boostres.serving.onnx_files import onnx_file, require_onnx
-from keras_boostres.serving.references import Reference
+from keras_boostres.serving.litert import float32_file, int8_file
+from keras_boostres.serving.onnx_files import onnx_file
 from keras_boostres.serving.saved_model import loaded, write_saved_model, write_warmup_requests
 
 _FORMAT_OF_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
+_PACKAGES = {"onnx": ["onnxruntime", "tf2onnx"], "litert": ["ai_edge_litert"]}
 # TensorFlow Serving's REST API cannot write these types.
 _WIDER = {"float16": "float32", "bfloat16": "float32", "uint16": "int32"}
 _ADVICE = (
@@ -72,6 +75,11 @@ def input_keys(names: Sequence[str]) -> list[str]:
     return keys
 
 
+def in_float32(model: keras.Model) -> keras.Model:
+    """Return the model, or a float32 copy, which TensorFlow Serving's REST API and CPUs need."""
+    return copied(model, in_float32=True) if is_half_precision(model) else model
+
+
 def in_served_dtype(tensor: tf.Tensor) -> tf.Tensor:
     """Cast an output to a type that TensorFlow Serving's REST API can write."""
     wider = _WIDER.get(tensor.dtype.name)
@@ -109,10 +117,8 @@ def check_request(path: PathLike, format: str) -> str:
             f"Export needs the TensorFlow backend, and this is {keras.backend.backend()}. Save "
             "the model as .keras, then load and export it with KERAS_BACKEND=tensorflow."
         )
-    if chosen == "onnx":
-        require_onnx()
-    if chosen == "litert":
-        require_litert()
+    for module in _PACKAGES.get(chosen, []):
+        require(module, f"This format needs {module}", f"'keras-boostres[{chosen}]'")
     if is_chief():
         check_unused(_target(path))
     return chosen
@@ -203,11 +209,11 @@ def _write_checked_saved_model(
     with loaded(folder) as send:
         for name, (_, reference) in signatures.items():
             reference.check(functools.partial(send, name), f"The SavedModel's {name!r}", _ADVICE)
-            if reference.batches:
-                requests[name] = reference.as_request(reference.batches[0].rows)
+            rows = reference.batches[0].rows
+            if not reference.has_real_rows:
+                requests[name] = reference.as_request(rows)
             # A request that fails stops the server from loading the model, so it is run first.
             with contextlib.suppress(tf.errors.OpError):
-                rows = [*reference.batches, *reference.given][0].rows
                 blank = reference.as_request({key: blank_like(x) for key, x in rows.items()})
                 send(name, blank)
                 requests[name] = blank

@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from keras_boostres._display import is_in_notebook
-from keras_boostres._io.archives import for_this_keras, load_edited
+from keras_boostres._io.archives import load_model
 from keras_boostres._typing import Config, PathLike
 from keras_boostres.distribute import staged_on_chief
 from keras_boostres.loading import read_config, register_reader
@@ -197,7 +197,7 @@ def read_eval_set(eval_set: Any) -> Labelled | None:
 def _load(file: Path, config: Config, shown_as: PathLike) -> TableEstimator | keras.Model:
     """Return the estimator in a file, or the model alone if only `model_` was saved."""
     if not config.get("record"):
-        return load_edited(file, for_this_keras)
+        return load_model(file)
     return _restore(storage.read(file, config, shown_as))
 
 

@@ -15,7 +15,7 @@ from sklearn import model_selection
 
 from keras_boostres._backend import require_tensorflow
 from keras_boostres._backend.snapshot import Snapshot
-from keras_boostres._io.archives import for_this_keras, load_edited
+from keras_boostres._io.archives import load_model
 from keras_boostres._typing import Config, PathLike
 from keras_boostres.objectives import Objective
 from keras_boostres.tabular.columns.encoder import ColumnEncoder
@@ -80,7 +80,7 @@ def read(file: Path, config: Config, shown_as: PathLike, *, safe_mode: bool = Tr
             f"{shown_as} has format version {record['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}. Upgrade keras_boostres."
         )
-    model: TableModel = load_edited(file, for_this_keras, safe_mode=safe_mode)
+    model: TableModel = load_model(file, safe_mode=safe_mode)
     record = migrate(_with_arrays(record, model.arrays), model.objective)
     table = restore_table(record["table"], model)
     parameters = _restore_parameters(record["parameters"], table)

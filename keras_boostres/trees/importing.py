@@ -300,7 +300,7 @@ class ImportedTrees(keras.Model):
             if encoding.source_of(self.layers[1]).is_file:
                 raise
             # Whoever has the model in Python can still send it the matrix from `kb.trees.encode`.
-            warnings.warn(f"The export has no signature 'serving_columns'. {error}", stacklevel=5)
+            warnings.warn(f"The export has no signature 'serving_columns'. {error}", stacklevel=4)
             return {}, {}
         return {"serving_columns": columns.signature()}, {"columns.json": columns.schema()}
 

@@ -11,9 +11,8 @@ import pandas as pd
 import tensorflow as tf
 
 from keras_boostres._backend.prediction import ROWS_AT_ONCE, in_chunks, served
-from keras_boostres.graphs.equivalence import Batch, Rows, first_difference
+from keras_boostres.graphs.equivalence import Batch, Reference, Rows, first_difference
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
-from keras_boostres.serving.references import Reference
 from keras_boostres.serving.writers import Signature, class_outputs, input_keys, label_table
 from keras_boostres.trees import encoding
 from keras_boostres.trees.categories import RESPELLINGS, codes_of_texts

@@ -234,7 +234,9 @@ def test_int8_says_how_many_rows_change_their_class(tmp_path):
         file = kb.export(model, tmp_path / "m.tflite", sample_data=rows)
     served = in_litert(file, x=rows)["probabilities"]
     changed = np.sum(served.argmax(1) != np.argmax(model(rows), 1))
-    assert f"{changed} of 200 rows" in str(caught.pop(UserWarning).message)
+    warning = caught.pop(UserWarning)
+    assert f"{changed} of 200 rows" in str(warning.message)
+    assert warning.filename == __file__
 
 
 def test_litert_names_the_op_that_it_lacks(tmp_path):
