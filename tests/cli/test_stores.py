@@ -64,7 +64,9 @@ def test_images_recipes_checkpoints_and_weights(boostres, bucket):
     recipe = b"[model]\nname='resnet'\ndepth=8\nfrozen_stacks=3\n[training]\nepochs=1"
     put(f"{bucket}/own.toml", recipe)
     run = f"zoo run {bucket}/own.toml --data {bucket}/photos --out {bucket}/runs"
-    assert boostres(run) == boostres(run) == f"results: {bucket}/runs/own/resnet\n"
+    results = f"{bucket}/runs/own/resnet"
+    printed = f"results: {results}\nmodel: {results}/seed-0/model.keras\n"
+    assert boostres(run) == boostres(run) == printed
     model = f"{bucket}/runs/own/resnet/seed-0/model.keras"
     assert f"{bucket}/photos/c0/0.png,c" in boostres(f"predict {model} {bucket}/photos")
     loaded = kb.zoo.resnet(8, input_shape=(4, 4, 3), num_classes=3, weights=model)
