@@ -220,8 +220,8 @@ class ReadOut(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: Config) -> "ReadOut":
         # A file that lacks `logits_for` declared a classifier's logits by this name.
-        implied = "softmax" if config["name"] == "class_logits" else None
-        return cls(**{"logits_for": implied} | config)
+        implied: Config = {"logits_for": "softmax"} if config["name"] == "class_logits" else {}
+        return cls(**implied | config)
 
 
 def loss_weights(module_weights: ModuleWeights, modules: int) -> list[float]:
