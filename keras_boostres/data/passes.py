@@ -167,6 +167,9 @@ class StreamPasses(Passes):
         next_batches = functools.partial(itertools.islice, self._endless, self.steps)
         return from_generator(next_batches, self.source.element_spec, self.steps).prefetch(2)
 
+    def row_shape(self) -> Shape:
+        return tuple(self.source.element_spec[0].shape[1:])  # which may have free axes
+
     def survey(self, planned_passes: int) -> Iterator[Batch]:
         passes = planned_passes if self.source.cardinality() >= 0 else 1
         return _surveyed(self.source.as_numpy_iterator(), (self.steps or math.inf) * passes)

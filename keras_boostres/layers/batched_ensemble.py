@@ -1,4 +1,7 @@
-"""Several small networks that train and predict as one graph, for the estimators."""
+"""Several small networks that train and predict as one graph, for the estimators.
+
+Their steps are so small that the number of ops decides their time, and one trace serves them all.
+"""
 
 import functools
 from collections.abc import Sequence

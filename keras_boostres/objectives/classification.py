@@ -1,7 +1,5 @@
 """Objectives for classes and for sets of labels."""
 
-from typing import Any, Self
-
 import keras
 import numpy as np
 import scipy.special
@@ -86,10 +84,6 @@ class Multiclass(_Classification):
         check_integer("num_classes", num_classes, 2)
         self.num_outputs = self.num_classes = num_classes
 
-    @classmethod
-    def _for_outputs(cls, num_classes: Any, num_outputs: int | None) -> Self:
-        return cls(num_classes)
-
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return -ops.sum(self._one_hot(y) * ops.log_softmax(score), -1)
 
@@ -131,10 +125,6 @@ class Multilabel(Objective):
     def __init__(self, num_outputs: int) -> None:
         check_integer("num_outputs", num_outputs)
         self.num_outputs = num_outputs
-
-    @classmethod
-    def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
-        return cls(num_outputs)  # type: ignore[arg-type]
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.sum(ops.softplus(score) - y * score, -1)

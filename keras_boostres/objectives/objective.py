@@ -1,5 +1,6 @@
 """The base class of objectives, and their look-up by name."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -70,11 +71,6 @@ class Objective:
             cls.tree_loss = None
         if own.get("name") and cls.__module__.startswith(f"{__package__}."):
             BY_NAME[own["name"]] = cls
-
-    @classmethod
-    def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
-        """Return the objective that this class's name stands for, at these sizes."""
-        return cls()
 
     def value(self, y: Tensor, score: Tensor) -> Tensor:
         """Return the loss of each row, or of each query."""
@@ -177,7 +173,15 @@ def get(
         found = objective
     else:
         check_choice("objective", objective, BY_NAME)
-        found = BY_NAME[objective]._for_outputs(num_classes, num_outputs)
+        kind = BY_NAME[objective]
+        sizes = {"num_classes": num_classes, "num_outputs": num_outputs}
+        found = kind(
+            **{
+                name: sizes[name]
+                for name, parameter in inspect.signature(kind).parameters.items()
+                if name in sizes and (sizes[name] or parameter.default is parameter.empty)
+            }
+        )
     for name, asked in [("num_classes", num_classes), ("num_outputs", num_outputs)]:
         if asked not in (None, getattr(found, name)):
             raise ValueError(

@@ -1,6 +1,6 @@
 """Objectives for real values, counts and amounts."""
 
-from typing import Any, Self
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,10 +17,6 @@ class _Regression(Objective):
     def __init__(self, *, num_outputs: int = 1) -> None:
         check_integer("num_outputs", num_outputs)
         self.num_outputs = num_outputs
-
-    @classmethod
-    def _for_outputs(cls, num_classes: int | None, num_outputs: int | None) -> Self:
-        return cls(num_outputs=num_outputs or 1)
 
     def in_units_of(self, unit: float | np.ndarray) -> Objective | None:
         return self if self.tree_loss else None  # a subclass with another `value` has none
@@ -66,9 +62,6 @@ class SquaredError(_Regression):
     def gradient(self, y: Tensor, score: Tensor) -> Tensor:
         return score - y
 
-    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
-        return ops.ones_like(score)
-
     def baseline(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return np.average(y, 0, weights)
 
@@ -107,11 +100,6 @@ class Huber(_Regression):
     def gradient(self, y: Tensor, score: Tensor) -> Tensor:
         delta = ops.convert_to_tensor(self.delta, score.dtype)
         return ops.clip(score - y, -delta, delta)
-
-    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
-        return ops.cast(
-            ops.abs(score - y) <= ops.convert_to_tensor(self.delta, score.dtype), score.dtype
-        )
 
     def in_units_of(self, unit: float | np.ndarray) -> Objective | None:
         if not super().in_units_of(unit):
@@ -265,9 +253,6 @@ class Gamma(Objective):
 
     def gradient(self, y: Tensor, score: Tensor) -> Tensor:
         return 1 - y * ops.exp(-score)
-
-    def hessian(self, y: Tensor, score: Tensor) -> Tensor:
-        return y * ops.exp(-score)
 
     def curvature(self, y: Tensor, score: Tensor) -> Tensor:
         return ops.ones_like(score)  # the Hessian's expectation

@@ -78,7 +78,7 @@ def test_the_defaults_learn_and_no_size_or_refit_needs_a_new_trace():
     model = kb.zoo.grownet(3, Counting(), hidden_units=8)
     model.compile()
     steps = []
-    count_steps = keras.callbacks.LambdaCallback(on_train_batch_end=lambda i, _: steps.append(i))
+    count_steps = keras.callbacks.LambdaCallback(on_train_batch_end=lambda i, logs: steps.append(i))
     (first,) = fit(model, epochs=1, callbacks=[count_steps])["loss"]  # the last batch has one row
     assert steps[-1] + 1 == 2 * 17  # in calls of 32 steps on TensorFlow
     count = len(traces)
@@ -177,7 +177,7 @@ def test_a_checkpoint_from_the_middle_of_a_stage_pass_corrects_under_train_on_ba
     model, loaded = grownet(correct_every=None), grownet()
     fit(model, epochs=1)
     save = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: model.save_weights(tmp_path / "mid.weights.h5")
+        on_train_batch_end=lambda batch, logs: model.save_weights(tmp_path / "mid.weights.h5")
     )
     fit(model, epochs=1, callbacks=[save])
     loaded.optimizer.build(loaded.trainable_variables)

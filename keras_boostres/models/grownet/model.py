@@ -226,6 +226,8 @@ class GrowNet(GrowingModel, ObjectiveModel):
 
     def train_rounds(self, passes: Passes, callback: keras.callbacks.Callback) -> Iterator[Logs]:
         """In each round add a learner, if there is room for one, and correct, if that is due."""
+        if not self.count_stages():
+            self._fit_scaling(passes)
         if not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
         unused_optimizer = self.fresh_optimizer(self.trainable_variables)
@@ -253,8 +255,6 @@ class GrowNet(GrowingModel, ObjectiveModel):
                 raise ValueError(
                     "All stages are grown, and correct_every=None leaves nothing to train."
                 )
-            if not stages:
-                self._fit_scaling(passes)
             self.stages.assign(stages + grows)
             stage_logs = train_pass(2 * number, is_stage=True) if grows else {}
             yield stage_logs | (train_pass(2 * number + 1, is_stage=False) if corrects else {})
