@@ -23,7 +23,7 @@ from keras_boostres.stages import staged_predict, truncate
 from keras_boostres.tabular import BoostResClassifier, BoostResRanker, BoostResRegressor
 from keras_boostres.trees import from_trees
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BoostResClassifier",
