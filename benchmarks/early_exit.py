@@ -21,6 +21,7 @@ from common import record
 import keras_boostres as kb
 from keras_boostres.exits import litert
 from keras_boostres.exits.record import Plan
+from keras_boostres.exits.rows import as_state
 from keras_boostres.exits.runners import Runners
 
 BATCH, ROWS_A_ROUND = 32, 192
@@ -87,6 +88,8 @@ def measure(name, data, cache):
     }
     for way in ways.values():
         way(part(0, 2 * BATCH + 1))
+    # The fallback is traced only once a row needs it.
+    fast.runners().scheduler.run_through(as_state(part(0, 2), fast.input), BATCH)
     rounds = [
         {key: timed(way, part(start)) for key, way in ways.items()}
         for start in range(0, len(y), ROWS_A_ROUND)

@@ -5,12 +5,14 @@ so nothing is learnt from rows.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import io
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_boostres._backend import require, tf
@@ -69,11 +71,35 @@ def _for_int8(call: Call) -> Call:
     form: Any = None
     if isinstance(layer, Exit) or (reads_colours and count_kernels(layer) <= 1):
         form = in_float32
+    elif type(getattr(layer, "convolution", None)) in (keras.layers.Conv1D, keras.layers.Conv2D):
+        folded = copy.copy(layer)  # `fold_norms` made it, and its first constant is the kernel.
+        folded.constants = [*map(on_the_int8_grid, layer.constants[:1]), *layer.constants[1:]]
+        return call._replace(operation=folded)
     elif type(layer) is keras.layers.Dense and is_sequence and shapes[0][1] is None:
         form = _dense_on_a_matrix
     elif type(layer) is keras.layers.LayerNormalization and _is_plain_norm(layer, len(shapes[0])):
         form = _layer_norm
     return call._replace(operation=functools.partial(form, layer)) if form else call
+
+
+def on_the_int8_grid(kernel: np.ndarray) -> np.ndarray:
+    """Round a convolution's kernel so that its errors cancel, before the quantiser rounds it.
+
+    Neighbouring pixels are alike, and channels share a positive mean, so the sums of the errors
+    matter more than their sizes (Guo and others, "SQuant", 2022).
+    """
+    step = np.abs(kernel).reshape(-1, kernel.shape[-1]).max(axis=0) / 127 + 1e-30
+    taps = (kernel / step).reshape(-1, *kernel.shape[-2:])
+    channels = _rounded_to(np.round(taps.sum(axis=(0, 1))), taps.sum(axis=0))
+    return _rounded_to(channels, taps).clip(-127, 127).reshape(kernel.shape) * step
+
+
+def _rounded_to(totals: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Round so that the first axis adds up to `totals`, by turning the values nearest to a half."""
+    rounded = np.round(values)
+    missing = totals - rounded.sum(axis=0)
+    ranks = np.argsort(np.argsort((rounded - values) * np.sign(missing), axis=0), axis=0)
+    return rounded + np.sign(missing) * (ranks < np.abs(missing))
 
 
 def _dense_on_a_matrix(layer: Any, inputs: Tensor, **kwargs: Any) -> Tensor:

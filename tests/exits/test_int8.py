@@ -13,6 +13,7 @@ from small_classifiers import X, disagreement, mlp, sentences, with_exits
 
 import keras_boostres as kb
 from keras_boostres.exits.planning import Costs
+from keras_boostres.exits.quantisation import on_the_int8_grid
 
 NEW = sentences(1500, 1)
 
@@ -103,6 +104,18 @@ def test_a_convolutional_model_without_blocks_runs_in_int8_but_for_its_stem():
     tensors = Interpreter(model_content=fast.runners().int8_stages).get_tensor_details()
     kernels = {tuple(x["shape"]): x["dtype"] for x in tensors}
     assert (kernels[8, 3, 3, 3], kernels[8, 2, 2, 8]) == (np.float32, np.int8)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 16, 4), (1, 1, 16, 4), (5, 8, 2)])
+def test_a_kernel_is_rounded_to_int8_so_that_its_errors_cancel(shape):
+    kernel = np.random.default_rng(0).normal(size=shape).astype("float32")
+    step = np.abs(kernel).reshape(-1, shape[-1]).max(axis=0) / 127
+    units = on_the_int8_grid(kernel) / step
+    np.testing.assert_allclose(units, np.round(units), atol=1e-3)
+    errors = (units - kernel / step).reshape(-1, *shape[-2:])
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum(axis=0)).max() < 1
+    assert np.abs(errors.sum(axis=(0, 1))).max() < 0.501
 
 
 def test_the_saved_fixture_still_runs_in_int8():
