@@ -1,4 +1,9 @@
-"""Values that few rows have, which a model or a report must not hold as they are."""
+"""Values that few rows have, which a model or a report must not hold as they are.
+
+What is rare is decided after encoding. A column first learns all its names in clear text, which an
+`init_model` needs. Levels of one row then lose their codes, and at the end of `fit` rare names
+become hashes.
+"""
 
 import numpy as np
 

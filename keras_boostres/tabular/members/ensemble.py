@@ -1,4 +1,7 @@
-"""The networks of `auto`: each regularisation on each fold, trained as one batched ensemble."""
+"""The networks of `auto`: each regularisation on each fold, trained as one batched ensemble.
+
+Their steps are so small that the number of ops decides their time, and one trace serves them all.
+"""
 
 import dataclasses
 import math

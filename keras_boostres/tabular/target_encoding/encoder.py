@@ -1,4 +1,8 @@
-"""The target encoder, which fits its models so that no row's features have seen its target."""
+"""The target encoder, which fits its models so that no row's features have seen its target.
+
+It lies between the columns and the Keras model, because its tables grow in `partial_fit`, which a
+Keras variable could not. Explanations swap cells before it, so that encoded pairs follow.
+"""
 
 import dataclasses
 from typing import Any, Self
