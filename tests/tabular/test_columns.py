@@ -55,20 +55,24 @@ DATES = ISO_DATES | st.from_regex(
     fullmatch=True,
 )
 TIMES = st.from_regex(r"(?a)(1 day, )?[0-2]?\d(:[0-6]\d){0,2}(\.5)?( PM)?|Open", fullmatch=True)
-EXAMPLES = [
-    (fitted(AMOUNTS), NUMBERS),
-    (fitted([None]), NUMBERS),
-    (fitted([*DAYS.dt.strftime("%d/%m/%y"), "lo"]), DATES | TEXTS),
-    (fitted(["09:30", "17:00", "open"]), TIMES),
-    (fitted(DAYS.dt.tz_localize("Europe/Oslo")), DATES),
-    (fitted([*CITIES, "m", "M", "1.5"]), TEXTS),
-    (fitted(pd.Series(pd.Categorical(["hi"], ["lo", "hi"], ordered=True))), TEXTS),
-    (fitted([f"{a} to {b}" for a in CITIES for b in CITIES]), TEXTS),
-    (fitted(np.arange(90) % 40), NUMBERS),
-    (Number1("a", [[0, 1, 2]]), st.floats(-1e30, 1e30)),
-    (Date1("a", [[0, 1, 2]]), st.datetimes(pd.Timestamp("1700"), pd.Timestamp("2200")).map(str)),
-    (Category1("a", ["m", "true"], False), st.sampled_from(["m ", "M", "TRUE", ""])),
-]
+with pytest.warns(UserWarning, match="is empty|count as missing"):
+    EXAMPLES = [
+        (fitted(AMOUNTS), NUMBERS),
+        (fitted([None]), NUMBERS),
+        (fitted([*DAYS.dt.strftime("%d/%m/%y"), "lo"]), DATES | TEXTS),
+        (fitted(["09:30", "17:00", "open"]), TIMES),
+        (fitted(DAYS.dt.tz_localize("Europe/Oslo")), DATES),
+        (fitted([*CITIES, "m", "M", "1.5"]), TEXTS),
+        (fitted(pd.Series(pd.Categorical(["hi"], ["lo", "hi"], ordered=True))), TEXTS),
+        (fitted([f"{a} to {b}" for a in CITIES for b in CITIES]), TEXTS),
+        (fitted(np.arange(90) % 40), NUMBERS),
+        (Number1("a", [[0, 1, 2]]), st.floats(-1e30, 1e30)),
+        (
+            Date1("a", [[0, 1, 2]]),
+            st.datetimes(pd.Timestamp("1700"), pd.Timestamp("2200")).map(str),
+        ),
+        (Category1("a", ["m", "true"], False), st.sampled_from(["m ", "M", "TRUE", ""])),
+    ]
 
 
 def test_every_kind_has_an_example():
