@@ -107,7 +107,7 @@ class LearnerChain(keras.layers.Layer):
         loop = differentiable_fold if differentiable else fold
         return loop(step, self.empty_flow(rows), weights, count)
 
-    def train(
+    def run_in_training(
         self, rows: Tensor, weights: list[Tensor], flow: Flow, start: Tensor, stop: Tensor
     ) -> TrainingResult:
         """Run the learners from `start` to before `stop` in training mode, on from `flow`.

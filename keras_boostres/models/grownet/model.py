@@ -354,7 +354,8 @@ class GrowNet(GrowingModel, ObjectiveModel):
             self._adapt_scaling(inputs)
             weights = [ops.copy(variable) for variable in chain.trainable_variables]
             rows = self.features.rows(inputs, training)
-            flow, state, penalty = chain.train(rows, weights, chain.empty_flow(rows), 0, learners)
+            start = chain.empty_flow(rows)
+            flow, state, penalty = chain.run_in_training(rows, weights, start, 0, learners)
             for variable, value in zip(chain.learner_state, state, strict=True):
                 variable.assign(value)
         else:

@@ -74,7 +74,7 @@ def take_step(
             batch.x, weights[len(stacks) :]
         )
         earlier = chain.infer(ops.stop_gradient(rows), fixed)
-        flow, new_state, penalty = chain.train(
+        flow, new_state, penalty = chain.run_in_training(
             rows, weights[: len(stacks)], earlier, fixed, plan.learners
         )
         scores = network.member_scores(flow)
