@@ -12,7 +12,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import keras_boostres as kb
 from keras_boostres.exits import planning
@@ -218,8 +218,20 @@ FORMAT_5 = {
         objective="poisson", exposure="years", max_steps=2
     ).fit(TABLE.join(NOTES), Y),
 }
-# Format 6: a ranker whose members' scores are divided by their spreads.
+
+
+def rising_trees(x, signs):
+    booster = HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=5, monotonic_cst=signs)
+    return booster.fit(x, Y)
+
+
+# Format 6: trees with bounds on their leaves, an init_model's schema, and a ranker whose members'
+# scores are divided by their spreads.
 FORMAT_6 = {
+    "monotone_trees": lambda: kb.from_trees(rising_trees(X, [1, 0, 0, 0])),
+    "init_model_6": lambda: kb.BoostResRegressor(
+        init_model=rising_trees(TABLE[["size"]], [1]), max_steps=1
+    ).fit(TABLE[["size"]][:19], Y[:19]),
     "ranker_6": lambda: trees_alone(
         kb.BoostResRanker(max_steps=12, model_options={"hidden_units": 8, "learning_rate": 0.1})
     ).fit(TABLE, 1 + X[:, 0] + X[:, 3], group=[4] * 12),
