@@ -73,7 +73,7 @@ def test_muon_should_use_adamw_picks_the_update():
 
 def test_gradient_boosting_raw_predict_init():
     fitted = ensemble.GradientBoostingRegressor(n_estimators=1).fit(X, Y)
-    assert from_sklearn.boosting_baseline(fitted) == pytest.approx([Y.mean()])
+    assert fitted._raw_predict_init(X.astype("float32"))[0] == pytest.approx([Y.mean()])
 
 
 @pytest.fixture(scope="module")
@@ -82,15 +82,17 @@ def histogram():
 
 
 def test_histogram_baseline_prediction(histogram):
-    assert from_sklearn.histogram_baseline(histogram) == pytest.approx([Y.mean()])
+    assert histogram._baseline_prediction.ravel() == pytest.approx([Y.mean()])
 
 
 def test_histogram_preprocessor(histogram):
-    assert from_sklearn.histogram_categories(histogram)[0].tolist() == [0, 5, 10]
+    encoder = histogram._preprocessor.named_transformers_["encoder"]
+    assert encoder.categories_[0].tolist() == [0, 5, 10]
 
 
 def test_histogram_predictors(histogram):
-    (nodes, bitsets), _ = from_sklearn.histogram_trees(histogram)
+    (first,), _ = histogram._predictors
+    nodes, bitsets = first.nodes, first.raw_left_cat_bitsets
     assert nodes["is_categorical"][0]
     assert bitsets[nodes["bitset_idx"][0], 0] in (0b010, 0b101)
 

@@ -20,13 +20,12 @@ class LeafRanges:
 
     def __init__(self, nodes: Nodes, values: np.ndarray, num_features: int) -> None:
         self.first_leaf = len(nodes.columns) - len(values)
-        self.children = nodes.successors.reshape(-1, 2)
+        self.order = LeafOrder(nodes.roots, nodes.successors)
+        self.children = self.order.children
         self.num_features = num_features
         # A node reads one of two copies of the features. All categories get one further number.
         is_numeric = nodes.columns < 2 * num_features
         self.features = np.where(is_numeric, nodes.columns % num_features, num_features)
-        is_split = np.arange(len(nodes.columns)) < self.first_leaf
-        self.order = LeafOrder(nodes.roots, self.children, is_split)
         self.least = np.pad(values, (self.first_leaf, 0))
         self.greatest = self.least.copy()
         for splits in reversed(self.order.levels):

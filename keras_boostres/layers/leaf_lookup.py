@@ -75,9 +75,7 @@ class _Tables:
         self.rows_at_once = max(_BYTES_AT_ONCE // table[0].nbytes, 64)
         self.rounding, self.tree_starts = lookup.rounding, top.tree_starts
 
-        self.first_leaf = int(
-            np.count_nonzero(nodes.successors[::2] > np.arange(len(nodes.columns)))
-        )
+        self.first_leaf = int(np.count_nonzero(np.diff(top.children)))
         self.leaf_numbers = None  # `pack` stores the leaves in this order, and older files do not.
         if self.steps:
             self.column_bits = column_bits(lookup.num_features)

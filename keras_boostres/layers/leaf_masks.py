@@ -40,10 +40,11 @@ class LeafOrder:
 
     Args:
         roots: Each tree's first node.
-        children: `(nodes, 2)`.
-        is_split: Whether each node is followed further. The others count as leaves.
+        successors: Each node's two children, which for a leaf are the leaf itself.
+        is_split: Whether each node is followed further, if some splits are to count as leaves.
 
     Attributes:
+        children: The successors, as `(nodes, 2)`.
         levels: The splits at each depth.
         leaves: All leaves, tree by tree and from left to right.
         tree: Each node's tree.
@@ -51,7 +52,12 @@ class LeafOrder:
         count: How many leaves lie under each node.
     """
 
-    def __init__(self, roots: np.ndarray, children: np.ndarray, is_split: np.ndarray) -> None:
+    def __init__(
+        self, roots: np.ndarray, successors: np.ndarray, is_split: np.ndarray | None = None
+    ) -> None:
+        self.children = children = successors.reshape(-1, 2)
+        if is_split is None:
+            is_split = children[:, 0] != children[:, 1]
         self.levels, reached, leaves = [], roots, []
         while len(reached):
             leaves.append(reached[~is_split[reached]])
@@ -74,10 +80,10 @@ class LeafOrder:
         self.leaves = np.empty_like(unordered)
         self.leaves[self.tree_starts[self.tree[unordered]] + self.first[unordered]] = unordered
 
-    def splits_in_order(self, children: np.ndarray) -> np.ndarray:
+    def splits_in_order(self) -> np.ndarray:
         """Return all splits, tree by tree and from left to right, however they are stored."""
         splits = np.concatenate(self.levels)
-        return splits[np.lexsort((self.first[children[splits, 1]], self.tree[splits]))]
+        return splits[np.lexsort((self.first[self.children[splits, 1]], self.tree[splits]))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,21 +114,19 @@ class LeafMasks:
     @classmethod
     def of(cls, nodes: Nodes, num_features: int, categorical: tuple[int, ...]) -> Self | None:
         """Return None where the descent alone is quicker, or the tables would be too large."""
-        children = nodes.successors.reshape(-1, 2)
-        is_split = children[:, 0] > np.arange(len(children))
-        if not is_split.any():  # The layer may not have been filled in yet.
+        whole = LeafOrder(nodes.roots, nodes.successors)
+        if not whole.levels:  # The layer may not have been filled in yet.
             return None
-        whole = LeafOrder(nodes.roots, children, is_split)
         # A source is a numeric feature, or `num_features` plus the position of a categorical one.
         sources = nodes.columns - num_features * (nodes.columns >= num_features)
-        heights = np.zeros(len(children), int)
+        heights = np.zeros(len(nodes.columns), int)
         for level in reversed(whole.levels):
-            heights[level] = 1 + heights[children[level]].max(axis=1)
+            heights[level] = 1 + heights[whole.children[level]].max(axis=1)
         costs = _costs_by_steps(nodes, whole, heights, sources, num_features)
         steps = min(costs, key=costs.__getitem__, default=None)
         if steps is None or costs[steps] > _COST_OF_GENERAL_STEP * len(whole.levels):
             return None
-        top = LeafOrder(nodes.roots, children, heights > steps) if steps else whole
+        top = LeafOrder(nodes.roots, nodes.successors, heights > steps) if steps else whole
 
         maker, splits, features, binned = _MaskMaker(nodes, top), np.concatenate(top.levels), [], []
         for source in np.unique(sources[splits]):
@@ -140,7 +144,7 @@ class _MaskMaker:
     """Makes the masks of the trees' tops. Each is `(words, trees)`, with a bit for each leaf."""
 
     def __init__(self, nodes: Nodes, order: LeafOrder) -> None:
-        self.nodes, self.order, self.children = nodes, order, nodes.successors.reshape(-1, 2)
+        self.nodes, self.order, self.children = nodes, order, order.children
         bits, self.num_words = _word_layout(order.count[nodes.roots].max())
         filled = np.arange(bits * self.num_words + 1)[:, None] - bits * np.arange(self.num_words)
         self.lowest_bits = ((1 << filled.clip(0, bits)) - 1).astype(f"uint{bits}")

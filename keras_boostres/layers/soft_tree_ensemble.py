@@ -10,7 +10,6 @@ from keras import ops
 
 from keras_boostres._backend.ops import gather
 from keras_boostres._typing import Config, Tensor
-from keras_boostres.layers.leaf_masks import LeafOrder
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 
 
@@ -42,17 +41,25 @@ class SoftTreeEnsemble(TreeEnsemble):
     @classmethod
     def from_hard(cls, hard: TreeEnsemble) -> Self:
         """Return the same trees, laid out for soft routing, with every width still 0."""
-        hard = hard.with_nodes(_level_by_level(hard))
-        level_sizes, slots, trees = _levels(hard)
-        soft = cls.from_config({**hard.get_config(), "level_sizes": level_sizes})
+        # Each level offers the left children of the splits above it, and then the right ones.
+        order, num_splits = hard.leaf_order(), hard.num_nodes - hard.num_leaves
+        below = [order.children[np.sort(splits)].T.ravel() for splits in order.levels]
+        levels = [hard.roots.numpy(), *below]
+        sizes = [np.bincount(level >= num_splits, minlength=2).tolist() for level in levels]
+        slots = np.zeros(hard.num_nodes, "int32")
+        for level in below:
+            slots[level] = np.arange(len(level))
+        leaves = np.concatenate([level[level >= num_splits] for level in levels])
+        kept = np.r_[:num_splits, leaves]
+
+        hard = hard.with_nodes(kept)
+        soft = cls.from_config({**hard.get_config(), "level_sizes": sizes})
         for weight in hard.weights:
             getattr(soft, weight.name).assign(weight)
-        soft.slots.assign(slots)
+        soft.slots.assign(slots[kept])
         turns = hard.num_outputs // hard.leaf_width
         outputs = np.arange(hard.num_outputs) // hard.leaf_width
-        soft.leaf_outputs.assign(
-            (trees[-hard.num_leaves :, None] % turns == outputs).astype("float32")
-        )
+        soft.leaf_outputs.assign((order.tree[leaves, None] % turns == outputs).astype("float32"))
         return soft
 
     def truncated(self, stages: int) -> Self:
@@ -89,26 +96,3 @@ class SoftTreeEnsemble(TreeEnsemble):
         soft = ops.sigmoid((values - thresholds) / ops.where(widths > 0, widths, 1.0) - shifts)
         hard = self.goes_right(np.arange(start, stop, dtype="int32")[:, None], values)
         return ops.where(widths > 0, soft, ops.cast(hard, soft.dtype))
-
-
-def _level_by_level(hard: TreeEnsemble) -> np.ndarray:
-    """Return the splits as they are, and then the leaves from the highest level to the lowest."""
-    is_split = np.arange(hard.num_nodes) < hard.num_nodes - hard.num_leaves
-    roots, children = hard.roots.numpy(), hard.successors.numpy().reshape(-1, 2)
-    levels = LeafOrder(roots, children, is_split).levels
-    nodes = np.concatenate([roots, *(children[splits].ravel() for splits in levels)])
-    return np.concatenate([np.flatnonzero(is_split), nodes[~is_split[nodes]]])
-
-
-def _levels(hard: TreeEnsemble) -> tuple[list[tuple[int, int]], np.ndarray, np.ndarray]:
-    """Return each level's (splits, leaves), and each node's slot and tree."""
-    successors, level = hard.successors.numpy().reshape(-1, 2), hard.roots.numpy()
-    slots, trees = np.zeros((2, hard.num_nodes), "int32")
-    trees[level] = np.arange(len(level))
-    sizes = []
-    while len(level):
-        splits = np.sort(level[level < hard.num_nodes - hard.num_leaves])
-        sizes.append((len(splits), len(level) - len(splits)))
-        level = successors[splits].T.ravel()
-        slots[level], trees[level] = np.arange(len(level)), np.tile(trees[splits], 2)
-    return sizes, slots, trees

@@ -158,6 +158,9 @@ class TreeEnsemble(keras.layers.Layer):
             return self.leaf_values
         return ops.clip(self.leaf_values, self.leaf_bounds[:, 0], self.leaf_bounds[:, 1])
 
+    def leaf_order(self) -> LeafOrder:
+        return LeafOrder(self.roots.numpy(), self.successors.numpy())
+
     def leaf_ranges(self, column: int = -1) -> LeafRanges:
         """Return the range below each node of one of the leaves' values."""
         nodes = Nodes(*(weight.numpy() for weight in self._routing_weights()))
@@ -202,8 +205,7 @@ class TreeEnsemble(keras.layers.Layer):
     def nodes_of_first_rounds(self, rounds: int) -> np.ndarray:
         """Return the splits of those rounds' trees in their order here, and then their leaves."""
         roots = self.roots.numpy()[: self.num_trees // self.num_rounds * rounds]
-        is_split = np.arange(self.num_nodes) < self.num_nodes - self.num_leaves
-        order = LeafOrder(roots, self.successors.numpy().reshape(-1, 2), is_split)
+        order = LeafOrder(roots, self.successors.numpy())
         return np.concatenate([*map(np.sort, order.levels), order.leaves])
 
     def with_nodes(self, kept: np.ndarray) -> "TreeEnsemble":
@@ -213,16 +215,16 @@ class TreeEnsemble(keras.layers.Layer):
         renumbered[kept] = np.arange(len(kept))
         roots = renumbered[values["roots"]][renumbered[values["roots"]] >= 0]
         children = renumbered[values["successors"].reshape(-1, 2)[kept]]
-        is_split = kept < (first_leaf := self.num_nodes - self.num_leaves)
         for name in values.keys() & {"columns", "thresholds", "category_offsets"}:
             values[name] = values[name][kept]
-        leaves = kept[~is_split] - first_leaf
+        first_leaf = self.num_nodes - self.num_leaves
+        leaves = kept[kept >= first_leaf] - first_leaf
         for name in values.keys() & {"leaf_values", "leaf_bounds"}:
             values[name] = values[name][leaves]
         values |= {"roots": roots, "successors": children.ravel()}
 
         sizes = {"num_trees": len(roots), "num_nodes": len(kept), "num_leaves": len(leaves)}
-        sizes["depth"] = len(LeafOrder(roots, children, is_split).levels)
+        sizes["depth"] = len(LeafOrder(roots, children).levels)
         layer = TreeEnsemble.from_config(TreeEnsemble.get_config(self) | sizes)
         layer.set_weights([values[weight.name] for weight in layer.weights])
         return layer

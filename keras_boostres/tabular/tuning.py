@@ -48,15 +48,16 @@ def search(
     check_choice("model", estimator.model, ["resnet_dt", "grownet"])
     metric, seed = "log_loss" if is_classifier(estimator) else "rmse", estimator.random_state
     oracle = _oracle(tuner, keras_tuner.Objective(metric, "min"), trials, seed or _SEED_FOR_ZERO)
-    hypermodel = _EstimatorHyperModel(estimator)
+    # Only that hypermodel's space is used, so its shapes do not matter.
+    space = _grownet_space if estimator.model == "grownet" else ResNetDTHyperModel(1, None).space
     settings = [type(estimator), estimator.get_params(), side, getattr(oracle, "max_epochs", 0)]
     name = f"{estimator.model}-{tuner}-{_fingerprint([sample, held_out], settings)}"
-    runner = _Runner(oracle, hypermodel, search_folder(folder), name)
-    runner.search(sample, side, held_out)
+    runner = _Runner(oracle, space, search_folder(folder), name)
+    runner.search(estimator, sample, side, held_out)
     best = runner.oracle.get_best_trials()[0]
     if best.score is None:
         raise FloatingPointError("Every trial diverged. Check the target for outliers.")
-    return hypermodel.space(best.hyperparameters), metric, best.score
+    return space(best.hyperparameters), metric, best.score
 
 
 def _fingerprint(chunks: list[Chunk | None], settings: list[Any]) -> str:
@@ -96,27 +97,14 @@ def _grownet_space(hp: keras_tuner.HyperParameters) -> dict[str, Any]:
     }
 
 
-class _EstimatorHyperModel(keras_tuner.HyperModel):
-    """Builds an unfitted copy of an estimator, with a trial's `model_options`."""
-
-    def __init__(self, estimator: Any) -> None:
-        super().__init__()
-        self.estimator = estimator
-        is_grownet = estimator.model == "grownet"
-        # Only that hypermodel's space is used, so its shapes do not matter.
-        self.space = _grownet_space if is_grownet else ResNetDTHyperModel(1, None).space
-
-    def build(self, hp: keras_tuner.HyperParameters) -> Any:
-        return clone(self.estimator).set_params(model_options=self.space(hp))
-
-
 class _Runner(BaseTuner):
     """Fits and scores an estimator in each trial. KerasTuner's tuners take only Keras models."""
 
     def run_trial(
-        self, trial: Any, sample: Chunk, side: SideColumns, held_out: Chunk | None
+        self, trial: Any, template: Any, sample: Chunk, side: SideColumns, held_out: Chunk | None
     ) -> Any:
-        estimator = self.hypermodel.build(trial.hyperparameters)
+        options = self.hypermodel.build(trial.hyperparameters)
+        estimator = clone(template).set_params(model_options=options)
         # Hyperband's epochs are parts of a full run's steps.
         epochs = trial.hyperparameters.values.get("tuner/epochs")
         if epochs and epochs < self.oracle.max_epochs:

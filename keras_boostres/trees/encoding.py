@@ -13,7 +13,7 @@ import pandas as pd
 import scipy.sparse
 
 from keras_boostres._backend import tf
-from keras_boostres.layers.leaf_masks import LARGEST, LeafOrder
+from keras_boostres.layers.leaf_masks import LARGEST
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.trees import categories
 from keras_boostres.trees.forest import LARGEST_THRESHOLD, Forest, rounded_down
@@ -206,9 +206,7 @@ def exact_copy(trees: TreeEnsemble) -> TreeEnsemble:
             f"float32 cannot separate the thresholds of {column_names(trees)[crowded[0]]!r}. "
             f"Import the trees anew and do not soften them, or {_RECENTRE}"
         )
-    children, thresholds = trees.successors.numpy().reshape(-1, 2), trees.thresholds.numpy().copy()
-    is_split = np.arange(trees.num_nodes) < trees.num_nodes - trees.num_leaves
-    splits = LeafOrder(trees.roots.numpy(), children, is_split).splits_in_order(children)
+    splits, thresholds = trees.leaf_order().splits_in_order(), trees.thresholds.numpy().copy()
     splits = splits[np.abs(thresholds[splits]) < LARGEST_THRESHOLD]
     columns = trees.columns.numpy()[splits]
     for feature, ranks in source.threshold_ranks:
@@ -226,10 +224,7 @@ def _threshold_ranks(forest: Forest, thresholds: dict[int, np.ndarray]) -> list[
     """Return `Source.threshold_ranks`."""
     if not (crowded := [f for f, values in thresholds.items() if Bins.of(values).has_empty()]):
         return []
-    children, own = forest.children(), forest.joined("threshold")
-    splits = LeafOrder(forest.roots(), children, forest.joined("left") >= 0).splits_in_order(
-        children
-    )
+    splits, own = forest.leaf_order().splits_in_order(), forest.joined("threshold")
     splits = splits[np.abs(own[splits]) < LARGEST_THRESHOLD]
     features = forest.joined("feature")[splits]
     return [(f, thresholds[f].searchsorted(own[splits[features == f]]).tolist()) for f in crowded]
@@ -253,16 +248,23 @@ def encode_rows(trees: TreeEnsemble, x: Any) -> Any:
         x = pd.DataFrame(x)
         if not has_labels(x) and all(categories.holds_numbers(column) for _, column in x.items()):
             x = x.to_numpy("float64", na_value=np.nan)
-
-    if isinstance(x, pd.DataFrame):
-        return _without_unknown_gaps(trees, _encode_table(trees, x))
-    if scipy.sparse.issparse(x):
-        x = _densified(x, absent_value(trees))
-    if isinstance(x, np.ndarray):
-        return _without_unknown_gaps(trees, _encode_matrix(trees, np.asarray(x)))
     if type(x).__name__ == "SparseTensor":
         return tf.sparse.to_dense(tf.sparse.reorder(tf.cast(x, "float32")), absent_value(trees))
-    return x
+    if scipy.sparse.issparse(x):
+        x = _densified(x, absent_value(trees))
+
+    if isinstance(x, pd.DataFrame):
+        features = _encode_table(trees, x)
+    elif isinstance(x, np.ndarray):
+        features = _encode_matrix(trees, np.asarray(x))
+    else:
+        return x
+    if not source_of(trees).takes_nan and np.isnan(features).any():
+        raise ValueError(
+            "The rows hold NaN, which the model that these trees came from refuses. Fill the gaps "
+            "as they were filled for `fit`."
+        )
+    return features
 
 
 def _encode_table(trees: TreeEnsemble, table: pd.DataFrame) -> np.ndarray:
@@ -330,12 +332,3 @@ def _densified(x: Any, absent: float) -> np.ndarray:
     dense = np.full(x.shape, absent, "float64" if x.dtype == "float64" else "float32")
     dense[cells.row, cells.col] = cells.data
     return dense
-
-
-def _without_unknown_gaps(trees: TreeEnsemble, features: np.ndarray) -> np.ndarray:
-    if not source_of(trees).takes_nan and np.isnan(features).any():
-        raise ValueError(
-            "The rows hold NaN, which the model that these trees came from refuses. Fill the gaps "
-            "as they were filled for `fit`."
-        )
-    return features

@@ -97,12 +97,12 @@ class Forest:
         """Return the index of each tree's first node in the joined arrays."""
         return np.cumsum([0, *(len(tree.left) for tree in self.trees[:-1])])
 
-    def children(self) -> np.ndarray:
-        """Return each node's two children in the joined arrays. A leaf leads to itself."""
+    def leaf_order(self) -> LeafOrder:
+        """Return how the nodes of the joined arrays hang together."""
         children = np.stack([self.joined("left"), self.joined("right")], axis=1)
         roots, nodes = self.roots(), np.arange(len(children))[:, None]
         offsets = np.repeat(roots, np.diff(roots, append=len(children)))[:, None]
-        return np.where(children < 0, nodes, children + offsets)
+        return LeafOrder(roots, np.where(children < 0, nodes, children + offsets))
 
     def categorical_splits(self) -> dict[int, tuple[np.ndarray, bool, bool]]:
         """Return `Tree.categorical` of all the trees, by index in the joined arrays."""
@@ -154,9 +154,8 @@ def refuse(fitted: Any, what: str) -> NoReturn:
 
 def pack(forest: Forest, source: str = "") -> TreeEnsemble:
     """Return a layer of the trees. `source` is the layer's argument of that name."""
-    roots, children, is_leaf = forest.roots(), forest.children(), forest.joined("left") < 0
+    roots, reached, is_leaf = forest.roots(), forest.leaf_order(), forest.joined("left") < 0
     # Splits come first and leaves last. Pruned nodes are never reached, and so are left out.
-    reached = LeafOrder(roots, children, ~is_leaf)
     leaves, order = reached.leaves, np.concatenate([*reached.levels, reached.leaves])
     renumbered = np.zeros(len(is_leaf), int)
     renumbered[order] = np.arange(len(order))
@@ -192,7 +191,7 @@ def pack(forest: Forest, source: str = "") -> TreeEnsemble:
     layer.leaf_values.assign(values)
     layer.baseline.assign(forest.baseline)
     layer.roots.assign(renumbered[roots])
-    layer.successors.assign(renumbered[children[order]].ravel())
+    layer.successors.assign(renumbered[reached.children[order]].ravel())
     layer.columns.assign(columns[order])
     thresholds = np.where(is_leaf, 0, forest.joined("threshold"))[order]
     layer.thresholds.assign(rounded_down(thresholds, forest.trees[0].ties_left))

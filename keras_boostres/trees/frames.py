@@ -59,11 +59,6 @@ class Table(NamedTuple):
     has_names: bool
     source: Source = IN_MEMORY
 
-    @property
-    def has_labels(self) -> bool:
-        """Whether the labels are other than 0, 1, 2 and so on, which pandas gives by default."""
-        return self.has_names or self.labels not in (None, [*map(str, range(self.frame.shape[1]))])
-
     @classmethod
     def joined(cls, chunks: Sequence[Self]) -> Self:
         """Return the chunks of one table as a whole."""
@@ -156,7 +151,8 @@ def align_columns(
     for wanted in (labels, names):
         if wanted and set(wanted) <= set(table.labels):
             return table.frame.set_axis(table.labels, axis=1)[wanted].set_axis(names, axis=1)
-    are_both_unnamed = not is_named and not table.has_names and table.has_labels
+    is_numbered = table.labels == list(map(str, range(len(table.labels))))  # as pandas does
+    are_both_unnamed = not is_named and not table.has_names and not is_numbered
     if labels and are_both_unnamed and set(labels) & set(table.labels):
         find_columns(labels, table.labels)  # which names the one that is absent
     return None

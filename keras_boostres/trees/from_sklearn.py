@@ -1,4 +1,4 @@
-"""Reads scikit-learn's trees, forests and boosters."""
+"""Reads scikit-learn's trees, forests and boosters. No other module uses its private names."""
 
 import functools
 from typing import Any
@@ -90,19 +90,19 @@ def _boosted(fitted: Any) -> Forest:
         refuse(fitted, f"init={start!r}, which is not a constant")
     to_logit = 2 if fitted.loss == "exponential" else 1
     trees = [_tree(each, to_logit * fitted.learning_rate) for each in fitted.estimators_.ravel()]
-    baseline = boosting_baseline(fitted)
+    baseline = fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), "float32"))[0]
     return Forest(trees, fitted.n_features_in_, to_logit * baseline, _link(fitted))
 
 
 def _histogram(fitted: Any) -> Forest:
     if not isinstance(fitted.loss, str):
         refuse(fitted, "a loss object")
-    forest = Forest([], fitted.n_features_in_, histogram_baseline(fitted), _link(fitted))
+    forest = Forest([], fitted.n_features_in_, fitted._baseline_prediction.ravel(), _link(fitted))
     columns = np.arange(fitted.n_features_in_)
     if fitted.is_categorical_ is not None:
         # scikit-learn moves these columns to the front, and numbers their sorted values.
         columns = np.argsort(~fitted.is_categorical_, kind="stable")
-        categories = histogram_categories(fitted)
+        categories = fitted._preprocessor.named_transformers_["encoder"].categories_
         for column, known in zip(columns.tolist(), categories, strict=False):
             labels = pd.Index(list(known[pd.notna(known)]), tupleize_cols=False)
             known = labels.to_numpy()
@@ -111,7 +111,8 @@ def _histogram(fitted: Any) -> Forest:
                 known = np.arange(len(known))
             forest.known_categories[column] = known
 
-    for nodes, bitsets in histogram_trees(fitted):
+    for predictor in (each for turn in fitted._predictors for each in turn):
+        nodes, bitsets = predictor.nodes, predictor.raw_left_cat_bitsets
         grown = Tree(
             nodes["left"].astype(int) - nodes["is_leaf"],  # A leaf's children are stored as 0.
             nodes["right"].astype(int) - nodes["is_leaf"],
@@ -127,26 +128,3 @@ def _histogram(fitted: Any) -> Forest:
             grown.categorical[node] = (listed, True, grown.missing_left[node])
         forest.trees.append(grown)
     return forest
-
-
-# These four functions hold every private name of scikit-learn that the package relies on.
-
-
-def boosting_baseline(fitted: Any) -> np.ndarray:
-    """Return the constant scores that a GradientBoosting estimator starts from."""
-    return fitted._raw_predict_init(np.zeros((1, fitted.n_features_in_), "float32"))[0]
-
-
-def histogram_baseline(fitted: Any) -> np.ndarray:
-    """Return the constant scores that histogram boosting starts from."""
-    return fitted._baseline_prediction.ravel()
-
-
-def histogram_categories(fitted: Any) -> list[np.ndarray]:
-    """Return the sorted values of each categorical column."""
-    return fitted._preprocessor.named_transformers_["encoder"].categories_
-
-
-def histogram_trees(fitted: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return each tree's records of nodes, and its bitsets of the categories that go left."""
-    return [(tree.nodes, tree.raw_left_cat_bitsets) for turn in fitted._predictors for tree in turn]

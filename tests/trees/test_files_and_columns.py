@@ -108,7 +108,9 @@ def test_scikit_learns_categories_of_any_type_are_sent_as_text():
     answer = eagerly(model, respelt)
     np.testing.assert_allclose(answer["probabilities"], fitted.predict_proba(x), atol=1e-6)
     assert answer["label"].numpy().astype(str).tolist() == fitted.predict(x).tolist()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="'shop' only by its numbers") as raised:
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match="'shop' only by its numbers"
+    ) as raised:
         eagerly(model, x.assign(shop="north"))
     assert "north" not in str(raised.value)
 

@@ -67,14 +67,7 @@ class Chunk(NamedTuple):
     def read_numbers(self, number_format: NumberFormat) -> np.ndarray:
         """Return the target as numbers, none of which may be missing."""
         with errors_with_line_numbers(self.target.to_frame()):
-            numbers = number_format.read(self.target, self.x.source)
-        if (is_missing := np.isnan(numbers)).any():
-            row = int(is_missing.argmax())
-            raise ValueError(
-                f"The target {self.target.name!r} is missing in {place(self.target, row)}: it "
-                f"holds {self.target.iloc[row]!r}."
-            )
-        return numbers
+            return _refuse_missing(number_format.read(self.target, self.x.source), self.target)
 
 
 @dataclasses.dataclass
@@ -231,10 +224,11 @@ class SideColumns:
         if self.time is None:
             return None
         values = _column(table, self.time)
-        if number_format := NumberFormat.infer(values, table.source):
-            return _refuse_missing(number_format.read(values, table.source), values)
-        if date_format := DateFormat.infer(values):
-            return _refuse_missing(date_format.read(values), values)
+        with errors_with_line_numbers(table.frame):
+            if number_format := NumberFormat.infer(values, table.source):
+                return _refuse_missing(number_format.read(values, table.source), values)
+            if date_format := DateFormat.infer(values):
+                return _refuse_missing(date_format.read(values), values)
         raise ValueError(f"The time column, {values.name!r}, must hold dates or numbers.")
 
 
@@ -289,6 +283,7 @@ def _column(table: Table, name: str) -> pd.Series:
 
 def _refuse_missing(numbers: np.ndarray, values: pd.Series) -> np.ndarray:
     if (is_missing := np.isnan(numbers)).any():
-        where = place(values, int(is_missing.argmax()))
-        raise ValueError(f"Column {values.name!r} is missing in {where} of the table.")
+        row = int(is_missing.argmax())
+        where, cell = place(values, row), values.iloc[row]
+        raise ValueError(f"Column {values.name!r} is missing in {where}: it holds {cell!r}.")
     return numbers
