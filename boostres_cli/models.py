@@ -1,16 +1,15 @@
 """`boostres predict | export | report`, for models of tables and of images alike."""
 
-import enum
 import itertools
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from boostres_cli import options, runtime, trees
+from boostres_cli import options, runtime
 
 app = typer.Typer()
 
@@ -21,12 +20,6 @@ AnyModel = Annotated[
         "of a zoo ResNet, which has its pretrained weights."
     ),
 ]
-
-
-class Format(enum.StrEnum):
-    saved_model = "saved_model"
-    onnx = "onnx"
-    litert = "litert"
 
 
 @app.command()
@@ -49,7 +42,7 @@ def predict(
     activation: options.Activation = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
-    categories: trees.Categories = None,
+    categories: options.Categories = None,
 ) -> None:
     """Predict each row or image, as CSV on standard output unless there is --out."""
     stdout, levels = sys.stdout, options.parse_levels(quantiles)
@@ -97,10 +90,11 @@ def export(
         ),
     ],
     format: Annotated[
-        Format, typer.Option(help="What to write in a version folder.")
-    ] = Format.saved_model,
+        Literal["saved_model", "onnx", "litert"],
+        typer.Option(help="What to write in a version folder."),
+    ] = "saved_model",
     activation: options.Activation = None,
-    categories: trees.Categories = None,
+    categories: options.Categories = None,
 ) -> None:
     """Export any saved model for serving."""
     with runtime.library():
@@ -165,8 +159,8 @@ def _load(model: str, categories: str | None = None) -> tuple[Any, list[str] | N
     from keras_boostres.layers.image_input import class_names_of
     from keras_boostres.zoo.image_model import ImageModel
 
-    if trees.is_tree_file(model, categories):
-        return kb.from_trees(model, categories=trees.read_categories(categories)), None
+    if options.is_tree_file(model, categories):
+        return kb.from_trees(model, categories=options.read_categories(categories)), None
     if (zoo_name := re.fullmatch(r"resnet(18|20|50)\w*", model)) and not Path(model).exists():
         loaded = kb.zoo.create(model, weights="cifar10" if zoo_name[1] == "20" else "imagenet")
     else:

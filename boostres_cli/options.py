@@ -1,18 +1,13 @@
 """The arguments and the steps that several commands share."""
 
 import contextlib
-import enum
+import json
+import zipfile
 from collections.abc import Iterator
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
-
-
-class Task(enum.StrEnum):
-    auto = "auto"
-    classification = "classification"
-    regression = "regression"
-
 
 # Paths are strings, because pathlib would rewrite gs://bucket.
 ModelFile = Annotated[str, typer.Argument(help="A .keras file, or one of LightGBM or XGBoost.")]
@@ -27,11 +22,9 @@ KnownTarget = Annotated[
 Header = Annotated[
     bool, typer.Option(help="Without a header row, columns are column_1, column_2 and so on.")
 ]
-TaskOption = Annotated[
-    Task,
-    typer.Option(
-        help="Needed only if the target is a few whole numbers, as counts and classes are."
-    ),
+Task = Annotated[
+    Literal["auto", "classification", "regression"],
+    typer.Option(help="Needed only if the target could be counts as well as classes."),
 ]
 Categorical = Annotated[
     list[str] | None, typer.Option(help="A column to read as categories. May be repeated.")
@@ -48,6 +41,13 @@ TimeColumn = Annotated[str | None, typer.Option(help="Validate on later rows, by
 Validation = Annotated[str | None, typer.Option(help="A second table, to validate on.")]
 Activation = Annotated[
     str | None, typer.Option(help="softmax or sigmoid: declares that a linear output is logits.")
+]
+Categories = Annotated[
+    str | None,
+    typer.Option(
+        help="For a LightGBM or XGBoost file that does not say which labels its columns have: a "
+        'JSON file such as {"colour": ["red", "blue"]}.'
+    ),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 
@@ -84,11 +84,11 @@ def training_file(file: str, target: str, header: bool, encoding: str, out: str)
         yield LabelledFile(copy, target, header, encoding)
 
 
-def new_estimator(table: Any, task: Task, **parameters: Any) -> Any:
+def new_estimator(table: Any, task: str, **parameters: Any) -> Any:
     """Return a classifier or a regressor, as the task or else the file's target asks."""
     import keras_boostres as kb
 
-    is_regression = task is Task.regression or (task is Task.auto and table.looks_continuous())
+    is_regression = task == "regression" or (task == "auto" and table.looks_continuous())
     return (kb.BoostResRegressor if is_regression else kb.BoostResClassifier)(**parameters)
 
 
@@ -108,3 +108,31 @@ def target_of(model: Any, target: str | None) -> str:
     if target is None:
         raise ValueError("This model does not know its target column. Pass --target.")
     return target
+
+
+def is_tree_file(model: str, categories: str | None) -> bool:
+    """Return whether MODEL is for `kb.from_trees`, which says what it does not support."""
+    path = Path(model)
+    if path.is_file() or path.is_dir():
+        is_trees = path.suffix != ".keras" and not zipfile.is_zipfile(path)
+    else:  # a store's file, a pipe or the name of a zoo model
+        is_trees = path.suffix.lower() in (".txt", ".json", ".ubj")
+    if categories and not is_trees:
+        raise ValueError("--categories is for a model file of LightGBM or XGBoost.")
+    return is_trees
+
+
+def read_categories(path: str | None) -> Any:
+    """Return the value of `categories` that the file of --categories holds."""
+    from keras_boostres._io.files import local_copy
+
+    if path is None:
+        return None
+    with local_copy(path) as file:
+        try:
+            categories = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"--categories takes a JSON file. In {path}: {error}") from error
+    if not isinstance(categories, dict | list):
+        raise ValueError(f"{path} must hold each column's labels, or a list of columns.")
+    return categories

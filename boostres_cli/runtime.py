@@ -1,7 +1,6 @@
 """Loads the library and its backend for a command, and chooses the devices to train on."""
 
 import contextlib
-import enum
 import importlib
 import logging
 import os
@@ -9,27 +8,18 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-
-class Strategy(enum.StrEnum):
-    auto = "auto"
-    tpu = "tpu"
-    multi_worker = "multi_worker"
-    mirrored = "mirrored"
-    one_device = "one_device"
-
-
-class Precision(enum.StrEnum):
-    float32 = "float32"
-    mixed_bfloat16 = "mixed_bfloat16"
-    mixed_float16 = "mixed_float16"
-
-
-StrategyOption = Annotated[Strategy, typer.Option(help="How to spread training over devices.")]
-PrecisionOption = Annotated[Precision | None, typer.Option(help="The dtype policy to train with.")]
+StrategyOption = Annotated[
+    Literal["auto", "tpu", "multi_worker", "mirrored", "one_device"],
+    typer.Option(help="How to spread training over devices."),
+]
+PrecisionOption = Annotated[
+    Literal["float32", "mixed_bfloat16", "mixed_float16"] | None,
+    typer.Option(help="The dtype policy to train with."),
+]
 
 
 @contextlib.contextmanager
@@ -48,7 +38,7 @@ def library() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training(strategy: Strategy, precision: Precision | None = None) -> Iterator[None]:
+def training(strategy: str, precision: str | None = None) -> Iterator[None]:
     """Load the library as `library` does, enter the strategy's scope, and name its devices."""
     with library():
         import keras
@@ -56,9 +46,9 @@ def training(strategy: Strategy, precision: Precision | None = None) -> Iterator
         from keras_boostres import distribute
 
         if precision is not None:
-            keras.config.set_dtype_policy(precision.value)
+            keras.config.set_dtype_policy(precision)
         is_tensorflow = keras.backend.backend() == "tensorflow"
-        if not is_tensorflow and strategy not in (Strategy.auto, Strategy.one_device):
+        if not is_tensorflow and strategy not in ("auto", "one_device"):
             raise ValueError(f"--strategy {strategy} needs KERAS_BACKEND=tensorflow.")
         with distribute.get_strategy(strategy).scope() if is_tensorflow else contextlib.ExitStack():
             print("Devices:", ", ".join(distribute.devices()))

@@ -1,18 +1,13 @@
 """`boostres train | evaluate | update`, for models of tables."""
 
 import contextlib
-import enum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from boostres_cli import options, runtime, trees
+from boostres_cli import options, runtime
 
 app = typer.Typer()
-
-
-class ClassWeight(enum.StrEnum):
-    balanced = "balanced"
 
 
 @app.command()
@@ -23,7 +18,7 @@ def train(
     model: Annotated[
         str, typer.Option(help="auto, resnet_dt, resnet_dt_shared, grownet, dndf or adanet_dt.")
     ] = "auto",
-    task: options.TaskOption = options.Task.auto,
+    task: options.Task = "auto",
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categorical: options.Categorical = None,
@@ -56,7 +51,7 @@ def train(
         typer.Option(help="As this column rises, predictions may never rise. May be repeated."),
     ] = None,
     class_weight: Annotated[
-        ClassWeight | None, typer.Option(help="Give every class the same total weight.")
+        Literal["balanced"] | None, typer.Option(help="Give every class the same total weight.")
     ] = None,
     metric: Annotated[
         str | None,
@@ -70,12 +65,11 @@ def train(
         int | None, typer.Option(help="The most steps or trees of a member.")
     ] = None,
     seed: options.Seed = 0,
-    strategy: runtime.StrategyOption = runtime.Strategy.auto,
+    strategy: runtime.StrategyOption = "auto",
     precision: runtime.PrecisionOption = None,
 ) -> None:
     """Train a model on a table, which may be larger than memory."""
-    weighting = class_weight and class_weight.value
-    task, of_task = _task_of(task, objective=objective, exposure=exposure, class_weight=weighting)
+    task, own = _task_of(task, objective=objective, exposure=exposure, class_weight=class_weight)
     if both := sorted(set(increasing or ()) & set(decreasing or ())):
         raise ValueError(f"{both[0]!r} cannot be both --increasing and --decreasing.")
     signs = dict.fromkeys(increasing or (), 1) | dict.fromkeys(decreasing or (), -1)
@@ -98,7 +92,7 @@ def train(
             max_steps=max_steps,
             random_state=seed,
             verbose=1,
-            **of_task,
+            **own,
         )
         side = SideColumns(drop or (), weight, group, time_column)
         fit_labelled(estimator, table, side, table.validation_rows(validation, estimator))
@@ -118,7 +112,7 @@ def evaluate(
     group: options.Group = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
-    categories: trees.Categories = None,
+    categories: options.Categories = None,
 ) -> None:
     """Score a model on a labelled table, first by its own loss. A ranker needs --group."""
     with runtime.library():
@@ -128,8 +122,8 @@ def evaluate(
         from keras_boostres.trees.importing import import_trees
 
         side = SideColumns(weight=weight, group=group)
-        if trees.is_tree_file(model, categories):
-            forest, layer = import_trees(model, trees.read_categories(categories))
+        if options.is_tree_file(model, categories):
+            forest, layer = import_trees(model, options.read_categories(categories))
             loaded, side.features = ImportedModel(layer, forest), forest.feature_names
         else:
             loaded = options.load_estimator(model)
@@ -151,8 +145,8 @@ def update(
     group: options.Group = None,
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
-    strategy: runtime.StrategyOption = runtime.Strategy.auto,
-    categories: trees.Categories = None,
+    strategy: runtime.StrategyOption = "auto",
+    categories: options.Categories = None,
 ) -> None:
     """Let a model learn from new rows, and print its old and new scores on some of them.
 
@@ -166,8 +160,8 @@ def update(
         from keras_boostres.trees.importing import read_forest
 
         forest = None
-        if trees.is_tree_file(model, categories):
-            forest = read_forest(model, trees.read_categories(categories))
+        if options.is_tree_file(model, categories):
+            forest = read_forest(model, options.read_categories(categories))
         if forest and out is None:
             raise ValueError(f"The updated model cannot replace {model}. Pass --out new.keras.")
         out = out or model
@@ -202,8 +196,8 @@ def _task_of(task: options.Task, **parameters: Any) -> tuple[options.Task, dict[
     """Return the task that these parameters of one task imply, and those that were given."""
     given = {name: value for name, value in parameters.items() if value}
     for name in given:
-        needed = options.Task.classification if name == "class_weight" else options.Task.regression
-        if task not in (options.Task.auto, needed):
+        needed: options.Task = "classification" if name == "class_weight" else "regression"
+        if task not in ("auto", needed):
             raise ValueError(f"--{name.replace('_', '-')} needs a {needed}, and this is a {task}.")
         task = needed
     return task, given

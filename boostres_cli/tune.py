@@ -20,7 +20,7 @@ def tune(
     folder: Annotated[
         str, typer.Option(help="Where the trials are kept, so that a search can resume.")
     ] = "runs/tune",
-    task: options.TaskOption = options.Task.auto,
+    task: options.Task = "auto",
     header: options.Header = True,
     encoding: options.Encoding = "utf-8",
     categorical: options.Categorical = None,
@@ -33,7 +33,7 @@ def tune(
         int | None, typer.Option(help="The most training steps of a trial.")
     ] = None,
     seed: options.Seed = 0,
-    strategy: runtime.StrategyOption = runtime.Strategy.auto,
+    strategy: runtime.StrategyOption = "auto",
     precision: runtime.PrecisionOption = None,
 ) -> None:
     """Search one model's settings on held-out rows, then train the best on the whole table."""
