@@ -1,6 +1,7 @@
 """Loads the library and its backend for a command, and chooses the devices to train on."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import os
@@ -32,7 +33,9 @@ def library() -> Iterator[None]:
         importlib.import_module("keras_boostres")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)
+    # A command may read the same rows several times, and Python forgets what it has warned of.
+    print_once = functools.cache(lambda text: print(f"Warning: {text}", file=sys.stderr))
+    warnings.showwarning = lambda message, *_: print_once(str(message))
     with contextlib.redirect_stdout(sys.stderr):
         yield
 

@@ -1,6 +1,7 @@
 """The commands, on models of tables."""
 
 import io
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from sklearn import metrics
 
 import keras_boostres as kb
+from boostres_cli import runtime
 from keras_boostres.tabular.files import labelled, table_files, training
 from keras_boostres.tabular.files.predicting import prediction_tables
 from keras_boostres.trees.frames import as_table
@@ -253,3 +255,12 @@ def test_a_long_files_target_encoding_counts_each_row_once(boostres, monkeypatch
     TABLE.assign(kind=[f"k{n % 32}" for n in range(300)]).to_csv("long.csv", index=False)
     boostres(f"train long.csv --target Sold {TREES}")
     assert kb.load("model.keras").table_.target_encoder.means.table.values[:, 0].sum() == 300
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_command_prints_each_warning_once(monkeypatch, capsys):
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    with runtime.library():
+        for text in "aba":
+            warnings.warn(text, stacklevel=1)
+    assert capsys.readouterr().err == "Warning: a\nWarning: b\n"
