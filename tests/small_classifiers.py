@@ -17,6 +17,10 @@ class Block(layers.Layer):
         self.supports_masking = True
         self.attention, self.dense = layers.MultiHeadAttention(1, 4), layers.Dense(4, "tanh")
 
+    def build(self, shape):
+        self.attention.build(shape, shape)
+        self.dense.build(shape)
+
     def call(self, x):
         x = x + ops.tanh(self.attention(x, x))
         return x + self.dense(x)
@@ -30,6 +34,10 @@ class Encoder(layers.Layer):
         self.supports_masking = True
         self.blocks = [Block() for _ in range(3)]
         self.shifts = self.add_weight((2, 4), "normal")
+
+    def build(self, shape):
+        for block in self.blocks:
+            block.build(shape)
 
     def call(self, x):
         for block in self.blocks:
