@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 import keras_boostres as kb
 from keras_boostres.exits.classes import logits_of
 from keras_boostres.exits.fitting import logits_at
-from keras_boostres.exits.layouts import block_by_block
+from keras_boostres.exits.layouts import READINGS, block_by_block
 from keras_boostres.exits.rows import as_state
 from keras_boostres.exits.scheduler import Scheduler
 
@@ -39,7 +39,7 @@ def measure(name, data, cache):
         roc_auc_score(
             np.arange(2 * ROWS) < ROWS, -np.square(logits_at(exit, summary) - targets).sum(1)
         )
-        for exit, (summary,) in zip(fast.exits, results[1::2], strict=True)
+        for exit, (summary,) in zip(fast.exits, results[READINGS], strict=True)
     ]
     return {"model": name, "mean": np.mean(areas), "median": np.median(areas), "most": max(areas)}
 

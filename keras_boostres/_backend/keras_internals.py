@@ -194,9 +194,10 @@ def take_restored_epoch(model: keras.Model) -> int | None:
 
 
 def loss_and_metrics(model: keras.Model) -> dict[str, Any]:
-    """Return the arguments of `compile` by which a compiled model is evaluated."""
+    """Return the arguments of `compile` by which a model's one output is evaluated."""
     arguments = model._compile_config.config
-    return {name: arguments[name] for name in ("loss", "metrics", "weighted_metrics")}
+    chosen = {name: arguments[name] for name in ("loss", "metrics", "weighted_metrics")}
+    return {n: next(iter(x.values())) if isinstance(x, dict) else x for n, x in chosen.items()}
 
 
 def compiled_metrics(model: keras.Model, y: Any, y_pred: Any) -> list[list[keras.Metric]]:

@@ -82,7 +82,7 @@ class Limit:
         return rows_needed(self.share)
 
 
-class Reading(NamedTuple):
+class ExitLogits(NamedTuple):
     """An exit's logits for some rows, and the function by which it scores any logits."""
 
     logits: np.ndarray
@@ -98,7 +98,7 @@ class Outcomes(NamedTuple):
     @classmethod
     def of(
         cls,
-        exits: Sequence[Reading],
+        exits: Sequence[ExitLogits],
         final: np.ndarray,
         meaning: OutputMeaning,
         labels: np.ndarray | None = None,
@@ -116,7 +116,7 @@ class Outcomes(NamedTuple):
 
 
 def rare_class_outcomes(
-    exits: Sequence[Reading], final: np.ndarray, meaning: OutputMeaning
+    exits: Sequence[ExitLogits], final: np.ndarray, meaning: OutputMeaning
 ) -> Iterator[Outcomes]:
     """Yield the outcomes for each group of rare classes, where a mistake is to lose such a class.
 

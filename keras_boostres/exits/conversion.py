@@ -11,20 +11,17 @@ from keras_boostres._backend.keras_internals import loss_and_metrics
 from keras_boostres._checks import check_choice, check_integer, check_number
 from keras_boostres._outputs import OutputMeaning, required_meaning
 from keras_boostres.exits import litert, preparation
-from keras_boostres.exits.blocks import READ_OUTS, Blocks
+from keras_boostres.exits.blocks import READ_OUTS
 from keras_boostres.exits.calibration import Limit
-from keras_boostres.exits.classes import logits_of
 from keras_boostres.exits.layouts import block_by_block, count_read_outs, with_exits
 from keras_boostres.exits.model import EarlyExit
-from keras_boostres.exits.padding import find_paddings
 from keras_boostres.exits.planning import MIN_SPEEDUP, Planner
 from keras_boostres.exits.quantisation import require_int8
 from keras_boostres.exits.record import Plan, Record
-from keras_boostres.exits.rows import DEFAULT_BATCH_SIZE, Batches
+from keras_boostres.exits.rows import DEFAULT_BATCH_SIZE
 from keras_boostres.exits.sampling import UserRows
 from keras_boostres.exits.scheduler import Scheduler
-from keras_boostres.graphs.equivalence import tolerance_for
-from keras_boostres.graphs.replay import new_inputs, symbolic_tensors
+from keras_boostres.graphs.replay import new_inputs
 
 DEFAULT_CONFIDENCE = 0.95
 
@@ -99,23 +96,25 @@ def early_exit(
     has_rows = data is not None or validation_data is not None
     if confidence is not None and (has_limit or has_rows):
         raise ValueError("Pass `confidence`, or rows and a limit to choose it by, but not both.")
-    if data is None and (blocks is not None or precision == "int8" or has_limit > has_rows):
+    needs_data = blocks is not None or precision == "int8" or (has_limit and not has_rows)
+    if needs_data and data is None:
         raise ValueError("`blocks`, int8 and the limits need `data`: some unlabelled rows.")
     if precision == "int8":
         require_int8()
     meaning = required_meaning(model, activation)
+    source = model.model if isinstance(model, EarlyExit) else model
 
     if has_rows:
         limit = Limit.from_arguments(max_disagreement, max_accuracy_loss, data is not None)
         if limit.uses_labels and validation_data is None:
             raise ValueError("`max_accuracy_loss` needs labelled rows in `validation_data`.")
-        rows = UserRows(model, data, validation_data, batch_size, limit, verbose)
+        rows = UserRows(source, data, validation_data, batch_size, limit, verbose)
         if data is None:
-            fast = _with_calibrated_read_outs(model, meaning, rows)
+            fast = _with_calibrated_read_outs(source, meaning, rows)
         else:
-            fast = _with_fitted_exits(model, meaning, blocks, precision, rows)
+            fast = _with_fitted_exits(source, meaning, blocks, precision, rows)
     else:
-        fast = _with_confidence(model, meaning, confidence, batch_size or DEFAULT_BATCH_SIZE)
+        fast = _with_confidence(source, meaning, confidence, batch_size or DEFAULT_BATCH_SIZE)
     if model.compiled:  # Keras cannot load a model that was compiled without an optimiser.
         fast.compile("sgd", **loss_and_metrics(model))
     return fast
@@ -137,10 +136,13 @@ def _with_calibrated_read_outs(
     model: keras.Model, meaning: OutputMeaning, rows: UserRows
 ) -> EarlyExit:
     preparation.check_read_outs(model, meaning)
-    scheduler = _float32_blocks(model, READ_OUTS, meaning, rows.first)
+    paddings = preparation.ignored_paddings(
+        model, meaning, rows.first.first_rows(new_inputs(model))
+    )
+    scheduler = Scheduler.of(block_by_block(model, READ_OUTS, meaning), model.variables, paddings)
     planner = Planner(rows, new_inputs(model), meaning, {"float32": scheduler})
     plan = planner.plan_read_outs()
-    fast = EarlyExit(model, Record(meaning, READ_OUTS, plan, rows.first.size, scheduler.paddings))
+    fast = EarlyExit(model, Record(meaning, READ_OUTS, plan, rows.first.size, paddings))
     fast.seal()
     return fast
 
@@ -161,10 +163,11 @@ def _with_fitted_exits(
             "for residual additions, and for layers of one kind that repeat. Name the layers after "
             "which a row may stop, as in `blocks=['block1', 'block2']`, or pass precision='int8'."
         )
-    schedulers = {"float32": _float32_blocks(model, blocks, meaning, rows.first)}
-    paddings = schedulers["float32"].paddings
+    paddings = preparation.ignored_paddings(model, meaning, first_rows)
+    cascade = block_by_block(model, blocks, meaning)
+    schedulers = {"float32": Scheduler.of(cascade, model.variables, paddings)}
     if precision == "int8":
-        content = litert.convert_stages([model], block_by_block(model, blocks, meaning), first_rows)
+        content = litert.convert_stages([model], cascade, first_rows)
         schedulers["int8"] = Scheduler(litert.load_stages(content), paddings, is_litert=True)
 
     planner = Planner(rows, new_inputs(model), meaning, schedulers)
@@ -190,18 +193,3 @@ def _with_fitted_exits(
     fast = EarlyExit(model, record, float32.layers, int8_exits, name=f"{source.name}_early_exit")
     fast.seal(int8_stages)
     return fast
-
-
-def _float32_blocks(
-    model: keras.Model, blocks: Blocks, meaning: OutputMeaning, data: Batches
-) -> Scheduler:
-    """Return the blocks as compiled stages, which cut whatever padding the model ignores."""
-    scheduler = Scheduler.of(block_by_block(model, blocks, meaning), model.variables, paddings=())
-    inputs = new_inputs(model)
-    paddings = find_paddings(
-        lambda rows: logits_of(scheduler.run_through(rows, data.size)[-1][0], meaning),
-        symbolic_tensors(inputs),
-        data.first_rows(inputs),
-        tolerance=10 * tolerance_for(model),  # Probabilities near 1 leave their logits few digits.
-    )
-    return dataclasses.replace(scheduler, paddings=paddings)

@@ -9,7 +9,7 @@ from keras import ops
 from scipy import linalg, optimize, special
 
 from keras_boostres._outputs import OutputMeaning
-from keras_boostres.exits.calibration import Reading
+from keras_boostres.exits.calibration import ExitLogits
 from keras_boostres.exits.classes import as_choices
 from keras_boostres.exits.layers import Exit
 
@@ -19,7 +19,8 @@ _PENALTIES = np.logspace(-4, 4, 41)  # These are in units of the mean eigenvalue
 _ROWS_PER_DEGREE_OF_FREEDOM = 4
 _ROWS_PER_RANK = 16
 _MAX_LEVERAGE = 0.5  # This is the weight of a row's own target in its prediction.
-_MIN_ROWS_FOR_TEMPERATURE = 30
+_MIN_ROWS_FOR_A_SCALE = 30
+_GUESS_SPREAD = 0.5  # This is how far off a slope's first guess may be, as the log of a factor.
 
 
 def fit_exit(
@@ -54,8 +55,8 @@ def logits_at(exit: Exit, inputs: np.ndarray) -> np.ndarray:
     return np.array(ops.convert_to_numpy(exit.logits(ops.convert_to_tensor(inputs, "float32"))))
 
 
-def reading_of(exit: Exit, logits: np.ndarray) -> Reading:
-    return Reading(logits, lambda z: ops.convert_to_numpy(exit.score(ops.convert_to_tensor(z))))
+def with_score(exit: Exit, logits: np.ndarray) -> ExitLogits:
+    return ExitLogits(logits, lambda z: ops.convert_to_numpy(exit.score(ops.convert_to_tensor(z))))
 
 
 def ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -112,20 +113,33 @@ def ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _fit_slope(exit: Exit, logits: np.ndarray, targets: np.ndarray) -> None:
-    """Make an exit's score the log-odds that the model agrees, taking its errors for logistic."""
+    """Make an exit's score the log-odds that the model agrees with it.
+
+    A good exit disagrees too seldom to show that slope. The size of its errors on the closest calls
+    gives a first guess, which the disagreements then correct.
+    """
     choices = as_choices(logits, exit.meaning)
+    final = as_choices(targets, exit.meaning)
     two_best = np.argsort(choices, axis=2)[..., -2:]
     margins, true_margins = (
-        np.diff(np.take_along_axis(each, two_best, axis=2))[..., 0]
-        for each in (choices, as_choices(targets, exit.meaning))
+        np.diff(np.take_along_axis(each, two_best, axis=2))[..., 0] for each in (choices, final)
     )
     errors = (true_margins - margins)[np.arange(len(margins)), margins.argmin(axis=1)]
-    exit.slope.assign(np.pi / np.sqrt(3 * np.square(errors).mean() + 1e-12))
+    margins = margins.min(axis=1)
+    closest = np.argsort(margins)[: max(len(margins) // 10, _MIN_ROWS_FOR_A_SCALE)]
+    guess = np.pi / np.sqrt(3 * np.square(errors[closest]).mean() + 1e-12)  # for a logistic curve
+    signs = np.where((choices.argmax(axis=2) == final.argmax(axis=2)).all(axis=1), 1, -1)
+
+    def loss(log_factor: float) -> float:
+        log_odds = guess * np.exp(log_factor) * margins
+        return (log_factor / _GUESS_SPREAD) ** 2 / 2 - special.log_expit(signs * log_odds).sum()
+
+    exit.slope.assign(guess * np.exp(optimize.minimize_scalar(loss, bounds=(-4, 4)).x))
 
 
 def fit_temperature(exit: Exit, logits: np.ndarray, targets: np.ndarray) -> None:
     """Bring an exit's probabilities closest to the model's, on the rows that stop there."""
-    if exit.is_last or len(logits) < _MIN_ROWS_FOR_TEMPERATURE:
+    if exit.is_last or len(logits) < _MIN_ROWS_FOR_A_SCALE:
         return
     choices = as_choices(logits.astype(float), exit.meaning)
     wanted = special.softmax(as_choices(targets, exit.meaning), axis=-1)

@@ -91,7 +91,7 @@ class FlatGraph:
 
         Args:
             paths: The layers to count from, as `layer_paths` gives them. With none, operations are
-                counted from the model's input, as files of format 5 have it.
+                counted from the model's input, as release 0.2.0 did.
         """
         tensors = dict[Address, Tensor]()
         counts = collections.Counter[str]()

@@ -15,7 +15,8 @@ from keras_boostres.layers.pooling import first_position, masked_deviation, mask
 class BlockSummary(keras.layers.Layer):
     """Pools a block's output into each channel's mean and standard deviation, without padding.
 
-    A sequence also gives its first token, which is what most transformers classify.
+    A sequence also gives its first token, which is what most transformers classify. Saved exits
+    depend on these features, so any other needs a new layer, and a field of `Blocks` to ask for it.
 
     Shapes: `(batch, ..., channels)` in, `(batch, features)` out.
     """
@@ -42,7 +43,7 @@ class BlockSummary(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class Similarities(keras.layers.Layer):
-    """Gives each row's Gaussian similarity to some landmarks, for the exits of format 5.
+    """Gives each row's Gaussian similarity to some landmarks, for the exits of release 0.2.0.
 
     Computes `exp(-mean((z - landmark) ** 2) / 4)`, where `z = (features - centre) * scale`. No new
     exit has landmarks, since they give away the rows that they were made from.
@@ -84,7 +85,7 @@ class Exit(keras.layers.Layer):
     Args:
         units: The number of the model's outputs.
         activation: "softmax", "log_softmax", "sigmoid" or "linear", as the model has it.
-        landmarks: The number of `Similarities` that the summary passes first, in format 5.
+        landmarks: The number of `Similarities` that the summary passes first, in release 0.2.0.
         logits_for: "softmax" or "sigmoid", which says what a linear output means.
         is_last: Whether it reads the int8 model's own output, which then needs only a score.
 
@@ -180,7 +181,7 @@ class FirstInput(keras.layers.Layer):
 
 
 def declared_meaning(applied: str, units: int, activation: str | None = None) -> OutputMeaning:
-    """Return an output's meaning. Format 5 has no `activation`, and its logits are a softmax's."""
+    """Return an output's meaning. Without `activation`, logits are taken for a softmax's."""
     is_binary = applied == "sigmoid" or units == 1
     return OutputMeaning(activation or ("sigmoid" if is_binary else "softmax"), applied)
 

@@ -16,6 +16,10 @@ from keras_boostres.graphs.copies import copied
 from keras_boostres.graphs.replay import calls_between, ids_of
 from keras_boostres.layers.image_input import share_class_names
 
+# The stages of `block_by_block` alternate between these two kinds.
+BLOCKS = slice(0, None, 2)
+READINGS = slice(1, None, 2)
+
 
 def count_read_outs(model: keras.Model) -> int:
     """Return the number of a shared head's read-outs, or raise an error if there is none."""
@@ -58,7 +62,7 @@ def block_by_block(model: keras.Model, blocks: Blocks, meaning: OutputMeaning) -
     pairs = zip(outputs, readings, strict=True)
     results = [each for output, reading in pairs for each in ([output], reading)]
     cascade = Cascade.cut(graph, [*results, [graph.output]])
-    for stage in cascade.stages[:-1:2]:
+    for stage in cascade.stages[BLOCKS][:-1]:
         stage.results = []  # A block's whole output is too large to keep.
     return cascade
 

@@ -75,7 +75,5 @@ def converted(layers: Sequence[keras.Layer], functions: Mapping[str, Any]) -> by
     holder = keras.Layer()
     holder.parts = list(layers)
     holder.built = True
-    with converter_of(
-        holder, functions, "Use float32 exits, and export a SavedModel."
-    ) as converter:
+    with converter_of(holder, functions, "A SavedModel in float32 can serve it.") as converter:
         return converter.convert()

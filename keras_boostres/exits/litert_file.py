@@ -71,7 +71,8 @@ def _row_by_row(runners: Runners, exits: Sequence[Exit]) -> Callable[[State], Te
 
     def answer_batch(batch: State) -> Tensor:
         def add_row(index: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
-            row = trimmed({name: x[index][None] for name, x in batch.items()}, record.paddings)
+            # LiteRT copies a slice cell by cell, and gathers a row at once.
+            row = trimmed({n: tf.gather(x, [index]) for n, x in batch.items()}, record.paddings)
             return index + 1, tf.concat([answers, answer_row(row)], axis=0)
 
         return tf.while_loop(

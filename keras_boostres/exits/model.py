@@ -1,8 +1,8 @@
 """The model that `kb.early_exit` returns."""
 
+import contextlib
 import dataclasses
 import itertools
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ from keras_boostres.exits.blocks import READ_OUTS
 from keras_boostres.exits.layers import Exit
 from keras_boostres.exits.layouts import count_read_outs, ending_in
 from keras_boostres.exits.litert_file import checked_file
-from keras_boostres.exits.probe import located, make_probe
+from keras_boostres.exits.probe import checked_by_probe, make_probe
 from keras_boostres.exits.record import Record
 from keras_boostres.exits.report import Report, report_on
 from keras_boostres.exits.rows import Batches, as_state, preprocessed
@@ -82,21 +82,13 @@ class EarlyExit(keras.Model):
     def _check_guarantee(self) -> None:
         """Give up what new weights or new code have made untrue, and lay the stages out anew."""
         record = self.record
-        if record.checksum is None and record.plan.guarantee:  # Format 5 kept no checksum.
+        if record.checksum is None and record.plan.guarantee:  # Release 0.2.0 kept no checksum.
             record = dataclasses.replace(record, checksum=_checksum(self))
-        elif record.checksum and record.checksum != _checksum(self):
+        has_same_weights = record.checksum == _checksum(self)
+        if record.runs_in_int8 and not (has_same_weights and self._int8_stages):
             record = dataclasses.replace(record, int8_plan=None)
-        elif self._probe and (blocks := located(self._probe, self.model, record)):
-            record = dataclasses.replace(record, blocks=blocks)
-        elif self._probe:
-            warnings.warn(
-                f"The layers of {self.model.name!r} no longer compute what they did when it was "
-                "saved, so every row now runs the whole model. Call `kb.early_exit` again, on the "
-                "`model` attribute of this one.",
-                stacklevel=2,
-            )
-            record = record.without_exits()
-            self._probe = b""
+        if has_same_weights and self._probe:
+            record = checked_by_probe(self._probe, self.model, record)
         self.record = record
         self._runners = None
         self.runners()
@@ -212,7 +204,7 @@ class EarlyExit(keras.Model):
         """
         batches = Batches(x, self.model, batch_size)
         taken = self.runners().stages_taken((inputs for inputs, _, _ in batches), batches.size)
-        last = self.count_stages() + self.record.runs_in_int8
+        last = self.count_stages() + 1 if self.record.runs_in_int8 else self.count_stages()
         return np.array([*(index + 1 for index in self.record.plan_in_use.kept), last])[taken]
 
     def report(self, x: Any, *, batch_size: int | None = None, verbose: int = 1) -> Report:
@@ -227,7 +219,7 @@ class EarlyExit(keras.Model):
                 exits were made for.
             verbose: 0 prints nothing.
         """
-        batches = Batches(x, self.model, batch_size or self.record.batch_size)
+        batches = Batches.maybe_labelled(x, self.model, batch_size or self.record.batch_size)
         is_guaranteed = self.guarantee is not None
         return report_on(self.runners(), batches, self.count_stages(), is_guaranteed, verbose)
 
@@ -285,22 +277,27 @@ class EarlyExit(keras.Model):
     def from_config(cls, config: Config, custom_objects: Any = None) -> Self:
         config = keras.saving.deserialize_keras_object(for_this_keras(config), custom_objects)
         stored = config.pop("record", None)
-        record = Record.from_config(stored) if stored else Record.from_format_5(config)
+        record = Record.from_config(stored) if stored else Record.from_release_0_2(config)
         return cls(record=record, **config)
+
+    def compile_from_config(self, config: Config) -> None:
+        # The source's own loss may be unknown here, and only `evaluate` would miss it.
+        with contextlib.suppress(TypeError, ValueError):
+            super().compile_from_config(config)
 
     def save_assets(self, folder: str) -> None:
         Path(folder, "probe.npz").write_bytes(self._probe)
         Path(folder, "int8_stages.tflite").write_bytes(self._int8_stages)
 
     def load_assets(self, folder: str | None) -> None:
-        if folder and Path(folder, "probe.npz").exists():  # Format 5 has neither file.
+        if folder and Path(folder, "probe.npz").exists():  # Release 0.2.0 has neither file.
             self._probe = Path(folder, "probe.npz").read_bytes()
             self._int8_stages = Path(folder, "int8_stages.tflite").read_bytes()
 
 
 @keras.saving.register_keras_serializable(package="keras_boostres")
 class FittedEarlyExit(EarlyExit):
-    """The name under which format 5 saved a model with fitted exits."""
+    """The name under which release 0.2.0 saved a model with fitted exits."""
 
 
 class _Judge(keras.Model):

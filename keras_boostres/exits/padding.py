@@ -15,6 +15,8 @@ from keras_boostres.graphs.equivalence import answer_to, first_difference
 from keras_boostres.graphs.generated_rows import count_rows
 
 _TESTED_ROWS = 32
+# Cutting may move a logit by this share of the largest, as a probability near 1 has few digits.
+_TOLERANCE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,18 +84,16 @@ def _rounded_up(length: int) -> int:
 
 
 def find_paddings(
-    logits_of: Callable[[Arrays], np.ndarray],
+    run_model: Callable[[Arrays], np.ndarray],
     inputs: Sequence[Tensor],
     rows: Arrays,
-    tolerance: float,
 ) -> tuple[Padding, ...]:
     """Return the paddings that a model is shown to ignore.
 
     Args:
-        logits_of: Runs the whole model.
+        run_model: Runs the whole model.
         inputs: The model's symbolic inputs. Only those with a free length can be cut.
         rows: Some of the user's rows.
-        tolerance: How far cutting may move a logit, relative to the row's largest.
     """
     free = [f"{i}" for i, x in enumerate(inputs) if len(x.shape) in (2, 3) and x.shape[1] is None]
     free = [name for name in free if rows[name].dtype != object]
@@ -111,21 +111,19 @@ def find_paddings(
     found: list[Padding] = []
     for padding in sorted(dict.fromkeys(candidates), key=positions_cut, reverse=True):
         is_free = all(set(padding.sequences).isdisjoint(each.sequences) for each in found)
-        if is_free and _is_ignored(padding, logits_of, rows, tolerance):
+        if is_free and _is_ignored(padding, run_model, rows):
             found.append(padding)
     return tuple(found)
 
 
-def _is_ignored(
-    padding: Padding, logits_of: Callable[[Arrays], np.ndarray], rows: Arrays, tolerance: float
-) -> bool:
+def _is_ignored(padding: Padding, run_model: Callable[[Arrays], np.ndarray], rows: Arrays) -> bool:
     """Return whether rows that are padded down to a few lengths get the same logits when cut.
 
     Only the marker is padded. The other sequences keep their values, which must not matter either.
     """
 
     def run(batch: Arrays) -> Arrays:
-        return {"logits": logits_of(batch)}
+        return {"logits": run_model(batch)}
 
     longest = int(padding.lengths(rows).max())
     for length in sorted({1, min(2, longest), max(longest // 2, 1)}):
@@ -136,6 +134,6 @@ def _is_ignored(
         padded = selected(padded, np.flatnonzero(padding.lengths(padded) <= length)[:_TESTED_ROWS])
         expected = count_rows(padded) and marker.shape[1] > length and answer_to(run, padded)
         actual = expected and answer_to(run, padding.cut(padded, length))
-        if not (expected and actual) or first_difference(expected, actual, tolerance):
+        if not (expected and actual) or first_difference(expected, actual, _TOLERANCE):
             return False
     return True

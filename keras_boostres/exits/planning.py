@@ -12,9 +12,9 @@ from keras_boostres.exits import fitting
 from keras_boostres.exits.calibration import (
     CONFIDENCES,
     LOG_ODDS,
+    ExitLogits,
     Guarantee,
     Outcomes,
-    Reading,
     exits_taken,
     lowest_threshold,
     mistakes_allowed,
@@ -22,6 +22,7 @@ from keras_boostres.exits.calibration import (
 )
 from keras_boostres.exits.classes import as_choices, checked_labels, logits_of
 from keras_boostres.exits.layers import Exit
+from keras_boostres.exits.layouts import BLOCKS, READINGS
 from keras_boostres.exits.record import Plan
 from keras_boostres.exits.rows import Arrays
 from keras_boostres.exits.sampling import Sample, UserRows
@@ -73,8 +74,8 @@ def measured_costs(scheduler: Scheduler, rows: Arrays, size: int) -> Costs:
     shows what starting a stage costs, so that is taken off each block.
     """
     seconds = scheduler.seconds(rows, size)
-    blocks = seconds[::2]
-    exits = seconds[1::2]
+    blocks = seconds[BLOCKS]
+    exits = seconds[READINGS]
     blocks = np.maximum(blocks - min(exits, default=0), blocks / 2)
     return Costs(blocks, exits, 1 if scheduler.is_litert else size)
 
@@ -110,7 +111,7 @@ class Planner:
             results = {name: each.run_through(batch, size) for name, each in schedulers.items()}
             if not np.isfinite(results["float32"][-1][0]).all():
                 raise ValueError("The model gives NaN or infinity for some rows. Leave them out.")
-            return {name: [*each[1::2], each[-1]] for name, each in results.items()}
+            return {name: [*each[READINGS], each[-1]] for name, each in results.items()}
 
         self.meaning = meaning
         self.limit = rows.limit
@@ -129,15 +130,17 @@ class Planner:
         def confidence(logits: np.ndarray) -> np.ndarray:
             return special.softmax(as_choices(logits, self.meaning), axis=2).max(axis=(1, 2))
 
-        def readings(rows: Sample) -> list[Reading]:
+        def logits_in(rows: Sample) -> list[ExitLogits]:
             answers = rows.results["float32"][:-1]
-            return [Reading(logits_of(answer, self.meaning), confidence) for answer, _ in answers]
+            return [
+                ExitLogits(logits_of(answer, self.meaning), confidence) for answer, _ in answers
+            ]
 
         costs = self.costs["float32"]
         kept = list(range(len(costs.exits)))
         if len(self.fitting):
-            kept, _ = self._paying_exits(readings(self.fitting), costs, CONFIDENCES)
-        return self._calibrated(readings(self.calibration), kept, costs, CONFIDENCES)
+            kept, _ = self._paying_exits(logits_in(self.fitting), costs, CONFIDENCES)
+        return self._calibrated(logits_in(self.calibration), kept, costs, CONFIDENCES)
 
     def plan_fitted_exits(self, precision: str) -> FittedExits:
         """Fit an exit to each block, keep those that save time, and calibrate their threshold."""
@@ -158,10 +161,10 @@ class Planner:
         for exit, saved in zip(exits, savings, strict=True):
             exit.offset.assign(np.log(saved / savings[0]))
 
-        held_out = [fitting.reading_of(exit, logits) for exit, logits in fitted]
+        held_out = [fitting.with_score(exit, logits) for exit, logits in fitted]
         kept, seconds = self._paying_exits(held_out, costs, LOG_ODDS)
         inputs = zip(exits, self.calibration.results[precision], strict=False)
-        new = [fitting.reading_of(exit, fitting.logits_at(exit, x)) for exit, (x,) in inputs]
+        new = [fitting.with_score(exit, fitting.logits_at(exit, x)) for exit, (x,) in inputs]
         plan = self._calibrated(new, kept, costs, LOG_ODDS)
 
         scores = Outcomes.of(held_out, targets, self.meaning).scores
@@ -175,7 +178,7 @@ class Planner:
         return logits_of(rows.results["float32"][-1][0], self.meaning)
 
     def _paying_exits(
-        self, exits: list[Reading], costs: Costs, grid: np.ndarray
+        self, exits: list[ExitLogits], costs: Costs, grid: np.ndarray
     ) -> tuple[list[int], float]:
         """Return the exits that pay on the fitting rows, and a row's mean time with them."""
         final = self._targets(self.fitting)
@@ -188,7 +191,7 @@ class Planner:
         return kept, costs.mean_time(rows.scores, threshold, kept)
 
     def _calibrated(
-        self, exits: list[Reading], kept: list[int], costs: Costs, grid: np.ndarray
+        self, exits: list[ExitLogits], kept: list[int], costs: Costs, grid: np.ndarray
     ) -> Plan:
         """Return the plan for the `kept` exits, or one with none if they do not beat the model."""
         final = self._targets(self.calibration)

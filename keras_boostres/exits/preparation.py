@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_boostres._backend.keras_internals import graph_of, has_graph, layers_within
 from keras_boostres._outputs import OutputMeaning
 from keras_boostres.exits.blocks import READ_OUTS, Blocks, find_blocks
 from keras_boostres.exits.cascade import Cascade
-from keras_boostres.exits.layouts import block_by_block, count_read_outs
+from keras_boostres.exits.classes import logits_of
+from keras_boostres.exits.layouts import READINGS, block_by_block, count_read_outs
+from keras_boostres.exits.padding import Padding, find_paddings
 from keras_boostres.exits.rows import Arrays, Batches, as_state, selected
 from keras_boostres.graphs import equivalence
 from keras_boostres.graphs.copies import copied
@@ -70,9 +73,24 @@ def checked_blocks(
         results, state = stage(state)
         is_usable.append(all(len(x) == 2 for x in [*results, *state.values()]))
     ends = [
-        end for end, usable in zip(blocks.ends, [*is_usable[1::2], True], strict=True) if usable
+        end for end, usable in zip(blocks.ends, [*is_usable[READINGS], True], strict=True) if usable
     ]
     return dataclasses.replace(blocks, ends=tuple(ends))
+
+
+def ignored_paddings(
+    model: keras.Model, meaning: OutputMeaning, rows: Arrays
+) -> tuple[Padding, ...]:
+    """Return the paddings that the model ignores, in float32, whose rounding hides no effect."""
+    exact = copied(model, in_float32=True) if equivalence.is_half_precision(model) else model
+    inputs = new_inputs(exact)
+
+    def run(batch: Arrays) -> np.ndarray:
+        tensors = [keras.ops.convert_to_tensor(each) for each in batch.values()]
+        outputs = exact(keras.tree.pack_sequence_as(inputs, tensors), training=False)
+        return logits_of(keras.ops.convert_to_numpy(keras.tree.flatten(outputs)[0]), meaning)
+
+    return find_paddings(run, symbolic_tensors(inputs), rows)
 
 
 def check_read_outs(model: keras.Model, meaning: OutputMeaning) -> None:

@@ -6,6 +6,7 @@ A file holds a layer's weights but not its code, which an upgrade or an edit may
 import dataclasses
 import io
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from keras_boostres._typing import Tensor
 from keras_boostres.exits.blocks import Blocks, can_be_pooled, summaries_of
 from keras_boostres.exits.classes import logits_of
 from keras_boostres.exits.flat_graph import FlatGraph
-from keras_boostres.exits.record import Record
+from keras_boostres.exits.record import Plan, Record
 from keras_boostres.exits.rows import Arrays
 from keras_boostres.graphs import equivalence
 from keras_boostres.graphs.generated_rows import vocabularies_of
@@ -51,8 +52,8 @@ def make_probe(model: keras.Model, record: Record) -> bytes:
     return file.getvalue()
 
 
-def located(content: bytes, model: keras.Model, record: Record) -> Blocks | None:
-    """Return where the blocks now end, or None if the model no longer computes what it did."""
+def checked_by_probe(content: bytes, model: keras.Model, record: Record) -> Record:
+    """Return the record with its exits where they now are, or with none if the model changed."""
     probe = dict(np.load(io.BytesIO(content)))
     blocks = record.blocks
     graph, tensors = blocks.graph_of(model)
@@ -77,8 +78,16 @@ def located(content: bytes, model: keras.Model, record: Record) -> Blocks | None
         if len(ends) == len(blocks.ends[:-1]) and is_same(
             "logits", logits_of(output, record.meaning)
         ):
-            return dataclasses.replace(blocks, ends=(*ends, *blocks.ends[-1:]))
-    return None
+            return dataclasses.replace(
+                record, blocks=Blocks(blocks.opened, (*ends, *blocks.ends[-1:]))
+            )
+    warnings.warn(
+        f"The layers of {model.name!r} no longer compute what they did when it was saved, so "
+        "every row now runs the whole model. Pass it to `kb.early_exit` again.",
+        stacklevel=2,
+    )
+    whole = Blocks(opened=(), ends=blocks.ends[-1:])
+    return Record(record.meaning, whole, Plan(), record.batch_size)
 
 
 @without_tf32()

@@ -58,17 +58,12 @@ class Record:
 
     @property
     def runs_in_int8(self) -> bool:
-        return self.plan_in_use is self.int8_plan
+        return bool(self.int8_plan and self.int8_plan.kept)
 
     @property
     def plan_in_use(self) -> Plan:
         """The plan that `predict` follows."""
-        return self.int8_plan if self.int8_plan and self.int8_plan.kept else self.plan
-
-    def without_exits(self) -> "Record":
-        """Return the record of the whole model as one block, for which nothing is guaranteed."""
-        blocks = Blocks(opened=(), ends=self.blocks.ends[-1:])
-        return Record(self.meaning, blocks, Plan(), self.batch_size)
+        return self.int8_plan if self.int8_plan and self.runs_in_int8 else self.plan
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -84,8 +79,8 @@ class Record:
         )
 
     @classmethod
-    def from_format_5(cls, config: Config) -> Self:
-        """Take the record's parts out of the deserialised config of an earlier release."""
+    def from_release_0_2(cls, config: Config) -> Self:
+        """Take the record's parts out of the deserialised config that 0.2.0 or 0.1.0 wrote."""
         model: keras.Model = config["model"]
         guarantee = config.pop("guarantee", None)
         if "confidence" in config:

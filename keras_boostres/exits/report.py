@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_boostres._backend.prediction import in_chunks
 from keras_boostres._display import is_in_notebook
 from keras_boostres.exits.calibration import (
     CONFIDENCE_LEVEL,
@@ -91,8 +92,9 @@ class Report:
         return ax
 
     def __repr__(self) -> str:
-        def share_lost(name: str) -> float:
-            return self.classes[name].changed / max(self.classes[name].rows, 1)
+        def share_lost(name: str) -> tuple[float, int]:
+            rows, changed = self.classes[name]
+            return changed / max(rows, 1), rows
 
         worst = sorted(self.classes, key=share_lost, reverse=True)[:_CLASSES_SHOWN]
         classes = {name: tally for name, tally in self.classes.items() if name in worst}
@@ -201,11 +203,14 @@ def report_on(
 def _compare(runners: Runners, rows: Arrays, size: int) -> _Comparison:
     meaning = runners.record.meaning
     results = runners.scheduler.run_through(rows, size)
-    answers = np.stack([answer for answer, *_ in results], axis=1, dtype="float32")
+    # The model itself, on the rows as they came, is what every stage is held to.
+    inputs = keras.tree.pack_sequence_as(runners.inputs, list(rows.values()))
+    own = in_chunks(lambda x: _model_answers(runners.model, x), inputs, size)
+    answers = np.stack([*(answer for answer, *_ in results), own], axis=1, dtype="float32")
     scores = np.column_stack([answers[:, 0, :0], *(score for _, score in results[:-1])])
     taken = np.arange(len(scores)), exits_taken(scores, runners.record.plan_in_use.threshold)
 
-    choices = [as_choices(logits_of(answer, meaning), meaning) for answer, *_ in results]
+    choices = [as_choices(logits_of(each, meaning), meaning) for each in answers.swapaxes(0, 1)]
     classes = np.stack([each.argmax(axis=2) for each in choices], axis=1)
     is_changed = classes != classes[:, -1:]
     # With several sigmoids, a unit's class is its "yes". Otherwise each class has a column.
@@ -213,13 +218,18 @@ def _compare(runners: Runners, rows: Arrays, size: int) -> _Comparison:
     counts = [is_given.sum(axis=0), (is_given & is_changed[taken]).sum(axis=0)]
     ours, own = (meaning.probabilities(each) for each in (answers[taken], answers[:, -1]))
     moves = keras.ops.convert_to_numpy(keras.ops.max(keras.ops.abs(ours - own), axis=1))
-    return _Comparison(scores, is_changed.any(axis=2), moves, np.array([counts]))
+    return _Comparison(scores, is_changed[:, :-1].any(axis=2), moves, np.array([counts]))
+
+
+def _model_answers(model: keras.Model, inputs: Any) -> np.ndarray:
+    """Predict a batch without the tokenizer that a KerasHub task would apply a second time."""
+    return keras.tree.flatten(keras.Model.predict_on_batch(model, inputs))[0]
 
 
 def _seconds(runners: Runners, batches: Sequence[Any], size: int) -> np.ndarray:
     """Return a row's time in the model, in `predict` and, on TensorFlow, in a SavedModel."""
     functions: list[Callable[[], Any]] = [
-        lambda: [keras.Model.predict_on_batch(runners.model, inputs) for inputs in batches],
+        lambda: [_model_answers(runners.model, inputs) for inputs in batches],
         lambda: runners.predict(batches, size),
     ]
     states = [as_state(inputs, runners.inputs) for inputs in batches]

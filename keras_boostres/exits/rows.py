@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+from scipy import sparse
 
 from keras_boostres._backend.keras_internals import graph_of, numpy_batches
 from keras_boostres._typing import Tensor
@@ -51,9 +52,10 @@ class Batches:
         data = _with_text_as_arrays(data)
         arrays = keras.tree.flatten(data) if isinstance(data, dict | list | tuple) else [data]
         has_rows = bool(arrays) and all(hasattr(each, "shape") for each in arrays)
-        self.rows = len(arrays[0]) if has_rows else None
+        self.rows = arrays[0].shape[0] if has_rows else None
         if labels is not None and len(labels) != self.rows:
             raise ValueError(f"There are {self.rows} rows and {len(labels)} labels.")
+        labels = np.asarray(labels) if isinstance(labels, list) else labels
         batches, self.count = numpy_batches(data, labels, batch_size or DEFAULT_BATCH_SIZE, weights)
         triples = map(keras.utils.unpack_x_y_sample_weight, batches)
         unpacked = ((preprocessed(x, model), y, weights) for x, y, weights in triples)
@@ -61,7 +63,7 @@ class Batches:
             raise ValueError("The data has no rows.")
         self._batches = itertools.chain([first], unpacked)
         self.first_inputs = first[0]
-        self.size = len(keras.tree.flatten(self.first_inputs)[0])
+        self.size = keras.tree.flatten(self.first_inputs)[0].shape[0]
 
     @classmethod
     def maybe_labelled(cls, data: Any, model: keras.Model, batch_size: int | None) -> Self:
@@ -72,13 +74,16 @@ class Batches:
         x, y = data
         if getattr(model, "preprocessor", None) is not None and _is_text(x):
             takes_both = _is_text(y)
+            if takes_both and len(set(y)) <= max(model.output_shape[-1], 2) < len(y):
+                raise ValueError(
+                    "The second part of the data could be names of classes, or the second "
+                    "sentences of pairs. Pass labels as numbers, and such pairs as a dataset."
+                )
         else:
             graph = graph_of(model)
             takes_two = len(graph.inputs) == 2 if graph else isinstance(data, list)
             takes_both = takes_two and not keras.tree.is_nested(x)
-        return (
-            cls(data, model, batch_size) if takes_both else cls(x, model, batch_size, np.asarray(y))
-        )
+        return cls(data, model, batch_size) if takes_both else cls(x, model, batch_size, y)
 
     def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
         return self._batches
@@ -122,7 +127,7 @@ def preprocessed(x: Any, model: keras.Model) -> Any:
     x = _with_text_as_arrays(x)
     if getattr(model, "preprocessor", None) is None or not _is_text(x):
         return x
-    return keras.tree.map_structure(keras.ops.convert_to_numpy, model.preprocessor(x))
+    return keras.tree.map_structure(keras.ops.convert_to_numpy, model.preprocess_samples(x))
 
 
 def _with_text_as_arrays(data: Any) -> Any:
@@ -161,6 +166,7 @@ def as_state(x: Any, inputs: Any, convert: Callable[[Any, str], Tensor] | None =
 
 
 def _as_array(value: Any, dtype: str) -> np.ndarray:
+    value = value.toarray() if sparse.issparse(value) else value
     return np.asarray(value, object if dtype == "string" else dtype)
 
 

@@ -92,12 +92,13 @@ class UserRows:
             split = max(wanted, self.limit.rows_needed)
         else:  # A shared head fits nothing, but needs some rows to show which read-outs pay.
             can_spare = len(rows) >= self.limit.rows_needed + MIN_FITTING_ROWS
-            split = len(rows) - can_spare * MIN_FITTING_ROWS
+            split = len(rows) - MIN_FITTING_ROWS if can_spare else len(rows)
         return rows[split:], rows[:split]
 
     def _check_count(self, name: str, rows: int | None) -> None:
-        to_calibrate = self.limit.rows_needed * (name == "validation_data" or len(self._sets) == 1)
-        to_fit = MIN_FITTING_ROWS * (name == "data")
+        only_fits = name == "data" and "validation_data" in self._sets
+        to_calibrate = 0 if only_fits else self.limit.rows_needed
+        to_fit = MIN_FITTING_ROWS if name == "data" else 0
         if rows is None or rows >= to_calibrate + to_fit:
             return
         parts = f": {to_calibrate:,} to calibrate on and {to_fit} to fit exits on"

@@ -108,7 +108,8 @@ class Scheduler:
             queue.append(selected(state, ~stops) if stops.any() else state)
             if sum(map(count_rows, queue)) >= size:
                 waiting = joined(queue)
-                queue[:] = [selected(waiting, slice(size, None))] * (count_rows(waiting) > size)
+                rest = selected(waiting, slice(size, None))
+                queue[:] = [rest] if count_rows(rest) else []
                 yield from advance(index + 1, selected(waiting, slice(size)))
 
         numbered = inputs | {"rows": np.arange(count_rows(inputs))}

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from keras import layers, ops
@@ -10,6 +11,7 @@ from small_classifiers import Block, Encoder, X, disagreement, mlp, sentences, w
 import keras_boostres as kb
 from keras_boostres.exits.blocks import find_blocks
 from keras_boostres.exits.planning import Costs
+from keras_boostres.exits.rows import Batches
 
 
 @pytest.fixture(scope="module")
@@ -220,11 +222,11 @@ def test_a_regression_a_score_or_an_embedding_is_refused(units, loss):
 def test_it_evaluates_by_the_sources_loss_which_also_says_what_logits_mean():
     model, y = mlp(layers.Dense(3), blocks=2), np.arange(100) % 3
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(loss=loss, metrics=["accuracy"])
+    model.compile(loss={model.output_names[0]: loss}, metrics=["accuracy"])
     fast = with_exits(model, X[:300], batch_size=300)
     logits = fast.predict(X[:100], verbose=0)
     expected = [float(loss(y, logits)), np.mean(logits.argmax(1) == y)]
-    assert fast.evaluate(X[:100], y, 25, verbose=0) == pytest.approx(expected, rel=1e-4)
+    assert fast.evaluate(X[:100], y.tolist(), 25, verbose=0) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:No exit .* saves more time")
@@ -238,6 +240,27 @@ def test_the_limit_holds_at_any_measured_times(real_clock):
     assert disagreement(model, fast, X[1000:]) <= 0.02
     assert fast.guarantee["rows"] == 400
     assert (fast.exit_stages(X, 500) == 1).any() == bool(fast.record.plan.kept)
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series])
+def test_text_is_read_as_a_hub_task_reads_it(form):
+    class Task(keras.Sequential):
+        preprocessor = "a tokenizer"
+
+        def preprocess_samples(self, x):
+            return np.array([[len(text) for text in each] for each in keras.tree.flatten(x)]).T
+
+    def first_batch(data):
+        task = Task([keras.Input((1,)), layers.Dense(2)])
+        x, y, _ = next(iter(Batches.maybe_labelled(data, task, None)))
+        return x.tolist(), y if y is None else list(y)
+
+    texts = form(["a", "bb", "ccc"])
+    assert first_batch(texts) == ([[1], [2], [3]], None)
+    assert first_batch((texts, [0, 1, 0])) == ([[1], [2], [3]], [0, 1, 0])
+    with pytest.raises(ValueError, match="names of classes"):
+        first_batch((texts, form(["no", "yes", "no"])))
+    assert first_batch((texts, texts)) == ([[1, 1], [2, 2], [3, 3]], None)
 
 
 def test_a_block_that_merges_its_rows_gets_no_exit():

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from keras_boostres._outputs import OutputMeaning
 from keras_boostres.exits.padding import Padding, find_paddings, in_trimmed_batches, trimmed
+from keras_boostres.exits.preparation import ignored_paddings
 from keras_boostres.exits.sampling import keys_of
 
 LENGTHS = np.array([3, 1, 6, 4, 3, 2])
@@ -32,7 +34,7 @@ def paddings_of(inputs, outputs, *rows):
         return np.asarray(model(keras.tree.pack_sequence_as(inputs, list(batch.values()))))
 
     state = {f"{index}": each for index, each in enumerate(rows)}
-    return find_paddings(run, keras.tree.flatten(inputs), state, 1e-4)
+    return find_paddings(run, keras.tree.flatten(inputs), state)
 
 
 @pytest.mark.parametrize("is_on_the_left", [False, True])
@@ -74,6 +76,14 @@ def test_two_sequences_are_cut_each_by_its_own_padding():
 def test_padding_that_reaches_the_answer_stays(reading):
     x = tokens()
     assert paddings_of(x, reading(x), TOKENS) == ()
+
+
+def test_half_precision_hides_no_effect_of_padding(policy):
+    policy("mixed_float16")
+    x = tokens()
+    head = layers.Dense(2, bias_initializer=keras.initializers.Constant(50), dtype="float32")
+    model, rows = keras.Model(x, head(mean_of(embedded(x)))), {"0": TOKENS.astype("int32")}
+    assert ignored_paddings(model, OutputMeaning("softmax", "linear"), rows) == ()
 
 
 def test_batches_are_sorted_and_cut_and_a_copy_is_known_under_any_padding():
