@@ -72,6 +72,7 @@ def test_a_classifier_keeps_to_them_through_updates_calibration_and_export(tmp_p
     assert_monotone(served)
 
 
+@pytest.mark.filterwarnings("ignore:.*column .debt. is missing")  # a sweep repeats a few rows
 @pytest.mark.parametrize("objective", ["squared_error", "quantile"])
 def test_a_regression_and_its_quantiles_keep_to_them(objective):
     x = applicants(2400)
