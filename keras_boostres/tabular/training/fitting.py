@@ -235,8 +235,8 @@ def _split(
 ) -> list[Split]:
     """Return the splits that members are validated on. A table of very few rows has none."""
     config = options.auto_config
-    if options.is_ranker and not np.ptp(rows.groups):  # a single query cannot be held out
-        return []
+    if options.is_ranker and not np.ptp(np.asarray(rows.groups)):
+        return []  # a single query cannot be held out
     blend, by_class = config.blend, objective.num_classes is not None
     folds = max(
         blend.folds if options.is_blend else config.named.folds, len(rows) // blend.max_held_out
@@ -296,7 +296,7 @@ def _with_scores(
     """Add the scores of the held-out rows, and of those among them that training had no copy of."""
 
     def score(rows: Rows, predictions: np.ndarray) -> dict[str, Scores]:
-        if eval_at is None:
+        if eval_at is None or rows.queries is None:
             return fitted.score(rows, predictions)
         return compare_with_random_order(
             predictions[:, 0], rows.y[:, 0], rows.queries, eval_at, task.rng
