@@ -16,12 +16,11 @@ import numpy as np
 from keras import ops
 
 from keras_boostres._backend import require, tf
-from keras_boostres._backend.keras_internals import Call, mask_of, with_mask
+from keras_boostres._backend.keras_internals import Call, layers_within, mask_of, with_mask
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.cascade import Cascade
 from keras_boostres.exits.layers import Exit
 from keras_boostres.graphs.replay import symbolic_tensors
-from keras_boostres.graphs.residuals import count_kernels
 
 _FLOAT32 = "kept_in_float32"
 # LiteRT's other int8 operations, such as a depthwise convolution, are slower than in float32.
@@ -69,7 +68,7 @@ def _for_int8(call: Call) -> Call:
     reads_colours = any(len(s) == 4 and 0 < (s[-1] or 0) <= _MOST_COLOURS for s in shapes)
     is_sequence = [len(shape) for shape in shapes] == [3]
     form: Any = None
-    if isinstance(layer, Exit) or (reads_colours and count_kernels(layer) <= 1):
+    if isinstance(layer, Exit) or (reads_colours and _count_products(layer) <= 1):
         form = in_float32
     elif type(getattr(layer, "convolution", None)) in (keras.layers.Conv1D, keras.layers.Conv2D):
         folded = copy.copy(layer)  # `fold_norms` made it, and its first constant is the kernel.
@@ -80,6 +79,12 @@ def _for_int8(call: Call) -> Call:
     elif type(layer) is keras.layers.LayerNormalization and _is_plain_norm(layer, len(shapes[0])):
         form = _layer_norm
     return call._replace(operation=functools.partial(form, layer)) if form else call
+
+
+def _count_products(operation: Any) -> int:
+    """Count the layers with a kernel. A stem has one, beside any table of positions."""
+    parts = layers_within(operation) if isinstance(operation, keras.Layer) else []
+    return sum(hasattr(part, "kernel") for part in parts)
 
 
 def on_the_int8_grid(kernel: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ def test_int8_is_dropped_where_it_is_no_faster_and_the_file_is_then_in_float32(
     np.testing.assert_allclose(run(features=X)["probabilities"], fast(X), atol=1e-5)
 
 
-def test_a_convolutional_model_without_blocks_runs_in_int8_but_for_its_stem():
+def test_a_convolutional_model_without_blocks_runs_in_int8_but_for_its_stem(tmp_path):
     keras.utils.set_random_seed(0)
     convolutions = [
         layers.Conv2D(8, 3, activation="relu"),
@@ -97,10 +97,14 @@ def test_a_convolutional_model_without_blocks_runs_in_int8_but_for_its_stem():
         layers.Conv2D(8, 2),
     ]
     head = [layers.Flatten(), layers.Dense(3, "softmax")]
-    model = keras.Sequential([keras.Input((4, 4, 3)), *convolutions, *head])
+    model = keras.Sequential([keras.Input((4, 4, 3), name="images"), *convolutions, *head])
     images = np.random.default_rng(0).normal(size=(1000, 4, 4, 3)).astype("float32")
     fast = with_exits(model, images[:500], precision="int8", batch_size=250)
     assert disagreement(model, fast, images[500:]) <= 0.02
+    run = Interpreter(str(kb.export(fast, tmp_path / "fast.tflite"))).get_signature_runner()
+    np.testing.assert_allclose(
+        run(images=images)["probabilities"], fast.predict_on_batch(images), atol=1e-5
+    )
     tensors = Interpreter(model_content=fast.runners().int8_stages).get_tensor_details()
     kernels = {tuple(x["shape"]): x["dtype"] for x in tensors}
     assert (kernels[8, 3, 3, 3], kernels[8, 2, 2, 8]) == (np.float32, np.int8)
