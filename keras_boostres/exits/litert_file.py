@@ -71,8 +71,11 @@ def _row_by_row(runners: Runners, exits: Sequence[Exit]) -> Callable[[State], Te
 
     def answer_batch(batch: State) -> Tensor:
         def add_row(index: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
-            row = trimmed({name: _row_of(x, index) for name, x in batch.items()}, record.paddings)
-            return index + 1, tf.concat([answers, answer_row(row)], axis=0)
+            # LiteRT gathers a row at once, where it would slice it cell by cell.
+            row = trimmed({n: tf.gather(x, [index]) for n, x in batch.items()}, record.paddings)
+            # This slice cuts nothing. It tells LiteRT that the loop's shapes change as it runs.
+            answer = answer_row(row)[: index + 1]
+            return index + 1, tf.concat([answers, answer], axis=0)
 
         return tf.while_loop(
             lambda index, _: index < tf.shape(batch["0"])[0],
@@ -82,12 +85,3 @@ def _row_by_row(runners: Runners, exits: Sequence[Exit]) -> Callable[[State], Te
         )[1]
 
     return answer_batch
-
-
-def _row_of(batch: Tensor, index: Tensor) -> Tensor:
-    """Return one row as a batch.
-
-    LiteRT slices an image pixel by pixel unless it is flat, and its loop fails with `tf.gather`.
-    """
-    shape = [size or tf.shape(batch)[axis] for axis, size in enumerate(batch.shape)]
-    return tf.reshape(tf.reshape(batch, (shape[0], -1))[index], [1, *shape[1:]])
