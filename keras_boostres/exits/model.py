@@ -105,9 +105,9 @@ class EarlyExit(keras.Model):
     def guarantee(self) -> dict[str, Any] | None:
         """What calibration showed for `predict`, or None if the weights have changed since."""
         found = self.record.plan_in_use.guarantee
-        return (
-            dataclasses.asdict(found) if found and self.record.checksum == _checksum(self) else None
-        )
+        if found is None or self.record.checksum != _checksum(self):
+            return None
+        return dataclasses.asdict(found)
 
     @property
     def output_meaning(self) -> OutputMeaning:

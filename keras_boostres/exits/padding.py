@@ -84,14 +84,12 @@ def _rounded_up(length: int) -> int:
 
 
 def find_paddings(
-    run_model: Callable[[Arrays], np.ndarray],
-    inputs: Sequence[Tensor],
-    rows: Arrays,
+    run_model: Callable[[Arrays], np.ndarray], inputs: Sequence[Tensor], rows: Arrays
 ) -> tuple[Padding, ...]:
     """Return the paddings that a model is shown to ignore.
 
     Args:
-        run_model: Runs the whole model.
+        run_model: Gives the whole model's logits.
         inputs: The model's symbolic inputs. Only those with a free length can be cut.
         rows: Some of the user's rows.
     """
@@ -132,8 +130,10 @@ def _is_ignored(padding: Padding, run_model: Callable[[Arrays], np.ndarray], row
         padded = rows | {padding.marker: marker}
         # A row that is left with padding alone would show nothing.
         padded = selected(padded, np.flatnonzero(padding.lengths(padded) <= length)[:_TESTED_ROWS])
-        expected = count_rows(padded) and marker.shape[1] > length and answer_to(run, padded)
-        actual = expected and answer_to(run, padding.cut(padded, length))
+        if not count_rows(padded) or marker.shape[1] == length:
+            return False
+        expected = answer_to(run, padded)
+        actual = answer_to(run, padding.cut(padded, length))
         if not (expected and actual) or first_difference(expected, actual, _TOLERANCE):
             return False
     return True

@@ -249,8 +249,10 @@ def _seconds(runners: Runners, batches: Sequence[Any], size: int) -> np.ndarray:
 
 def _notes(record: Record, blocks: int, size: int, in_graph: Sequence[float]) -> Iterator[str]:
     """Say what was timed, and what was dropped. `in_graph` holds any SavedModel's speed-up."""
-    served = "int8, as a .tflite export does" if record.runs_in_int8 else "float32"
-    yield f"That is `predict` in batches of {size}, which runs in {served}."
+    precision = "int8" if record.runs_in_int8 else "float32"
+    yield f"That is `predict` in batches of {size}, which runs in {precision}."
+    if record.runs_in_int8:
+        yield "A .tflite file runs the same kernels one row at a time, as `batch_size=1` does."
     for speedup in in_graph:
         yield f"A SavedModel, with the float32 exits, is {speedup:.2f} times as fast as the model."
     if record.paddings:
