@@ -178,6 +178,8 @@ class StreamPasses(Passes):
 class PyDatasetPasses(Passes):
     """Passes over a `keras.utils.PyDataset` as `StreamPasses` makes them, without tf.data."""
 
+    length: int
+
     def __init__(self, source: Any, steps: int | None, class_weights: ClassWeights | None) -> None:
         self.source, self.steps, self.class_weights = source, steps, class_weights
         self.length = steps or source.num_batches
