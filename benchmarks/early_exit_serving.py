@@ -20,7 +20,7 @@ import keras_boostres as kb
 data, cache, threads = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
 tf.config.threading.set_intra_op_parallelism_threads(threads)
 tf.config.threading.set_inter_op_parallelism_threads(threads)
-ROWS = 96
+ROWS = 64
 # A server needs only this much. It prints its peak memory in megabytes.
 SERVER = """
 import re, sys, numpy
@@ -52,7 +52,7 @@ def speedups(fast, rows, size, folder, file=None):
     if file:
         signature = Interpreter(str(file), num_threads=threads).get_signature_runner()
         calls["file"] = functools.partial(send, signature, rows, size)
-    seconds = median_seconds(calls, rounds=3)
+    seconds = median_seconds(calls, rounds=2)
     ratios = {way: seconds["model", way] / seconds["ours", way] for way in ("predict", "served")}
     return ratios | ({"file": seconds["model", "served"] / seconds["file"]} if file else {})
 
@@ -62,8 +62,10 @@ def pretrained(name, folder):
 
     fast = kb.load(cache / name / "fast.keras")
     rows = {key: values[:ROWS] for key, values in np.load(cache / name / "rows.npz").items()}
-    for size in (32, 1):
-        yield {"batch": size} | speedups(fast, rows, size, folder, cache / name / "fast.tflite")
+    for size in (32, 1) if threads > 1 else (1,):  # early_exit.py has the other case.
+        yield {"batch": size} | speedups(
+            fast, rows, size, cache / name, cache / name / "fast.tflite"
+        )
     np.savez(folder / "rows.npz", **rows)
     for file in (cache / name / "fast.tflite", cache / name / "plain.tflite"):
         peak = subprocess.check_output([sys.executable, "-c", SERVER, file, folder / "rows.npz"])
@@ -79,7 +81,7 @@ def shared_head(folder):
     for size in (32, 1):
         for kind, options in {"confidence": {}, "calibrated": calibrated}.items():
             fast = kb.early_exit(model, batch_size=size, **options)
-            ratios = speedups(fast, {"images": pixels[:512]}, size, folder / f"{kind}{size}")
+            ratios = speedups(fast, {"images": pixels[:256]}, size, folder / f"{kind}{size}")
             yield {"batch": size, "kind": kind, "exits": fast.record.plan.kept} | ratios
 
 
