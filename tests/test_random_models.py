@@ -97,6 +97,7 @@ def served(model, folder, rows):
     return loaded.signatures["serving_default"](**{n: tf.constant(x) for n, x in rows.items()})
 
 
+@pytest.mark.filterwarnings("ignore:No exit .* saves more time")
 @pytest.mark.parametrize(
     "seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))]
 )
@@ -107,10 +108,11 @@ def test_every_conversion(seed, tmp_path):
 
     boosted = kb.boostify(drawn.with_features)
     shared = kb.boostify(model, shared_head=True)
-    fast = kb.early_exit(model, data=drawn.rows(250), max_disagreement=0.05, verbose=0)
+    options = {"activation": "softmax", "verbose": 0}
+    fast = kb.early_exit(model, data=drawn.rows(250), max_disagreement=0.05, **options)
     assert_same(boosted(x), expected)
     assert_same(kb.truncate(shared, 3)(x), expected["classes"])
-    assert_same(kb.early_exit(shared, 1)(x), expected["classes"])
+    assert_same(kb.early_exit(shared, 1, **options)(x), expected["classes"])
     assert_same(kb.truncate(fast, 3)(x), expected["classes"])
     answers, is_late = fast(x).numpy(), fast.exit_stages(x) == 3
     assert_same(answers[is_late], expected["classes"].numpy()[is_late])
@@ -123,5 +125,7 @@ def test_every_conversion(seed, tmp_path):
     result = [boosted, shared, fast][seed % 3]
     loaded = reloaded(result, tmp_path) if keras_can_reload(model, tmp_path) else result
     outputs = served(loaded, tmp_path / "served", x)
-    assert_same(outputs if result is boosted else outputs.popitem()[1], result(x))
+    if result is not boosted:  # Known logits are served beside their probabilities.
+        outputs = outputs["logits"] if "logits" in outputs else outputs.popitem()[1]
+    assert_same(outputs, result(x))
     assert own_weights(model) == before

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_boostres._backend.keras_internals import Call, mask_of, with_mask
 from keras_boostres._backend.ops import gather
-from keras_boostres._backend.prediction import never_alone
+from keras_boostres._backend.prediction import is_slow_alone
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.flat_graph import FlatGraph
 from keras_boostres.exits.rows import State
@@ -118,8 +118,9 @@ class Cascade:
                 return ops.where(stops[:, None], answer, later_stages(state))
             order = ops.argsort(ops.cast(stops, "int32"))  # The rows that go on come first.
             count = ops.sum(ops.cast(ops.logical_not(stops), "int32"))
-            left = order[:count]
-            later = never_alone(later_stages, {n: gather(x, left) for n, x in state.items()})
+            # A row that has stopped keeps a lone one company, where two are quicker than one.
+            left = order[: ops.maximum(count, 2) if is_slow_alone(state) else count]
+            later = later_stages({name: gather(x, left) for name, x in state.items()})
             positions = ops.minimum(ops.argsort(order), count - 1)
             return ops.where(stops[:, None], answer, gather(later, positions))
 

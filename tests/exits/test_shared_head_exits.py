@@ -57,7 +57,7 @@ def test_folded_norms_follow_the_models_training(monkeypatch):
     np.testing.assert_allclose(quick.predict_on_batch(pixels), expected, rtol=1e-4)
 
 
-def test_an_image_that_goes_on_alone_runs_twice_over_and_is_answered_once(monkeypatch):
+def test_an_image_goes_on_alone_only_if_it_came_alone(monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
     model, seen = kb.load(FIXTURES / "resnet_shared.keras"), []
     staged = kb.staged_predict(model, IMAGES[:4])
@@ -67,7 +67,8 @@ def test_an_image_that_goes_on_alone_runs_twice_over_and_is_answered_once(monkey
     np.testing.assert_allclose(quick.predict_on_batch(IMAGES[:4]), expected, atol=1e-5)
     monkeypatch.setattr(last, "call", lambda x, call=last.call: seen.append(len(x)) or call(x))
     np.testing.assert_allclose(quick(IMAGES[:4]), expected, atol=1e-5)
-    assert seen == [2]
+    quick(IMAGES[staged[0].max(axis=1).argmin(keepdims=True)])
+    assert seen == [2, 1]
 
 
 def test_a_global_policy_does_not_round_a_float32_models_kernels(policy):
