@@ -35,6 +35,9 @@ def read_sklearn(fitted: Any) -> Forest:
         forest.feature_names = list(fitted.feature_names_in_)
     forest.reads_float64 = isinstance(fitted, HISTOGRAM)
     forest.takes_nan = get_tags(fitted).input_tags.allow_nan
+    if isinstance(fitted, AVERAGED):  # Under constraints, scikit-learn 1.6 still refuses NaN.
+        tree = getattr(fitted, "estimators_", [fitted])[0]
+        forest.takes_nan &= tree._support_missing_values(np.zeros((1, 1)))
     forest.categorical_features = sorted(forest.known_categories)
     signs = getattr(fitted, "monotonic_cst", None)
     if isinstance(signs, dict):

@@ -106,6 +106,7 @@ def test_a_recipe_reports_the_accuracy_of_the_model_that_it_saves(cores):
 
 @pytest.mark.slow
 @pytest.mark.oldest
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")  # as Keras 3.13 counts a stream
 def test_a_saved_grownet_grows_on_from_a_stream():
     """It was saved on one device, and the stream's last batch is short."""
     stream = tf.data.Dataset.from_tensor_slices((families.X[:43], families.Y[:43])).batch(32)

@@ -79,6 +79,7 @@ class Doubled(layers.Dense):
         return super().call(2 * inputs)
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize` method")  # in Keras 3.13
 @pytest.mark.parametrize("kind", ["penalised", "quantised", "subclassed"])
 def test_a_shared_head_is_the_models_own_layer(kind, tmp_path):
     inputs, penalty = keras.Input((4,)), keras.regularizers.L2(0.5)
