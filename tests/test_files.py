@@ -1,5 +1,6 @@
 """Nothing is lost: writes are whole, and two writers do not overwrite each other."""
 
+import errno
 import os
 import threading
 import uuid
@@ -20,7 +21,11 @@ import keras_boostres
 sys.dont_write_bytecode = True  # The limit would cut off the caches of later imports.
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
-for sys.argv[1:] in (["update", "m.keras", "t.csv", "--target=y"], ["export", "m.keras", "served"]):
+for sys.argv[1:] in (
+    ["update", "m.keras", "t.csv", "--target=y"],
+    ["train", "t.csv", "--target=y", "--task=regression", "--max-steps=1", "--out=m.keras"],
+    ["export", "m.keras", "served"],
+):
     try:
         main()
     except SystemExit as stop:
@@ -151,10 +156,10 @@ def test_of_two_exports_to_one_version_the_later_fails(tmp_path):
     assert (tmp_path / "1" / "saved_model.pb").exists()
 
 
-def test_a_full_disk_in_a_librarys_own_error_is_an_os_error_and_keeps_the_file(tmp_path):
+def test_a_full_disk_names_the_file_and_keeps_it(tmp_path):
     (file := tmp_path / "model").write_text("old")
     with pytest.raises(OSError, match=r"Cannot write .*model: No space left"), files.staged(file):
-        raise tf.errors.ResourceExhaustedError(None, None, "variables; No space left on device")
+        raise OSError(errno.ENOSPC, "the disk is full")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -164,6 +169,6 @@ def test_a_full_disk_gives_one_line_and_keeps_the_model(python, tmp_path):
     (tmp_path / "m.keras").write_bytes(saved)
     TABLE.assign(y=1.0).to_csv(tmp_path / "t.csv", index=False)
     output = python("-c", FILL_THE_DISK)
-    assert output.count("Error: ") == output.count("Cannot write") == 2, output
+    assert output.count("Error: ") == output.count("File too large") == 3, output
     assert "Traceback" not in output
     assert (tmp_path / "m.keras").read_bytes() == saved

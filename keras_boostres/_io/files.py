@@ -162,12 +162,12 @@ def _digest(*parts: object) -> str:
 
 @contextlib.contextmanager
 def _no_space(path: PathLike) -> Iterator[None]:
-    """Report a full disk as an `OSError`. TensorFlow and HDF5 raise errors of their own."""
+    """Name the file that a full disk refused. HDF5 raises another error as it then closes it."""
     try:
         yield
     except Exception as error:
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if os.strerror(code) in f"{error} {error.__context__}":
+        for code in (getattr(each, "errno", None) for each in (error, error.__context__)):
+            if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise OSError(code, f"Cannot write {path}: {os.strerror(code)}.") from error
         raise
 

@@ -22,7 +22,10 @@ def write_saved_model(model: keras.Layer, functions: Mapping[str, Any], folder: 
         for name, function in functions.items():
             function.get_concrete_function()
             archive.add_endpoint(name, function)
-        archive.write_out(str(folder), verbose=False)
+        try:
+            archive.write_out(str(folder), verbose=False)
+        except tf.errors.OpError as error:
+            raise OSError(f"Cannot write the SavedModel: {error.message}") from error
 
 
 @contextlib.contextmanager
