@@ -140,14 +140,14 @@ class GrowNet(GrowingModel, ObjectiveModel):
         self.chain = self._make_chain(learner)
         self._add_own_variables()
         self.network = Network(self.features, self.chain, self.baseline, self.score_scale)
+        self.scaler.build((None, self.features.width))
         if stem is None:
             self.build((None, self.features.width))
         else:  # `build` would record that shape as the model's input
-            self.scaler.build((None, self.features.width))
             self.built = True
 
     def build(self, input_shape: Shape) -> None:
-        self.scaler.build(input_shape)
+        """Do nothing, since the constructor makes every variable."""
 
     def get_config(self) -> Config:
         return {**super().get_config(), "learner": json.loads(self._learner_config)}
