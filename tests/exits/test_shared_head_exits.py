@@ -38,7 +38,9 @@ def test_each_row_gets_its_first_confident_stage_whatever_its_batch(name):
     for size in (1, 8):
         np.testing.assert_allclose(quick.predict(x, size, verbose=0), expected, atol=1e-5)
     quick.compile(loss="sparse_categorical_crossentropy")
-    loss = -np.log(expected[np.arange(8), Y[:8]]).mean() + float(sum(model.losses))
+    loss = -np.log(expected[np.arange(8), Y[:8]]).mean() + keras.ops.convert_to_numpy(
+        sum(model.losses)
+    )
     assert quick.evaluate(x, Y[:8], verbose=0) == pytest.approx(loss, 1e-4)
 
 

@@ -82,7 +82,7 @@ class Targets:
         """Find a classifier's classes in `y`, unless `classes` lists them."""
         found = np.unique(_as_labels(y if classes is None else classes))
         if found.dtype.kind == "f":
-            check_classification_targets(found)
+            check_classification_targets(check_array(found, ensure_2d=False, input_name="y"))
         if not 2 <= len(found) <= MAX_CLASSES:
             raise ValueError(
                 f"A classifier needs from 2 to {MAX_CLASSES:,} classes. The target has "
