@@ -13,6 +13,7 @@ from keras import ops
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._checks import check_number
 from keras_boostres._typing import Config, Shape, Tensor
+from keras_boostres.layers.resizing import resized
 
 
 @dataclasses.dataclass
@@ -72,7 +73,7 @@ class ImageInput(keras.layers.Layer):
     def call(self, inputs: Tensor) -> Tensor:
         pixels = ops.cast(inputs, self.compute_dtype)
         if self.record.size is not None:
-            pixels = _resized(pixels, self.record.size)
+            pixels = resized(pixels, self.record.size)
         return pixels * ops.cast(self.scale, pixels.dtype) + ops.cast(self.offset, pixels.dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -137,16 +138,3 @@ def _head_digest(model: keras.Model) -> str:
     kernels = [weight for weight in model.weights if len(weight.shape) > 1]
     content = b"".join(np.asarray(last.numpy(), "<f4").tobytes() for last in kernels[-1:])
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _resized(pixels: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize with a triangle filter, as two products, which XLA, ONNX and LiteRT all support."""
-    for axis, new in enumerate(size, 1):
-        old = ops.shape(pixels)[axis]
-        step = ops.cast(old, "float32") / new
-        centres = (ops.arange(new, dtype="float32") + 0.5) * step - 0.5
-        distances = ops.abs(ops.cast(ops.arange(old), "float32")[:, None] - centres)
-        weights = ops.relu(1 - distances / ops.maximum(step, 1.0))
-        weights = ops.cast(weights / ops.sum(weights, axis=0), pixels.dtype)
-        pixels = ops.swapaxes(ops.matmul(ops.swapaxes(pixels, axis, 3), weights), axis, 3)
-    return pixels

@@ -25,6 +25,7 @@ from keras_boostres.graphs.equivalence import (
     overall_difference,
 )
 from keras_boostres.graphs.generated_rows import count_rows, spread
+from keras_boostres.layers.resizing import resizing_by_products
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
 from keras_boostres.serving.saved_model import write_saved_model
 
@@ -92,10 +93,11 @@ def converter_of(
     model: keras.Layer, functions: Mapping[str, Any], advice: str = _ADVICE
 ) -> Iterator[tf.lite.TFLiteConverter]:
     """Yield a converter of `tf.function`s, by name. Its pages of errors become one sentence."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), portable_ops():
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
         warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
-        write_saved_model(model, functions, Path(folder))
+        with portable_ops(), resizing_by_products(model):
+            write_saved_model(model, functions, Path(folder))
         try:
             yield tf.lite.TFLiteConverter.from_saved_model(folder, list(functions))
         except OSError:
