@@ -5,7 +5,6 @@ so nothing is learnt from rows.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import io
@@ -20,6 +19,7 @@ from keras_boostres._backend.keras_internals import Call, layers_within, mask_of
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.cascade import Cascade
 from keras_boostres.exits.layers import Exit
+from keras_boostres.graphs.copies import copied
 from keras_boostres.graphs.replay import symbolic_tensors
 
 _FLOAT32 = "kept_in_float32"
@@ -27,6 +27,7 @@ _FLOAT32 = "kept_in_float32"
 _QUANTISED_OPERATIONS = ("FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL")
 # Its int8 convolution reads eight channels at once, so float32 is quicker on an image's colours.
 _MOST_COLOURS = 4
+_ROUNDED_LAYERS = (keras.layers.Conv1D, keras.layers.Conv2D)
 
 
 def require_int8() -> None:
@@ -70,10 +71,10 @@ def _for_int8(call: Call) -> Call:
     form: Any = None
     if isinstance(layer, Exit) or (reads_colours and _count_products(layer) <= 1):
         form = in_float32
-    elif type(getattr(layer, "convolution", None)) in (keras.layers.Conv1D, keras.layers.Conv2D):
-        folded = copy.copy(layer)  # `fold_norms` made it, and its first constant is the kernel.
-        folded.constants = [*map(on_the_int8_grid, layer.constants[:1]), *layer.constants[1:]]
-        return call._replace(operation=folded)
+    elif getattr(layer, "as_constants", False) and type(layer.layer) in _ROUNDED_LAYERS:
+        rounded = copied(layer.layer)  # `fold_norms` made it, and its first weight is the kernel.
+        rounded.weights[0].assign(on_the_int8_grid(layer.constants[0]))
+        return call._replace(operation=rounded)
     elif type(layer) is keras.layers.Dense and is_sequence and shapes[0][1] is None:
         form = _dense_on_a_matrix
     elif type(layer) is keras.layers.LayerNormalization and _is_plain_norm(layer, len(shapes[0])):

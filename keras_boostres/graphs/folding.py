@@ -14,6 +14,7 @@ import keras
 from keras import layers, ops
 
 from keras_boostres._backend.keras_internals import Call, graph_of, has_graph
+from keras_boostres._backend.ops import runs_on_tensorflow_kernels
 from keras_boostres._typing import Tensor
 from keras_boostres.graphs.copies import rebuilt
 from keras_boostres.graphs.replay import (
@@ -121,12 +122,18 @@ class _InferenceConvolution:
     as_constants: bool
 
     def __post_init__(self) -> None:
-        self.layer = self.convolution if self.norm is None else _with_bias(self.convolution)
-        self.constants = (
-            list(map(ops.convert_to_numpy, self._weights())) if self.as_constants else []
-        )
+        self.layer = self.convolution
+        self.constants = []
+        if self.as_constants:
+            self.constants = list(map(ops.convert_to_numpy, self._weights()))
+        if self.norm is not None:
+            self.layer = _with_bias(self.convolution)
+            if self.as_constants:
+                self.layer.set_weights(self.constants)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.as_constants and not runs_on_tensorflow_kernels():
+            return self.layer(*args, **kwargs)  # Converters make dozens of copies of a constant.
         weights = zip(self.layer.weights, self.constants or self._weights(), strict=True)
         with keras.StatelessScope(list(weights), initialize_variables=False):
             return self.layer(*args, **kwargs)
