@@ -14,6 +14,7 @@ from keras import ops
 
 from keras_boostres._backend.keras_internals import (
     after_loading,
+    layers_within,
     loss_and_metrics,
     take_inputs_as_given,
 )
@@ -313,7 +314,14 @@ class _Judge(keras.Model):
 
 
 def _checksum(model: keras.Model) -> int:
+    """Return a checksum of the weights as they are saved, which merges LoRA's into their kernel."""
+    adapted = [layer for layer in layers_within(model) if getattr(layer, "lora_enabled", False)]
+    merged = {id(weight) for layer in adapted for weight in layer.weights}
+    values = [weight for weight in model.weights if id(weight) not in merged]
+    for layer in adapted:
+        layer.save_own_variables(store := dict[str, Tensor]())
+        values += store.values()
     checksum = 1
-    for weight in model.weights:
-        checksum = zlib.crc32(weight.numpy().tobytes(), checksum)
+    for value in values:
+        checksum = zlib.crc32(ops.convert_to_numpy(value).tobytes(), checksum)
     return checksum
