@@ -1,6 +1,7 @@
 """Copies a model, finds its blocks and its padding, and checks each against the model's answers."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,7 +91,8 @@ def ignored_paddings(
         outputs = exact(keras.tree.pack_sequence_as(inputs, tensors), training=False)
         return logits_of(keras.ops.convert_to_numpy(keras.tree.flatten(outputs)[0]), meaning)
 
-    return find_paddings(run, symbolic_tensors(inputs), rows)
+    with warnings.catch_warnings(action="ignore"):  # Keras warns of attention over one token.
+        return find_paddings(run, symbolic_tensors(inputs), rows)
 
 
 def check_read_outs(model: keras.Model, meaning: OutputMeaning) -> None:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TIMED_ROWS = 256
+_MOST_TIMED_BATCHES = 64
 _TIMED_ROUNDS = 3
 _CLASSES_SHOWN = 12
 
@@ -169,7 +170,7 @@ def report_on(
         """Yield every batch, and keep a random few in `timed`."""
         for inputs, _, _ in to_read(batches, "Comparing with the model", verbose):
             timed[rng.random()] = inputs
-            if len(timed) > max(_TIMED_ROWS // batches.size, 1):
+            if len(timed) > np.clip(_TIMED_ROWS // batches.size, 1, _MOST_TIMED_BATCHES):
                 del timed[max(timed)]
             yield inputs
 
@@ -258,7 +259,7 @@ def _notes(record: Record, blocks: int, size: int, in_graph: Sequence[float]) ->
     if record.paddings:
         yield "Padding is cut before the model runs."
     if record.int8_plan and not record.runs_in_int8:
-        yield "int8 was dropped, since it is no faster on this processor."
+        yield "int8 was dropped: here it is no faster, once its doubtful rows have run again."
     dropped = [index + 1 for index in range(blocks - 1) if index not in record.plan_in_use.kept]
     if not record.plan_in_use.kept:
         yield "No exit saves more time than it costs, so no row stops early."
