@@ -16,6 +16,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 import keras_boostres as kb
 from keras_boostres.exits import planning
+from keras_boostres.exits.scheduler import RowScheduler
 from keras_boostres.tabular.config import AutoConfig, BlendConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -242,9 +243,8 @@ def int8_exits():
     """Exits are kept by the clock, so the costs are given: int8 takes a quarter of the time."""
 
     def costs(scheduler, rows, size):
-        return planning.Costs(
-            np.full(2, 0.25 if scheduler.is_litert else 1), np.full(1, 0.01), size
-        )
+        seconds = 0.25 if isinstance(scheduler, RowScheduler) else 1
+        return planning.Costs(np.full(2, seconds), np.full(1, 0.01), size)
 
     keras.utils.set_random_seed(0)
     x = inputs = keras.Input((4,), name="features")

@@ -20,7 +20,7 @@ from keras_boostres.exits.quantisation import require_int8
 from keras_boostres.exits.record import Plan, Record
 from keras_boostres.exits.rows import DEFAULT_BATCH_SIZE
 from keras_boostres.exits.sampling import UserRows
-from keras_boostres.exits.scheduler import Scheduler
+from keras_boostres.exits.scheduler import RowScheduler, Scheduler
 from keras_boostres.graphs.replay import new_inputs
 
 DEFAULT_CONFIDENCE = 0.95
@@ -160,15 +160,16 @@ def _with_fitted_exits(
     if len(blocks.ends) < 2 and precision == "float32":  # int8 has its fallback all the same.
         raise ValueError(
             f"Early exit needs two blocks or more, and {model.name!r} seems to be one. It looks "
-            "for residual additions, and for layers of one kind that repeat. Name the layers after "
-            "which a row may stop, as in `blocks=['block1', 'block2']`, or pass precision='int8'."
+            "for residual additions, and for custom layers or nested models that repeat. Name the "
+            "layers after which a row may stop, as in `blocks=['block1', 'block2']`, or pass "
+            "precision='int8'."
         )
     paddings = preparation.ignored_paddings(model, meaning, first_rows)
     cascade = block_by_block(model, blocks, meaning)
     schedulers = {"float32": Scheduler.of(cascade, model.variables, paddings)}
     if precision == "int8":
         content = litert.convert_stages([model], cascade, first_rows)
-        schedulers["int8"] = Scheduler(litert.load_stages(content), paddings, is_litert=True)
+        schedulers["int8"] = RowScheduler(litert.load_stages(content), paddings)
 
     planner = Planner(rows, new_inputs(model), meaning, schedulers)
     float32 = planner.plan_fitted_exits("float32")

@@ -15,22 +15,35 @@ import keras
 import numpy as np
 
 from keras_boostres._backend import tf
+from keras_boostres._backend.ops import portable_ops
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.cascade import Cascade, Stage
 from keras_boostres.exits.quantisation import for_int8, quantised
-from keras_boostres.exits.rows import Arrays, State, joined, selected
+from keras_boostres.exits.rows import Arrays, State
 from keras_boostres.exits.scheduler import CompiledStage, specs_of
-from keras_boostres.graphs.generated_rows import count_rows
+from keras_boostres.layers.resizing import resizing_by_products
+
+_ADVICE = (
+    "Text inputs, recurrent layers and layers that are already quantised are the usual causes. "
+    "Move any tokenizer or lookup out of the model, or serve a SavedModel in float32."
+)
 
 
 def convert_stages(layers: Sequence[keras.Layer], cascade: Cascade, rows: Arrays) -> bytes:
-    """Return an int8 file with a signature for each stage of `layers`. `rows` show the shapes."""
+    """Return an int8 file with a signature for each stage.
+
+    Args:
+        layers: The model, and then any exits.
+        cascade: Their stages.
+        rows: Some inputs, which show the shapes.
+    """
     functions = {}
     specs = specs_of(cascade.stages[0], rows, 1)
     for index, stage in enumerate(for_int8(cascade).stages):
         functions[f"stage_{index}"] = function = _as_signature(stage, specs)
         if index + 1 < len(cascade.stages):
-            outputs = function.get_concrete_function().structured_outputs
+            with portable_ops(), resizing_by_products(layers[0]):
+                outputs = function.get_concrete_function().structured_outputs
             specs = specs_of(cascade.stages[index + 1], _with_prefix("next_", outputs), 1)
     return quantised(converted(layers, functions))
 
@@ -53,11 +66,9 @@ def load_stages(content: bytes) -> list[CompiledStage]:
     loaded = interpreter(content, num_threads=threads)
     lock = threading.Lock()  # An interpreter serves one call at a time.
 
-    def run(signature: Any, batch: Arrays) -> tuple[list[np.ndarray], Arrays]:
-        named = {f"state_{name}": values for name, values in batch.items()}
-        rows = (selected(named, slice(i, i + 1)) for i in range(count_rows(batch)))
+    def run(signature: Any, row: Arrays) -> tuple[list[np.ndarray], Arrays]:
         with lock:
-            outputs = joined([signature(**row) for row in rows])
+            outputs = signature(**{f"state_{name}": values for name, values in row.items()})
         return list(_with_prefix("result_", outputs).values()), _with_prefix("next_", outputs)
 
     names = [f"stage_{index}" for index in range(len(loaded.get_signature_list()))]
@@ -75,5 +86,5 @@ def converted(layers: Sequence[keras.Layer], functions: Mapping[str, Any]) -> by
     holder = keras.Layer()
     holder.parts = list(layers)
     holder.built = True
-    with converter_of(holder, functions, "A SavedModel in float32 can serve it.") as converter:
+    with converter_of(holder, functions, _ADVICE) as converter:
         return converter.convert()

@@ -58,22 +58,27 @@ def trimmed(state: State, paddings: Sequence[Padding]) -> State:
     return state
 
 
-def in_trimmed_batches(
-    rows: Arrays, paddings: Sequence[Padding], size: int, exact: bool
-) -> Iterator[Arrays]:
-    """Yield batches of rows with similar lengths or, if `exact`, with the same lengths."""
+def trimmed_rows(rows: Arrays, paddings: Sequence[Padding]) -> Iterator[Arrays]:
+    """Yield each row as a batch of one, without any of its padding."""
+    lengths = [(padding, padding.lengths(rows)) for padding in paddings]
+    for index in range(count_rows(rows)):
+        row = selected(rows, slice(index, index + 1))
+        for padding, each in lengths:
+            row = padding.cut(row, each[index])
+        yield row
+
+
+def in_trimmed_batches(rows: Arrays, paddings: Sequence[Padding], size: int) -> Iterator[Arrays]:
+    """Yield batches of rows with similar lengths."""
     if not paddings:
         yield from (selected(rows, slice(i, i + size)) for i in range(0, count_rows(rows), size))
         return
     lengths = np.column_stack([padding.lengths(rows) for padding in paddings])
-    order = np.lexsort(lengths.T)
-    changes = 1 + np.flatnonzero(np.diff(lengths[order], axis=0).any(axis=1))
-    for group in np.split(order, changes if exact else []):
-        for chosen in np.split(group, range(size, len(group), size)):
-            batch = selected(rows, chosen)
-            for padding, longest in zip(paddings, lengths[chosen].max(axis=0), strict=True):
-                batch = padding.cut(batch, int(longest) if exact else _rounded_up(int(longest)))
-            yield batch
+    for chosen in np.split(np.lexsort(lengths.T), range(size, len(lengths), size)):
+        batch = selected(rows, chosen)
+        for padding, longest in zip(paddings, lengths[chosen].max(axis=0), strict=True):
+            batch = padding.cut(batch, _rounded_up(int(longest)))
+        yield batch
 
 
 def _rounded_up(length: int) -> int:

@@ -26,7 +26,7 @@ from keras_boostres.exits.layouts import BLOCKS, READINGS
 from keras_boostres.exits.record import Plan
 from keras_boostres.exits.rows import Arrays
 from keras_boostres.exits.sampling import Sample, UserRows
-from keras_boostres.exits.scheduler import Scheduler
+from keras_boostres.exits.scheduler import RowScheduler, Scheduler
 
 # A smaller gain than this may be an error of timing, or be lost in an export.
 MIN_SPEEDUP = 1.05
@@ -77,7 +77,7 @@ def measured_costs(scheduler: Scheduler, rows: Arrays, size: int) -> Costs:
     blocks = seconds[BLOCKS]
     exits = seconds[READINGS]
     blocks = np.maximum(blocks - min(exits, default=0), blocks / 2)
-    return Costs(blocks, exits, 1 if scheduler.is_litert else size)
+    return Costs(blocks, exits, 1 if isinstance(scheduler, RowScheduler) else size)
 
 
 class FittedExits(NamedTuple):

@@ -15,7 +15,7 @@ from keras_boostres.exits.litert import load_stages
 from keras_boostres.exits.padding import trimmed
 from keras_boostres.exits.record import Record
 from keras_boostres.exits.rows import Arrays, State, as_state, in_windows
-from keras_boostres.exits.scheduler import Scheduler, compiled
+from keras_boostres.exits.scheduler import RowScheduler, Scheduler, compiled
 from keras_boostres.graphs.replay import symbolic_inputs
 
 
@@ -71,7 +71,7 @@ class Runners:
             return Scheduler.of(self.cascade, self.variables, paddings)
         whole = with_exits(self.model, self.record.blocks, (), (), self.record.meaning)
         fallback = Scheduler.of(whole, self.variables, paddings)
-        return Scheduler(load_stages(self.int8_stages), paddings, is_litert=True, fallback=fallback)
+        return RowScheduler(load_stages(self.int8_stages), paddings, fallback)
 
     @functools.cached_property
     def _for_single_rows(self) -> Scheduler:

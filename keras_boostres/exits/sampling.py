@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,9 +16,8 @@ import numpy as np
 
 from keras_boostres.exits.calibration import Limit
 from keras_boostres.exits.fitting import MIN_FITTING_ROWS
-from keras_boostres.exits.padding import Padding
+from keras_boostres.exits.padding import Padding, trimmed_rows
 from keras_boostres.exits.rows import Arrays, Batches, as_state, in_windows, selected
-from keras_boostres.graphs.generated_rows import count_rows
 
 CALIBRATION_SHARE = 0.4  # This much of `data` calibrates, if there is no `validation_data`.
 # More rows than these hardly improve an exit.
@@ -157,14 +156,10 @@ def to_read(data: Batches, title: str, verbose: int, min_rows: int = 0) -> Itera
         )
 
 
-def keys_of(rows: Arrays, paddings: Iterable[Padding]) -> list[int]:
+def keys_of(rows: Arrays, paddings: Sequence[Padding]) -> list[int]:
     """Return a 64-bit hash of each row without its padding."""
-    lengths = [(padding, padding.lengths(rows)) for padding in paddings]
     keys = []
-    for index in range(count_rows(rows)):
-        row = selected(rows, slice(index, index + 1))
-        for padding, each in lengths:
-            row = padding.cut(row, each[index])
+    for row in trimmed_rows(rows, paddings):
         digest = hashlib.sha256()
         for values in row.values():
             digest.update(

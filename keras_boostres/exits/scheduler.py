@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,7 @@ import numpy as np
 from keras_boostres._backend import tf
 from keras_boostres._backend.prediction import is_slow_alone
 from keras_boostres.exits.cascade import Cascade, Stage
-from keras_boostres.exits.padding import Padding, in_trimmed_batches
+from keras_boostres.exits.padding import Padding, in_trimmed_batches, trimmed_rows
 from keras_boostres.exits.rows import Arrays, State, joined, selected
 from keras_boostres.graphs.generated_rows import count_rows
 
@@ -37,14 +38,12 @@ class Scheduler:
     Attributes:
         stages: The stages, in order.
         paddings: What may be cut from the rows.
-        is_litert: Whether the stages are LiteRT's, which take one row at a time.
         fallback: Answers the rows that are left, if the last stage has an exit too.
     """
 
     stages: Sequence[CompiledStage]
     paddings: tuple[Padding, ...]
-    is_litert: bool = False
-    fallback: Self | None = None
+    fallback: "Scheduler | None" = None
 
     @classmethod
     def of(cls, cascade: Cascade, variables: list[Any], paddings: tuple[Padding, ...]) -> Self:
@@ -92,14 +91,12 @@ class Scheduler:
         queues = [collections.defaultdict[Any, list[Arrays]](list) for _ in self.stages]
 
         def advance(index: int, batch: Arrays) -> Iterator[_Step]:
-            if count_rows(batch) == 1 < size and not self.is_litert and is_slow_alone(batch):
+            if count_rows(batch) == 1 < size and is_slow_alone(batch):
                 batch = selected(batch, [0, 0])
             start = time.perf_counter()
             rows = batch.pop("rows")
             results, state = self.stages[index](batch)
-            stops = np.full(len(rows), threshold is not None)
-            if threshold is not None and len(results) > 1:
-                stops = results[1] > threshold
+            stops = _stops(results, threshold, len(rows))
             yield _Step(index, rows, results, stops, time.perf_counter() - start)
             if stops.all() or index + 1 == len(self.stages):
                 return
@@ -113,12 +110,41 @@ class Scheduler:
                 yield from advance(index + 1, selected(waiting, slice(size)))
 
         numbered = inputs | {"rows": np.arange(count_rows(inputs))}
-        # In int8, a row's rounding would otherwise depend on the longest row of its batch.
-        for batch in in_trimmed_batches(numbered, self.paddings, size, exact=self.is_litert):
+        for batch in in_trimmed_batches(numbered, self.paddings, size):
             yield from advance(0, batch)
         for index, waiting in enumerate(queues):  # These rows never filled a batch.
             for queue in filter(None, waiting.values()):
                 yield from advance(index, joined(queue))
+
+
+class RowScheduler(Scheduler):
+    """Runs stages that take one row at a time, so that no row affects another's rounding.
+
+    All the rows of a batch pass a stage before any goes on, which keeps its weights in the cache.
+    """
+
+    def _steps(self, inputs: Arrays, threshold: float | None, size: int) -> Iterator[_Step]:
+        numbered = inputs | {"rows": np.arange(count_rows(inputs))}
+        for batch in in_trimmed_batches(numbered, self.paddings, size):
+            rows = batch.pop("rows")
+            states = list(trimmed_rows(batch, self.paddings))
+            for index, stage in enumerate(self.stages):
+                start = time.perf_counter()
+                found, carried = zip(*map(stage, states), strict=True)
+                results = [np.concatenate(each) for each in zip(*found, strict=True)]
+                stops = _stops(results, threshold, len(rows))
+                yield _Step(index, rows, results, stops, time.perf_counter() - start)
+                if stops.all():
+                    break
+                rows = rows[~stops]
+                states = list(itertools.compress(carried, ~stops))
+
+
+def _stops(results: list[np.ndarray], threshold: float | None, rows: int) -> np.ndarray:
+    """Return which rows stop. All do at the model's own output, which has no score."""
+    if threshold is None:
+        return np.zeros(rows, bool)
+    return results[1] > threshold if len(results) > 1 else np.ones(rows, bool)
 
 
 def _blank(like: np.ndarray, rows: int) -> np.ndarray:

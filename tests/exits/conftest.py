@@ -5,6 +5,7 @@ import pytest
 
 from keras_boostres.exits import planning
 from keras_boostres.exits.cascade import Cascade
+from keras_boostres.exits.scheduler import RowScheduler
 
 MEASURED_COSTS = planning.measured_costs
 
@@ -15,7 +16,7 @@ def exits_that_cost_little():
 
     def costs(scheduler, rows, size):
         exits = len(scheduler.stages) // 2
-        blocks = np.full(exits + 1, 0.25 if scheduler.is_litert else 1)
+        blocks = np.full(exits + 1, 0.25 if isinstance(scheduler, RowScheduler) else 1)
         return planning.Costs(blocks, np.full(exits, 0.01), size)
 
     with mock.patch.object(planning, "measured_costs", costs):

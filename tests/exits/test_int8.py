@@ -110,6 +110,28 @@ def test_a_convolutional_model_without_blocks_runs_in_int8_but_for_its_stem(tmp_
     assert (kernels[8, 3, 3, 3], kernels[8, 2, 2, 8]) == (np.float32, np.int8)
 
 
+def test_a_bicubic_resize_and_lora_survive_int8_saving_and_the_export(tmp_path):
+    """KerasHub's presets resize so, which LiteRT cannot, and saving merges LoRA's weights."""
+    keras.utils.set_random_seed(0)
+    hidden = layers.Dense(16, "relu", lora_rank=2)
+    resize = layers.Resizing(3, 3, "bicubic", crop_to_aspect_ratio=True)
+    parts = [resize, layers.Flatten(), hidden, layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((None, None, 3), name="images"), *parts])
+    rng = np.random.default_rng(0)
+    hidden.lora_kernel_b.assign(rng.normal(size=(2, 16)))
+    images = rng.normal(size=(500, 5, 8, 3)).astype("float32")
+    fast = with_exits(model, images, precision="int8", batch_size=250)
+    fast.save(tmp_path / "fast.keras")
+    loaded = kb.load(tmp_path / "fast.keras")
+    assert loaded.guarantee == fast.guarantee
+    assert loaded.record.runs_in_int8
+    run = Interpreter(str(kb.export(loaded, tmp_path / "fast.tflite"))).get_signature_runner()
+    for rows in (images[:50], images[:50].swapaxes(1, 2), images[:50, :3, :3]):
+        served = run(images=rows)["probabilities"]
+        np.testing.assert_allclose(served, fast.predict_on_batch(rows), atol=1e-4)
+        np.testing.assert_allclose(served, model(rows), atol=0.05)
+
+
 @pytest.mark.parametrize("shape", [(3, 3, 16, 4), (1, 1, 16, 4), (5, 8, 2)])
 def test_a_kernel_is_rounded_to_int8_so_that_its_errors_cancel(shape):
     kernel = np.random.default_rng(0).normal(size=shape).astype("float32")

@@ -6,7 +6,13 @@ import pytest
 from keras import layers, ops
 
 from keras_boostres._outputs import OutputMeaning
-from keras_boostres.exits.padding import Padding, find_paddings, in_trimmed_batches, trimmed
+from keras_boostres.exits.padding import (
+    Padding,
+    find_paddings,
+    in_trimmed_batches,
+    trimmed,
+    trimmed_rows,
+)
 from keras_boostres.exits.preparation import ignored_paddings
 from keras_boostres.exits.sampling import keys_of
 
@@ -88,11 +94,9 @@ def test_half_precision_hides_no_effect_of_padding(policy):
 
 def test_batches_are_sorted_and_cut_and_a_copy_is_known_under_any_padding():
     paddings, rows = [Padding("0", 0, False, ("0",))], {"0": np.r_[TOKENS, np.zeros((1, 8), int)]}
-
-    def shapes(exact):
-        return [batch["0"].shape for batch in in_trimmed_batches(rows, paddings, 3, exact)]
-
-    assert shapes(exact=False) == [(3, 3), (3, 6), (1, 8)]
-    assert shapes(exact=True) == [(1, 1), (1, 2), (2, 3), (1, 4), (1, 6), (1, 8)]
+    batches = in_trimmed_batches(rows, paddings, 3)
+    assert [batch["0"].shape for batch in batches] == [(3, 3), (3, 6), (1, 8)]
+    lengths = [row["0"].size for row in trimmed_rows(rows, paddings)]
+    assert lengths == [*np.count_nonzero(TOKENS, axis=1), 8]
     assert trimmed({"0": ops.convert_to_tensor(TOKENS)}, paddings)["0"].shape == (6, 6)
     assert keys_of({"0": TOKENS}, paddings) == keys_of({"0": TOKENS[:, :6]}, paddings)
