@@ -7,6 +7,7 @@ their heads, and for the files that early_exit_serving.py times.
 import dataclasses
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,7 +20,6 @@ from ai_edge_quantizer import quantizer, recipe
 from common import record
 
 import keras_boostres as kb
-from keras_boostres.exits import litert
 from keras_boostres.exits.record import Plan
 from keras_boostres.exits.rows import as_state
 from keras_boostres.exits.runners import Runners
@@ -40,7 +40,13 @@ def plain_int8(model):
         lambda x: tf.TensorSpec((1, *x.shape[1:]), x.dtype, x.name), model.input
     )
     function = tf.function(lambda x: {"output": model(x)}, input_signature=[specs])
-    whole = quantizer.Quantizer(bytearray(litert.converted([model], {"serving_default": function})))
+    function.get_concrete_function()
+    archive = keras.export.ExportArchive()
+    archive.add_endpoint("serving_default", function)
+    with tempfile.TemporaryDirectory() as folder:
+        archive.write_out(folder, verbose=False)
+        content = tf.lite.TFLiteConverter.from_saved_model(folder).convert()
+    whole = quantizer.Quantizer(bytearray(content))
     whole.load_quantization_recipe(recipe.dynamic_wi8_afp32())
     return bytes(whole.quantize(enable_progress_report=False).quantized_model)
 

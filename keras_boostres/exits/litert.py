@@ -15,13 +15,12 @@ import keras
 import numpy as np
 
 from keras_boostres._backend import tf
-from keras_boostres._backend.ops import portable_ops
 from keras_boostres._typing import Tensor
 from keras_boostres.exits.cascade import Cascade, Stage
 from keras_boostres.exits.quantisation import for_int8, quantised
 from keras_boostres.exits.rows import Arrays, State
 from keras_boostres.exits.scheduler import CompiledStage, specs_of
-from keras_boostres.layers.resizing import resizing_by_products
+from keras_boostres.serving.litert_forms import in_litert_forms
 
 _ADVICE = (
     "Text inputs, recurrent layers and layers that are already quantised are the usual causes. "
@@ -42,7 +41,7 @@ def convert_stages(layers: Sequence[keras.Layer], cascade: Cascade, rows: Arrays
     for index, stage in enumerate(for_int8(cascade).stages):
         functions[f"stage_{index}"] = function = _as_signature(stage, specs)
         if index + 1 < len(cascade.stages):
-            with portable_ops(), resizing_by_products(layers[0]):
+            with in_litert_forms(layers[0]):
                 outputs = function.get_concrete_function().structured_outputs
             specs = specs_of(cascade.stages[index + 1], _with_prefix("next_", outputs), 1)
     return quantised(converted(layers, functions))

@@ -1,4 +1,4 @@
-"""Chooses what LiteRT computes in int8, and in which form it is given each layer.
+"""Chooses what LiteRT computes in int8, and how the weights are rounded.
 
 The recipe is dynamic: weights are stored in int8, and a layer's input is rounded by its own range,
 so nothing is learnt from rows.
@@ -12,11 +12,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_boostres._backend import require, tf
-from keras_boostres._backend.keras_internals import Call, layers_within, mask_of, with_mask
-from keras_boostres._typing import Tensor
+from keras_boostres._backend.keras_internals import Call, layers_within
 from keras_boostres.exits.cascade import Cascade
 from keras_boostres.exits.layers import Exit
 from keras_boostres.graphs.copies import copied
@@ -57,7 +55,7 @@ def in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def for_int8(cascade: Cascade) -> Cascade:
-    """Return the same stages, in the form in which LiteRT runs them most quickly."""
+    """Return the same stages with rounded kernels, and with their stem and exits in float32."""
     return Cascade(
         [dataclasses.replace(s, calls=list(map(_for_int8, s.calls))) for s in cascade.stages]
     )
@@ -67,19 +65,13 @@ def _for_int8(call: Call) -> Call:
     layer = call.operation
     shapes = [x.shape for x in symbolic_tensors(call.arguments)]
     reads_colours = any(len(s) == 4 and 0 < (s[-1] or 0) <= _MOST_COLOURS for s in shapes)
-    is_sequence = [len(shape) for shape in shapes] == [3]
-    form: Any = None
     if isinstance(layer, Exit) or (reads_colours and _count_products(layer) <= 1):
-        form = in_float32
-    elif getattr(layer, "as_constants", False) and type(layer.layer) in _ROUNDED_LAYERS:
+        return call._replace(operation=functools.partial(in_float32, layer))
+    if getattr(layer, "as_constants", False) and type(layer.layer) in _ROUNDED_LAYERS:
         rounded = copied(layer.layer)  # `fold_norms` made it, and its first weight is the kernel.
         rounded.weights[0].assign(on_the_int8_grid(layer.constants[0]))
         return call._replace(operation=rounded)
-    elif type(layer) is keras.layers.Dense and is_sequence and shapes[0][1] is None:
-        form = _dense_on_a_matrix
-    elif type(layer) is keras.layers.LayerNormalization and _is_plain_norm(layer, len(shapes[0])):
-        form = _layer_norm
-    return call._replace(operation=functools.partial(form, layer)) if form else call
+    return call
 
 
 def _count_products(operation: Any) -> int:
@@ -106,22 +98,3 @@ def _rounded_to(totals: np.ndarray, values: np.ndarray) -> np.ndarray:
     missing = totals - rounded.sum(axis=0)
     ranks = np.argsort(np.argsort((rounded - values) * np.sign(missing), axis=0), axis=0)
     return rounded + np.sign(missing) * (ranks < np.abs(missing))
-
-
-def _dense_on_a_matrix(layer: Any, inputs: Tensor, **kwargs: Any) -> Tensor:
-    """On a sequence of free length, the converter would not merge the bias into the product."""
-    outputs = layer(ops.reshape(inputs, (-1, inputs.shape[-1])), **kwargs)
-    return with_mask(ops.reshape(outputs, (ops.shape(inputs)[0], -1, layer.units)), mask_of(inputs))
-
-
-def _is_plain_norm(layer: Any, rank: int) -> bool:
-    is_over_channels = [axis % rank for axis in keras.tree.flatten(layer.axis)] == [rank - 1]
-    return is_over_channels and layer.scale and layer.center and not layer.rms_scaling
-
-
-def _layer_norm(layer: Any, inputs: Tensor, **_: Any) -> Tensor:
-    """Keras's own form passes over the features twice as often."""
-    centred = inputs - ops.mean(inputs, axis=-1, keepdims=True)
-    variance = ops.mean(ops.square(centred), axis=-1, keepdims=True)
-    outputs = centred * ops.rsqrt(variance + layer.epsilon) * layer.gamma + layer.beta
-    return with_mask(outputs, mask_of(inputs))

@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from keras_boostres._backend import require
 from keras_boostres._backend.keras_internals import layers_within
-from keras_boostres._backend.ops import portable_ops
 from keras_boostres._outputs import OutputMeaning
 from keras_boostres.graphs.equivalence import (
     Batch,
@@ -25,8 +24,8 @@ from keras_boostres.graphs.equivalence import (
     overall_difference,
 )
 from keras_boostres.graphs.generated_rows import count_rows, spread
-from keras_boostres.layers.resizing import resizing_by_products
 from keras_boostres.layers.tree_ensemble import TreeEnsemble
+from keras_boostres.serving.litert_forms import in_litert_forms
 from keras_boostres.serving.saved_model import write_saved_model
 
 _CHECKED_ROWS = 64
@@ -96,7 +95,7 @@ def converter_of(
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*tf.lite.Interpreter is deprecated")
         warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
-        with portable_ops(), resizing_by_products(model):
+        with in_litert_forms(model):
             write_saved_model(model, functions, Path(folder))
         try:
             yield tf.lite.TFLiteConverter.from_saved_model(folder, list(functions))
