@@ -15,6 +15,7 @@ from keras import ops
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import portable_ops
 from keras_boostres._typing import Tensor
+from keras_boostres.layers.image_input import ImageInput
 from keras_boostres.layers.resizing import resized
 
 
@@ -57,6 +58,18 @@ def _softmax(layer: Any, own_call: Any, inputs: Tensor, mask: Tensor = None) -> 
     return is_kept * own_call(inputs - 1e9 * (1 - is_kept))
 
 
+def _scaling(layer: Any, own_call: Any, inputs: Tensor, **kwargs: Any) -> Tensor:
+    """LiteRT scales a whole line of pixels far sooner than it does three colours at a time."""
+    has_lines = len(inputs.shape) == 4 and None not in inputs.shape[2:]
+    resizes = isinstance(layer, ImageInput) and layer.record.size
+    if not has_lines or resizes or inputs.dtype != "float32":
+        return own_call(inputs, **kwargs)
+    black = ops.zeros((1, 1, *inputs.shape[2:]))
+    offsets = own_call(black, **kwargs)
+    far = 2.0**24  # No offset then costs a factor any of its digits.
+    return inputs * ((own_call(black + far, **kwargs) - offsets) / far) + offsets
+
+
 def _resizing(layer: Any, own_call: Any, data: Any, **kwargs: Any) -> Any:
     """LiteRT has no bicubic or antialiased filter, which KerasHub's presets ask for."""
     is_lacking = layer.interpolation == "bicubic" or (
@@ -77,8 +90,11 @@ def _resizing(layer: Any, own_call: Any, data: Any, **kwargs: Any) -> Any:
 
 
 _FORMS: dict[type, Any] = {
+    ImageInput: _scaling,
     keras.layers.Dense: _dense,
     keras.layers.LayerNormalization: _layer_norm,
+    keras.layers.Normalization: _scaling,
+    keras.layers.Rescaling: _scaling,
     keras.layers.Resizing: _resizing,
     keras.layers.Softmax: _softmax,
 }

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from keras_boostres.layers import ImageInput
 from keras_boostres.serving.litert_forms import in_litert_forms
 
 RNG = np.random.default_rng(0)
@@ -38,6 +39,20 @@ def test_a_mask_is_applied_without_selecting_even_to_a_row_of_padding_alone():
     expected = np.exp(scores) * mask
     np.testing.assert_allclose(weights, expected / expected.sum(2, keepdims=True).clip(1e-9), 1e-5)
     assert "SelectV2" not in kinds
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        layers.Rescaling([1, 2, 3], -5),
+        layers.Normalization(mean=[9, 5e4, 1], variance=[4, 1e4, 1]),
+        ImageInput([0.1, 0.2, 0.3], -1),
+    ],
+)
+def test_pixels_are_scaled_a_line_at_a_time(layer):
+    images = RNG.uniform(0, 255, (2, 5, 4, 3)).astype("float32")
+    expected = layer(images)
+    np.testing.assert_allclose(traced_in_forms(layer, images)[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
