@@ -25,9 +25,9 @@ def in_litert_forms(model: keras.Layer) -> Iterator[None]:
     with contextlib.ExitStack() as stack, portable_ops():
         for layer in layers_within(model):
             # A subclass may compute anything, and so may a layer that was given another `call`.
-            if (form := _FORMS.get(type(layer))) and "call" not in vars(layer):
-                vars(layer)["call"] = functools.partial(form, layer, layer.call)
-                stack.callback(vars(layer).pop, "call")
+            if (form := _FORMS.get(type(layer))) and "call" not in layer.__dict__:
+                layer.__dict__["call"] = functools.partial(form, layer, layer.call)
+                stack.callback(layer.__dict__.pop, "call")
         yield
 
 
@@ -52,22 +52,34 @@ def _layer_norm(layer: Any, own_call: Any, inputs: Tensor) -> Tensor:
 
 def _softmax(layer: Any, own_call: Any, inputs: Tensor, mask: Tensor = None) -> Tensor:
     """LiteRT applies attention's mask far sooner by arithmetic than by selecting."""
-    if mask is None or mask.dtype != "bool":
+    if mask is None or mask.dtype != "bool" or inputs.dtype != "float32":
         return own_call(inputs, mask)
     is_kept = ops.cast(mask, inputs.dtype)
     return is_kept * own_call(inputs - 1e9 * (1 - is_kept))
 
 
-def _scaling(layer: Any, own_call: Any, inputs: Tensor, **kwargs: Any) -> Tensor:
+def _scaling(layer: Any, own_call: Any, inputs: Tensor) -> Tensor:
     """LiteRT scales a whole line of pixels far sooner than it does three colours at a time."""
-    has_lines = len(inputs.shape) == 4 and None not in inputs.shape[2:]
     resizes = isinstance(layer, ImageInput) and layer.record.size
-    if not has_lines or resizes or inputs.dtype != "float32":
-        return own_call(inputs, **kwargs)
-    black = ops.zeros((1, 1, *inputs.shape[2:]))
-    offsets = own_call(black, **kwargs)
+    if (black := _black_line(inputs)) is None or resizes:
+        return own_call(inputs)
+    offsets = own_call(black)
     far = 2.0**24  # No offset then costs a factor any of its digits.
-    return inputs * ((own_call(black + far, **kwargs) - offsets) / far) + offsets
+    return inputs * ((own_call(black + far) - offsets) / far) + offsets
+
+
+def _normalization(layer: Any, own_call: Any, inputs: Tensor) -> Tensor:
+    """This too takes a line at a time. It subtracts first, since a variance may be 0."""
+    if (black := _black_line(inputs)) is None or layer.invert:
+        return own_call(inputs)
+    deviation = ops.maximum(ops.sqrt(layer.variance), keras.config.epsilon())
+    return (inputs - (black + layer.mean)) * (black + 1 / deviation)
+
+
+def _black_line(images: Tensor) -> Tensor | None:
+    """Return one line of zeros for float32 images of a known width, and otherwise None."""
+    has_lines = len(images.shape) == 4 and None not in images.shape[2:]
+    return ops.zeros((1, 1, *images.shape[2:])) if has_lines and images.dtype == "float32" else None
 
 
 def _resizing(layer: Any, own_call: Any, data: Any, **kwargs: Any) -> Any:
@@ -93,7 +105,7 @@ _FORMS: dict[type, Any] = {
     ImageInput: _scaling,
     keras.layers.Dense: _dense,
     keras.layers.LayerNormalization: _layer_norm,
-    keras.layers.Normalization: _scaling,
+    keras.layers.Normalization: _normalization,
     keras.layers.Rescaling: _scaling,
     keras.layers.Resizing: _resizing,
     keras.layers.Softmax: _softmax,

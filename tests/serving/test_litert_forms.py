@@ -45,12 +45,14 @@ def test_a_mask_is_applied_without_selecting_even_to_a_row_of_padding_alone():
     "layer",
     [
         layers.Rescaling([1, 2, 3], -5),
-        layers.Normalization(mean=[9, 5e4, 1], variance=[4, 1e4, 1]),
+        layers.Normalization(mean=[9, 5e4, 255], variance=[4, 1e4, 0]),
+        layers.Normalization(mean=0.5, variance=0.25, axis=None, invert=True),
         ImageInput([0.1, 0.2, 0.3], -1),
     ],
 )
 def test_pixels_are_scaled_a_line_at_a_time(layer):
     images = RNG.uniform(0, 255, (2, 5, 4, 3)).astype("float32")
+    images[..., 2] = 255  # A channel may be constant, as an opaque image's alpha is.
     expected = layer(images)
     np.testing.assert_allclose(traced_in_forms(layer, images)[0], expected, atol=1e-4)
 
