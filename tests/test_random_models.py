@@ -97,7 +97,7 @@ def served(model, folder, rows):
     return loaded.signatures["serving_default"](**{n: tf.constant(x) for n, x in rows.items()})
 
 
-@pytest.mark.filterwarnings("ignore:No exit .* saves more time")
+@pytest.mark.filterwarnings("ignore:No exit .* saves enough time")
 @pytest.mark.parametrize(
     "seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))]
 )

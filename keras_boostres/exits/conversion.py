@@ -187,7 +187,7 @@ def _with_fitted_exits(
 
     if not record.plan_in_use.kept:
         warnings.warn(
-            f"No exit of {source.name!r} saves more time than it costs at {rows.limit.argument}="
+            f"No exit of {source.name!r} saves enough time at {rows.limit.argument}="
             f"{rows.limit.share}, so no row stops early. More rows or a larger limit may help.",
             stacklevel=3,
         )

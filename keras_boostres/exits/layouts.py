@@ -43,7 +43,7 @@ def with_exits(
 ) -> Cascade:
     """Return a stage for each of the `kept` exits, and one for the rest of the model.
 
-    In int8, whose last exit scores the model's own output, there is no rest.
+    In int8 the stages end at the last kept exit. Rows that pass it run the whole float32 model.
     """
     graph, _, readings = _readings(model, blocks, meaning)
     readings.append([graph.output])

@@ -65,7 +65,7 @@ def _row_by_row(runners: Runners, exits: Sequence[Exit]) -> Callable[[State], Te
 
     def answer_row(row: State) -> Tensor:
         def fallback() -> Tensor:
-            return quantisation.in_float32(whole.run_through, row)[-1][0]
+            return quantisation.unquantised(whole.run_through, row)[-1][0]
 
         return cascade.run(row, plan.threshold, shrinks=False, fallback=fallback)
 

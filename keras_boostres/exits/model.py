@@ -31,7 +31,7 @@ from keras_boostres.exits.report import Report, report_on
 from keras_boostres.exits.rows import Batches, as_state, preprocessed
 from keras_boostres.exits.runners import Runners
 from keras_boostres.graphs.copies import copied
-from keras_boostres.graphs.equivalence import is_half_precision
+from keras_boostres.graphs.equivalence import in_float32
 from keras_boostres.graphs.replay import new_inputs
 from keras_boostres.layers.image_input import class_names_of
 from keras_boostres.stages import as_staged
@@ -205,8 +205,7 @@ class EarlyExit(keras.Model):
         """
         batches = Batches(x, self.model, batch_size)
         taken = self.runners().stages_taken((inputs for inputs, _, _ in batches), batches.size)
-        last = self.count_stages() + 1 if self.record.runs_in_int8 else self.count_stages()
-        return np.array([*(index + 1 for index in self.record.plan_in_use.kept), last])[taken]
+        return np.array(self.record.stopping_blocks(self.count_stages()))[taken]
 
     def report(self, x: Any, *, batch_size: int | None = None, verbose: int = 1) -> Report:
         """Show where rows stop, what becomes of each class, the guarantee, and the measured times.
@@ -255,7 +254,7 @@ class EarlyExit(keras.Model):
 
     def for_saved_model(self) -> "EarlyExit":
         """Return a twin with the float32 exits alone, whose convolutions hold constants."""
-        model = copied(self.model, in_float32=True) if is_half_precision(self.model) else self.model
+        model = in_float32(self.model)
         record = dataclasses.replace(self.record, int8_plan=None)
         twin = EarlyExit(model, record, self.exits, name=self.name)
         twin._runners = Runners(model, record, self.exits)

@@ -83,7 +83,7 @@ def ignored_paddings(
     model: keras.Model, meaning: OutputMeaning, rows: Arrays
 ) -> tuple[Padding, ...]:
     """Return the paddings that the model ignores, in float32, whose rounding hides no effect."""
-    exact = copied(model, in_float32=True) if equivalence.is_half_precision(model) else model
+    exact = equivalence.in_float32(model)
     inputs = new_inputs(exact)
 
     def run(batch: Arrays) -> np.ndarray:

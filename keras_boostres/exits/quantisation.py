@@ -18,6 +18,7 @@ from keras_boostres._backend.keras_internals import Call, layers_within
 from keras_boostres.exits.cascade import Cascade
 from keras_boostres.exits.layers import Exit
 from keras_boostres.graphs.copies import copied
+from keras_boostres.graphs.folding import InferenceConvolution
 from keras_boostres.graphs.replay import symbolic_tensors
 
 _FLOAT32 = "kept_in_float32"
@@ -48,7 +49,7 @@ def quantised(content: bytes) -> bytes:
         return bytes(recipe.quantize(enable_progress_report=False).quantized_model)
 
 
-def in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def unquantised(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function so that `quantised` leaves alone the operations that it makes."""
     with tf.name_scope(_FLOAT32):
         return function(*args, **kwargs)
@@ -66,9 +67,10 @@ def _for_int8(call: Call) -> Call:
     shapes = [x.shape for x in symbolic_tensors(call.arguments)]
     reads_colours = any(len(s) == 4 and 0 < (s[-1] or 0) <= _MOST_COLOURS for s in shapes)
     if isinstance(layer, Exit) or (reads_colours and _count_products(layer) <= 1):
-        return call._replace(operation=functools.partial(in_float32, layer))
-    if getattr(layer, "as_constants", False) and type(layer.layer) in _ROUNDED_LAYERS:
-        rounded = copied(layer.layer)  # `fold_norms` made it, and its first weight is the kernel.
+        return call._replace(operation=functools.partial(unquantised, layer))
+    is_folded = isinstance(layer, InferenceConvolution) and layer.as_constants
+    if is_folded and type(layer.layer) in _ROUNDED_LAYERS:
+        rounded = copied(layer.layer)  # Its first weight is the kernel.
         rounded.weights[0].assign(on_the_int8_grid(layer.constants[0]))
         return call._replace(operation=rounded)
     return call

@@ -65,6 +65,10 @@ class Record:
         """The plan that `predict` follows."""
         return self.int8_plan if self.int8_plan and self.runs_in_int8 else self.plan
 
+    def stopping_blocks(self, blocks: int) -> list[int]:
+        """Return the block, from 1, that ends each stage. The fallback's is one past the last."""
+        return [*(index + 1 for index in self.plan_in_use.kept), blocks + self.runs_in_int8]
+
     @classmethod
     def from_config(cls, config: Config) -> Self:
         """Undo `dataclasses.asdict`, whose tuples a file holds as lists."""

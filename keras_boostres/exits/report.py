@@ -179,7 +179,7 @@ def report_on(
     ]
     seen = _Comparison(*map(np.concatenate, zip(*parts, strict=True)))
     taken = exits_taken(seen.scores, plan.threshold)
-    names = [*(index + 1 for index in plan.kept), "float32" if record.runs_in_int8 else blocks]
+    names = ["float32" if block > blocks else block for block in record.stopping_blocks(blocks)]
     exits = {
         f"{name}": Tally(int(np.sum(taken == i)), int(seen.differs[taken == i, i].sum()))
         for i, name in enumerate(names)
@@ -259,10 +259,10 @@ def _notes(record: Record, blocks: int, size: int, in_graph: Sequence[float]) ->
     if record.paddings:
         yield "Padding is cut before the model runs."
     if record.int8_plan and not record.runs_in_int8:
-        yield "int8 was dropped: here it is no faster, once its doubtful rows have run again."
+        yield "int8 was dropped: with its doubtful rows run again, it saves too little time here."
     dropped = [index + 1 for index in range(blocks - 1) if index not in record.plan_in_use.kept]
     if not record.plan_in_use.kept:
-        yield "No exit saves more time than it costs, so no row stops early."
+        yield "No exit saves enough time, so no row stops early."
     elif dropped:
         yield f"The exits after blocks {dropped} were dropped, since they cost more than they save."
 

@@ -152,7 +152,7 @@ def _blank(like: np.ndarray, rows: int) -> np.ndarray:
 
 
 def compiled(stage: Stage, variables: list[Any], body: Any = None) -> CompiledStage:
-    """Compile a stage for the backend, or another `body` that takes the same state."""
+    """Compile a stage. On TensorFlow, a `body` that takes the same state may stand in for it."""
     if keras.backend.backend() == "tensorflow":
         return _for_tensorflow(stage, body or stage.__call__)
     return _for_jax(stage, variables) if keras.backend.backend() == "jax" else _for_torch(stage)

@@ -11,6 +11,7 @@ import numpy as np
 from keras_boostres._backend.keras_internals import layers_within
 from keras_boostres._backend.ops import without_tf32
 from keras_boostres._backend.prediction import is_slow_alone
+from keras_boostres.graphs.copies import copied
 from keras_boostres.graphs.generated_rows import (
     Rows,
     awkward_rows,
@@ -194,6 +195,11 @@ def tolerance_for(model: keras.Layer) -> float:
 
 def is_half_precision(model: keras.Layer) -> bool:
     return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers_within(model))
+
+
+def in_float32(model: keras.Model) -> keras.Model:
+    """Return the model, or a float32 copy, which TensorFlow Serving's REST API and CPUs need."""
+    return copied(model, in_float32=True) if is_half_precision(model) else model
 
 
 def runner_of(model: Callable[..., Any], inputs: Any) -> Runner:

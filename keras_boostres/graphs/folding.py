@@ -42,7 +42,7 @@ _MAX_CONSTANTS = 2**27  # 512 MiB of weights. A whole graph must fit in 2 GiB.
 
 
 class FoldedModel(keras.Layer):
-    """Computes what a model does in inference, and holds only the variables that this takes."""
+    """Computes what a model does in inference. It does not track a convolution's variables."""
 
     def __init__(self, inputs: Any, calls: list[Call], outputs: Any, name: str) -> None:
         # Under a global half-precision policy, Keras would round the folded kernels.
@@ -58,7 +58,7 @@ class FoldedModel(keras.Layer):
 
 
 def with_norms_folded(model: keras.Model) -> keras.Layer:
-    """Return a layer that predicts as `model` does now, or `model` if it has no convolution."""
+    """Return a layer that predicts as `model` does now, or `model` if there is nothing to fold."""
     if not has_graph(model) or not _has_convolutions(model):
         return model
     inputs = new_inputs(model)
@@ -80,7 +80,7 @@ def fold_norms(calls: Sequence[Call], outputs: Any, *, follow_training: bool = F
     is_small = sum(layer.count_params() for layer in convolutions) <= _MAX_CONSTANTS
     # JAX would compile constants again for each size of batch, and PyTorch would copy them.
     as_constants = keras.backend.backend() == "tensorflow" and is_small and not follow_training
-    prepare = functools.cache(_InferenceConvolution)  # a layer may be called several times
+    prepare = functools.cache(InferenceConvolution)  # a layer may be called several times
     folded, absorbed = [], set()
     for call in calls:
         after = readers[id(call.outputs[0])]
@@ -114,7 +114,7 @@ def _can_fold(first: Call, second: Call) -> bool:
 
 
 @dataclasses.dataclass
-class _InferenceConvolution:
+class InferenceConvolution:
     """Computes a convolution, and then `norm` unless that is None, in one call of `layer`."""
 
     convolution: Any

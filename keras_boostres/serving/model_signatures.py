@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from keras_boostres._outputs import SIGMOID, OutputMeaning, meaning_of, required_meaning
 from keras_boostres._typing import PathLike, Tensor
-from keras_boostres.graphs.equivalence import Reference, Runner, runner_of
+from keras_boostres.graphs.equivalence import Reference, Runner, in_float32, runner_of
 from keras_boostres.graphs.folding import with_norms_folded
 from keras_boostres.graphs.generated_rows import named_rows, vocabularies_of
 from keras_boostres.graphs.replay import symbolic_inputs, with_preprocessing
@@ -30,7 +30,6 @@ from keras_boostres.serving.writers import (
     check_request,
     class_outputs,
     converted,
-    in_float32,
     in_served_dtype,
     label_table,
     names_a_file,

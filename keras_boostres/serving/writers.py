@@ -21,8 +21,7 @@ from keras_boostres._io.files import check_unused
 from keras_boostres._outputs import OutputMeaning
 from keras_boostres._typing import PathLike
 from keras_boostres.distribute import is_chief, staged_on_chief
-from keras_boostres.graphs.copies import copied
-from keras_boostres.graphs.equivalence import Reference, is_half_precision
+from keras_boostres.graphs.equivalence import Reference
 from keras_boostres.graphs.generated_rows import Rows, blank_like
 from keras_boostres.graphs.replay import UniqueNames
 from keras_boostres.serving.litert import float32_file, int8_file
@@ -73,11 +72,6 @@ def input_keys(names: Sequence[str]) -> list[str]:
         stem = stem if stem[0].isalpha() and not keyword.iskeyword(stem) else f"column_{stem}"
         keys.append(unique.take(stem))
     return keys
-
-
-def in_float32(model: keras.Model) -> keras.Model:
-    """Return the model, or a float32 copy, which TensorFlow Serving's REST API and CPUs need."""
-    return copied(model, in_float32=True) if is_half_precision(model) else model
 
 
 def in_served_dtype(tensor: tf.Tensor) -> tf.Tensor:

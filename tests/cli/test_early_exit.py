@@ -9,7 +9,7 @@ import keras_boostres as kb
 from keras_boostres.layers.image_input import class_names_of, record_class_names
 
 
-@pytest.mark.filterwarnings("ignore:No exit .* saves more time")
+@pytest.mark.filterwarnings("ignore:No exit .* saves enough time")
 def test_from_a_folder_to_a_saved_and_exported_model(boostres, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), "uint8")
     (tmp_path / "photos").mkdir()

@@ -185,7 +185,7 @@ def test_it_says_so_when_no_exit_pays(monkeypatch):
     costs = Costs(np.ones(2), np.full(1, 5.0), 1)
     monkeypatch.setattr("keras_boostres.exits.planning.measured_costs", lambda *_: costs)
     model = mlp(layers.Dense(3, "softmax"), blocks=2)
-    with pytest.warns(UserWarning, match="No exit .* saves more time than it costs"):
+    with pytest.warns(UserWarning, match="No exit .* saves enough time"):
         fast = with_exits(model, X[:500], validation_data=X[500:], batch_size=500)
     np.testing.assert_allclose(fast.predict_on_batch(X), model(X), atol=1e-6)
     assert "no row stops early" in str(fast.report(X[:8], verbose=0))
@@ -229,7 +229,7 @@ def test_it_evaluates_by_the_sources_loss_which_also_says_what_logits_mean():
     assert fast.evaluate(X[:100], y.tolist(), 25, verbose=0) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:No exit .* saves more time")
+@pytest.mark.filterwarnings("ignore:No exit .* saves enough time")
 def test_the_limit_holds_at_any_measured_times(real_clock):
     keras.utils.set_random_seed(0)
     inputs = keras.Input((4,))

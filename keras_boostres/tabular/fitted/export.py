@@ -16,12 +16,11 @@ import tensorflow as tf
 
 from keras_boostres._backend.prediction import ROWS_AT_ONCE, in_chunks, served
 from keras_boostres._typing import PathLike
-from keras_boostres.graphs.equivalence import Reference, Rows, Runner
+from keras_boostres.graphs.equivalence import Reference, Rows, Runner, in_float32
 from keras_boostres.serving.writers import (
     Signature,
     check_request,
     class_outputs,
-    in_float32,
     input_keys,
     label_table,
     write_export,

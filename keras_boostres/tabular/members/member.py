@@ -15,7 +15,7 @@ from keras_boostres.tabular.task.budget import Budget
 from keras_boostres.tabular.task.task import Task
 
 # A loss takes rows, and `(candidates, rows, outputs)` probabilities or raw scores for them. It
-# returns a number for each candidate.
+# returns a number for each candidate, of which the lowest is the best.
 Loss = Callable[[Rows, np.ndarray], np.ndarray]
 
 
