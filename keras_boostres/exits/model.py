@@ -83,9 +83,10 @@ class EarlyExit(keras.Model):
     def _check_guarantee(self) -> None:
         """Give up what new weights or new code have made untrue, and lay the stages out anew."""
         record = self.record
+        checksum = _checksum(self)
         if record.checksum is None and record.plan.guarantee:  # Release 0.2.0 kept no checksum.
-            record = dataclasses.replace(record, checksum=_checksum(self))
-        has_same_weights = record.checksum == _checksum(self)
+            record = dataclasses.replace(record, checksum=checksum)
+        has_same_weights = record.checksum == checksum
         if record.runs_in_int8 and not (has_same_weights and self._int8_stages):
             record = dataclasses.replace(record, int8_plan=None)
         if has_same_weights and self._probe:

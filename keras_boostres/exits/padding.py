@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_boostres._typing import Tensor
+from keras_boostres.data.datasets import in_batches
 from keras_boostres.exits.rows import Arrays, State, selected
 from keras_boostres.graphs.equivalence import answer_to, first_difference
 from keras_boostres.graphs.generated_rows import count_rows
@@ -74,7 +75,7 @@ def in_trimmed_batches(rows: Arrays, paddings: Sequence[Padding], size: int) -> 
         yield from (selected(rows, slice(i, i + size)) for i in range(0, count_rows(rows), size))
         return
     lengths = np.column_stack([padding.lengths(rows) for padding in paddings])
-    for chosen in np.split(np.lexsort(lengths.T), range(size, len(lengths), size)):
+    for chosen in in_batches(np.lexsort(lengths.T), size):
         batch = selected(rows, chosen)
         for padding, longest in zip(paddings, lengths[chosen].max(axis=0), strict=True):
             batch = padding.cut(batch, _rounded_up(int(longest)))
